@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(zlua VERSION 0.1.0 LANGUAGES C)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+# Assertions guard our own invariants and cost nothing measurable, so they stay on.
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g")
+
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -ffp-contract=off)
+include_directories(runtime runtime/include)
+
+find_package(MPI REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LUAJIT REQUIRED IMPORTED_TARGET luajit)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+
+file(GLOB library_sources CONFIGURE_DEPENDS runtime/*/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/runtime/cli/[^/]*$")
+add_library(libzlua SHARED ${library_sources})
+set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
+target_link_libraries(libzlua PRIVATE
+  MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)

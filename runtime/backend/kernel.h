@@ -1,0 +1,165 @@
+// The kernels that a back end implements, and what each is given.
+//
+// Each comment lists the views in order, written ones first, before the arrow. A view is float32
+// and contiguous unless the comment says otherwise; one marked `?` may be absent. The op layer
+// has checked shapes and indices, so a kernel cannot fail, and it never allocates. It is not
+// launched when all that it writes is empty, but what it reads may be.
+//
+// Results depend on values and shapes alone: never on the thread count, on alignment or, for the
+// kernels marked "per element", on where in a view an element lies.
+#pragma once
+
+#include "backend/view.h"
+
+typedef enum zl_kernel {
+  // Per element. All views have one shape and any strides. `out` may be one of the inputs.
+  ZL_KERNEL_COPY, // out <- x, from any dtype to any; floats round to nearest even, truncate to
+                  // int64
+  ZL_KERNEL_FILL, // out <- `value`, in any dtype
+  // out <- x. NEG, ABS and SIGN also take int64.
+  ZL_KERNEL_NEG,
+  ZL_KERNEL_ABS,
+  ZL_KERNEL_SIGN,
+  ZL_KERNEL_FLOOR,
+  ZL_KERNEL_EXP,
+  ZL_KERNEL_LOG,
+  ZL_KERNEL_SQRT,
+  ZL_KERNEL_SIN,
+  ZL_KERNEL_COS,
+  ZL_KERNEL_TANH,
+  ZL_KERNEL_SIGMOID,
+  ZL_KERNEL_RELU,
+  ZL_KERNEL_SILU,
+  ZL_KERNEL_GELU,
+  ZL_KERNEL_GELU_TANH,
+  // dx <- dy, x
+  ZL_KERNEL_RELU_BACKWARD,
+  ZL_KERNEL_SILU_BACKWARD,
+  ZL_KERNEL_GELU_BACKWARD,
+  ZL_KERNEL_GELU_TANH_BACKWARD,
+  // out <- a, b. All but DIV and POW also take int64, which wraps. MAXIMUM and MINIMUM keep NaN.
+  ZL_KERNEL_ADD,
+  ZL_KERNEL_SUB,
+  ZL_KERNEL_MUL,
+  ZL_KERNEL_DIV,
+  ZL_KERNEL_POW,
+  ZL_KERNEL_MAXIMUM,
+  ZL_KERNEL_MINIMUM,
+  // out (bool) <- a, b, both float32 or both int64
+  ZL_KERNEL_EQ,
+  ZL_KERNEL_NE,
+  ZL_KERNEL_LT,
+  ZL_KERNEL_LE,
+  ZL_KERNEL_GT,
+  ZL_KERNEL_GE,
+  ZL_KERNEL_WHERE, // out <- condition (bool), a, b, in any one dtype
+
+  // Per element, on [n], where element i is element `first` + i of the whole tensor.
+  ZL_KERNEL_ARANGE,  // out (also int64) <- `value` + element * `step`
+  ZL_KERNEL_UNIFORM, // out <- `draw`, in [0, 1)
+  ZL_KERNEL_NORMAL,  // out <- `draw`
+  ZL_KERNEL_DROPOUT, // out <- x; 0 where `draw`'s uniform is below `dropout`, else x / (1 -
+                     // dropout)
+
+  // Along the middle dim of x [A, N, B].
+  ZL_KERNEL_SUM,     // out [A, 1, B] <- x; also int64
+  ZL_KERNEL_CUMSUM,  // out [A, N, B] <- x; also int64
+  ZL_KERNEL_ARGSORT, // out [A, K, B] (int64) <- x (also int64): where the K smallest are, or with
+                     // `largest` the K largest, best first; ties keep their order. NaN is above
+                     // all numbers, unless `nan_first` puts it before them in either direction.
+  ZL_KERNEL_SOFTMAX, // out [A, N, B] <- x
+  ZL_KERNEL_LOG_SOFTMAX, // out [A, N, B] <- x
+
+  // All views have one rank and any strides; `index` (int64) picks along `dim`.
+  ZL_KERNEL_GATHER,      // out <- x, index, in any dtype; out has the shape of index
+  ZL_KERNEL_SCATTER_ADD, // out += source, index, in index order; source has the shape of index
+
+  // table [V, C] holds the rows from `first` on; ids [N] (int64) outside it are passed over.
+  ZL_KERNEL_EMBEDDING,          // out [N, C] <- table, ids
+  ZL_KERNEL_EMBEDDING_BACKWARD, // dtable += dout [N, C], ids, in order of N
+
+  // out [G, M, N] <- a [G, M, K], b [G, K, N], bias? [N]; with `accumulate`, added to out.
+  // Rows of out are contiguous. Either the rows or the columns of a are, and likewise of b, and
+  // they do not overlap. G has any stride, 0 included.
+  ZL_KERNEL_MATMUL,
+
+  // out [N, C], stats [N, 2] (mean, 1 / deviation) <- x, weight? [C], bias? [C], `eps`
+  ZL_KERNEL_LAYER_NORM,
+  // dx [N, C], dweight? [C], dbias? [C] <- dout, x, stats, weight?
+  ZL_KERNEL_LAYER_NORM_BACKWARD,
+
+  // out [B, H, T, D], lse [B, H, T] <- q [B, H, T, D], k [B, G, S, D], v [B, G, S, D], `scale`.
+  // Only D is contiguous in the four-dim views, whose rows do not overlap. Head h reads group
+  // h / (H / G). S > 0. With `causal`, S >= T and query t sees the keys up to t + S - T.
+  // `dropout` acts on the probabilities, as elements of a [B, H, T, S] tensor that is never held.
+  ZL_KERNEL_ATTENTION,
+  // dq, dk, dv <- dout, q, k, v, out, lse
+  ZL_KERNEL_ATTENTION_BACKWARD,
+
+  // Cross-entropy over tiles of classes. logits [N, V] holds the classes from `first` on; labels
+  // [N] is int64; stats [N, 3] has each row's maximum, its sum of exp(logit - maximum), and the
+  // label's logit. A row labelled `ignore` has a loss and a gradient of exactly 0.
+  ZL_KERNEL_LOSS_SCAN,     // stats <- logits, labels; with `accumulate`, merged with earlier tiles
+  ZL_KERNEL_LOSS,          // loss [N] <- stats, labels
+  ZL_KERNEL_LOSS_BACKWARD, // dlogits <- logits, stats, labels, dloss [N]; dlogits may be logits
+
+  // Per element. total [n] <- parts [P, n]. With a `value` of 1, the parts are added one at a time,
+  // in order, to total if `accumulate` and else to the first part. With any other, their ordered
+  // sum is divided by `value`, and that is stored or added.
+  ZL_KERNEL_ORDERED_SUM,
+  // sum [ZL_EXACT_WORDS] (int64) += the squares of x [n], exactly: see backend/exact_sum.h
+  ZL_KERNEL_SUM_SQUARES,
+  // Per element, on [n], with `update`. A `fresh` state is read as zeros, whatever it holds.
+  ZL_KERNEL_ADAMW, // weight, mean, variance <- gradient
+  ZL_KERNEL_SGD,   // weight, momentum? <- gradient
+
+  ZL_KERNEL_COUNT,
+} zl_kernel;
+
+// Element e of a draw is word e % 4 of Philox4x32-10, keyed by `seed`, at counter (e / 4, stream).
+typedef struct zl_draw {
+  uint64_t seed, stream;
+} zl_draw;
+
+// One optimizer step, as PyTorch defines it, on gradient * `gradient_scale`.
+typedef struct zl_update_rule {
+  double lr, weight_decay, gradient_scale;
+  double beta1, beta2, eps; // SGD's momentum is beta1
+  bool nesterov;
+  bool fresh;
+  int64_t step; // from 1, for Adam's bias correction
+} zl_update_rule;
+
+// What a kernel takes besides views. Each reads only the fields that its comment names.
+typedef struct zl_settings {
+  bool accumulate, causal, largest, nan_first;
+  int dim;
+  int64_t first, ignore;
+  double value, step, eps, scale, dropout;
+  zl_draw draw;
+  zl_update_rule update;
+} zl_settings;
+
+enum { ZL_MAX_VIEWS = 9 };
+
+typedef struct zl_launch {
+  zl_kernel kernel;
+  zl_settings settings;
+  zl_view views[ZL_MAX_VIEWS];
+} zl_launch;
+
+// How many of a kernel's views, from the first, it writes.
+static inline int zl_kernel_outputs(zl_kernel kernel) {
+  switch (kernel) {
+    case ZL_KERNEL_LAYER_NORM_BACKWARD:
+    case ZL_KERNEL_ATTENTION_BACKWARD:
+    case ZL_KERNEL_ADAMW:
+      return 3;
+    case ZL_KERNEL_LAYER_NORM:
+    case ZL_KERNEL_ATTENTION:
+    case ZL_KERNEL_SGD:
+      return 2;
+    default:
+      return 1;
+  }
+}

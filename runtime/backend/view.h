@@ -1,0 +1,41 @@
+// Shapes, and the plain views that kernels work on.
+#pragma once
+
+#include "backend/dtype.h"
+#include "base/sizes.h"
+
+enum { ZL_MAX_DIMS = 8 };
+
+typedef struct zl_shape {
+  int rank;
+  int64_t size[ZL_MAX_DIMS];
+} zl_shape;
+
+// ZL_SHAPE(2, 3)
+#define ZL_SHAPE(...) ((zl_shape){ZL_COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
+
+typedef struct zl_view {
+  void *data; // the first element, aligned to its dtype only; NULL if absent or empty
+  zl_dtype dtype;
+  zl_shape shape;
+  int64_t stride[ZL_MAX_DIMS]; // in elements, never negative; means nothing where the size is 1
+} zl_view;
+
+// The product of the sizes from dim `first` up to, but not including, `end`.
+static inline int64_t zl_shape_product(const zl_shape *shape, int first, int end) {
+  int64_t product = 1;
+  for (int dim = first; dim < end; dim++) product *= shape->size[dim];
+  return product;
+}
+
+static inline int64_t zl_shape_count(const zl_shape *shape) {
+  return zl_shape_product(shape, 0, shape->rank);
+}
+
+bool zl_shape_equal(const zl_shape *a, const zl_shape *b);
+
+// Refuses negative sizes, and shapes whose bytes would pass ZL_MAX_SIZE.
+zl_status zl_shape_check(const zl_shape *shape);
+
+// "[2, 3]"
+zl_text zl_shape_text(const zl_shape *shape);
