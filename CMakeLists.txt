@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(zlua VERSION 0.1.0 LANGUAGES C)
 
+option(ZLUA_SANITIZE "Stop at the first address or undefined-behaviour error" OFF)
+option(ZLUA_WERROR "Treat compiler warnings as errors" OFF)
+
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -14,6 +17,15 @@ set(CMAKE_C_FLAGS_RELEASE "-O2 -g")
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -ffp-contract=off)
 include_directories(runtime runtime/include)
+if(ZLUA_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(ZLUA_SANITIZE)
+  add_compile_options(
+    -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+    -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
@@ -22,9 +34,16 @@ pkg_check_modules(LUAJIT REQUIRED IMPORTED_TARGET luajit)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
+include(cmake/embed_lua.cmake)
+file(GLOB_RECURSE lua_modules CONFIGURE_DEPENDS lua/zlua/*.lua)
+embed_lua(embedded_modules.c ${PROJECT_SOURCE_DIR}/lua ${lua_modules})
+
 file(GLOB library_sources CONFIGURE_DEPENDS runtime/*/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/runtime/cli/[^/]*$")
-add_library(libzlua SHARED ${library_sources})
+add_library(libzlua SHARED ${library_sources} embedded_modules.c)
 set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
 target_link_libraries(libzlua PRIVATE
   MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
+if(EXISTS ${PROJECT_SOURCE_DIR}/runtime/cpu/CMakeLists.txt)
+  add_subdirectory(runtime/cpu)
+endif()
