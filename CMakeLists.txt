@@ -47,3 +47,13 @@ target_link_libraries(libzlua PRIVATE
 if(EXISTS ${PROJECT_SOURCE_DIR}/runtime/cpu/CMakeLists.txt)
   add_subdirectory(runtime/cpu)
 endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS runtime/bind/*.c)
+if(NOT binding_sources)
+  return()
+endif()
+file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
+add_executable(zlua ${cli_sources})
+target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")
+target_link_libraries(zlua PRIVATE
+  libzlua MPI::MPI_C PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})

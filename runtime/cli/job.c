@@ -1,0 +1,201 @@
+#include "cli/job.h"
+
+#include <dlfcn.h>
+#include <err.h>
+#include <math.h>
+#include <mpi.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "zlua.h"
+
+enum {
+  NOTICE_SECONDS = 1,    // how long a failed rank listens for other failures
+  REPORTER_SECONDS = 5,  // how long it then leaves the first of them to end the job
+  STRAGGLER_SECONDS = 5, // how long an error at the prompt waits for the other ranks
+  POLL_MICROSECONDS = 2000,
+};
+
+// A process has one MPI, so it has one job.
+static struct {
+  bool started;
+  bool closing;
+  int rank;
+  int size;
+  MPI_Comm comm;
+} job = {.size = 1};
+
+#ifdef __SANITIZE_ADDRESS__
+// Open MPI leaks from plug-ins that it has unloaded by then, which no suppression can name.
+ZL_API int __lsan_is_turned_off(void) {
+  return job.started;
+}
+#endif
+
+void cli_job_start(void) {
+  int provided;
+  MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
+  job.started = true;
+  MPI_Comm_dup(MPI_COMM_WORLD, &job.comm);
+  MPI_Comm_rank(job.comm, &job.rank);
+  MPI_Comm_size(job.comm, &job.size);
+  if (provided < MPI_THREAD_MULTIPLE) {
+    cli_job_fail(NULL, EXIT_FAILURE, "this MPI was built without MPI_THREAD_MULTIPLE");
+  }
+}
+
+int cli_job_rank(void) {
+  return job.rank;
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+// Sleeps where MPI_Wait would spin, since the wait may be for a person.
+static bool await(MPI_Request *request, double deadline) {
+  for (;;) {
+    int done;
+    MPI_Test(request, &done, MPI_STATUS_IGNORE);
+    if (done) return true;
+    if (now() > deadline) return false;
+    usleep(POLL_MICROSECONDS);
+  }
+}
+
+void cli_job_share(lua_State *L) {
+  if (job.size == 1) return;
+  char *text = job.rank == 0 ? (char *)lua_tostring(L, -1) : NULL;
+  int size = text ? (int)lua_objlen(L, -1) : -1; // Lua's strings stay below 2 GiB
+  MPI_Request request;
+  MPI_Ibcast(&size, 1, MPI_INT, 0, job.comm, &request);
+  await(&request, INFINITY);
+  if (job.rank == 0) {
+    if (text) MPI_Bcast(text, size, MPI_CHAR, 0, job.comm);
+  } else if (size < 0) {
+    lua_pushnil(L);
+  } else {
+    text = lua_newuserdata(L, (size_t)size);
+    MPI_Bcast(text, size, MPI_CHAR, 0, job.comm);
+    lua_pushlstring(L, text, (size_t)size);
+    lua_remove(L, -2);
+  }
+}
+
+// Covers the first line only, since tracebacks hold addresses that differ between ranks.
+static uint64_t hash_error(const char *message, int status) {
+  return XXH64(message, strcspn(message, "\n"), (uint64_t)status);
+}
+
+static void print_text(const char *text, size_t size, bool failed, bool name_rank) {
+  FILE *stream = failed ? stderr : stdout;
+  fflush(stdout);
+  if (failed) fputs("zlua: ", stream);
+  if (name_rank) fprintf(stream, "rank %d: ", job.rank);
+  fwrite(text, 1, size, stream);
+  fputc('\n', stream);
+}
+
+bool cli_job_show(const char *text, size_t size, bool failed) {
+  bool is_first = true;
+  bool all_equal = true;
+  if (job.size > 1) {
+    uint64_t *hashes = calloc((size_t)job.size, sizeof *hashes);
+    if (!hashes) return false;
+    if (text) hashes[job.rank] = failed ? hash_error(text, EXIT_FAILURE) : XXH64(text, size, 0);
+    MPI_Request request;
+    MPI_Iallgather(MPI_IN_PLACE, 1, MPI_UINT64_T, hashes, 1, MPI_UINT64_T, job.comm, &request);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): an unfinished request keeps its buffer
+    if (!await(&request, failed ? now() + STRAGGLER_SECONDS : INFINITY)) return false;
+    for (int rank = 0; rank < job.size; rank++) {
+      if (hashes[rank] != hashes[job.rank]) all_equal = false;
+      if (hashes[rank] == hashes[job.rank] && rank < job.rank) is_first = false;
+    }
+    free(hashes);
+  }
+  if (text && is_first) print_text(text, size, failed, !all_equal);
+  return true;
+}
+
+// A finalizer may call os.exit while the state is closing.
+static void close_state(lua_State *L) {
+  if (!L || job.closing) return;
+  job.closing = true;
+  lua_close(L);
+}
+
+void cli_job_finish(lua_State *L) {
+  const char *disagreement = job.closing ? NULL : zl_leave(L);
+  if (disagreement) cli_job_fail(L, EXIT_FAILURE, disagreement);
+  close_state(L);
+  if (job.started) MPI_Finalize();
+  if (fflush(stdout) != 0 || ferror(stdout)) errx(EXIT_FAILURE, "cannot write to standard output");
+  exit(EXIT_SUCCESS);
+}
+
+// What a failed rank tells the others. Those that have not failed never read it.
+typedef struct notice {
+  double time;
+  uint64_t hash; // of the message and the status
+  int rank;
+  bool has_message;
+} notice;
+
+// The earliest failure is the likeliest cause of the rest, but a bare exit explains nothing.
+static bool reports_before(const notice *a, const notice *b) {
+  if (a->has_message != b->has_message) return a->has_message;
+  return a->time != b->time ? a->time < b->time : a->rank < b->rank;
+}
+
+// Returns whether this rank is the one to report, and whether every rank failed in the same way.
+static bool elect_reporter(int status, const char *message, bool *unanimous) {
+  static notice own, other; // requests that never finish still point at these
+  own = (notice){.time = now(), .rank = job.rank, .has_message = message != NULL};
+  own.hash = hash_error(message ? message : "", status);
+  MPI_Request request;
+  for (int rank = 0; rank < job.size; rank++) {
+    if (rank == job.rank) continue;
+    MPI_Isend(&own, sizeof own, MPI_BYTE, rank, 0, job.comm, &request);
+    MPI_Request_free(&request);
+  }
+  bool is_reporter = true;
+  int alike = 1;
+  for (int heard = 1; heard < job.size; heard++) {
+    MPI_Irecv(&other, sizeof other, MPI_BYTE, MPI_ANY_SOURCE, 0, job.comm, &request);
+    if (!await(&request, own.time + NOTICE_SECONDS)) break;
+    if (reports_before(&other, &own)) is_reporter = false;
+    alike += other.hash == own.hash;
+  }
+  *unanimous = alike == job.size;
+  return is_reporter;
+}
+
+void cli_job_fail(lua_State *L, int status, const char *message) {
+  fflush(NULL);
+  bool unanimous = true;
+  if (job.size > 1 && !elect_reporter(status, message, &unanimous)) {
+    // The reporter ends the job meanwhile. If it cannot, this rank speaks after all.
+    sleep(REPORTER_SECONDS);
+  }
+  if (message) {
+    print_text(message, strlen(message), true, !unanimous);
+  } else if (!unanimous) {
+    warnx("rank %d exited with status %d", job.rank, status);
+  }
+  if (job.started) {
+    // Open MPI's banner would bury the message. Its own switch, set from the start, would hide the
+    // reasons for a failed MPI_Init too.
+    bool *quiet = dlsym(RTLD_DEFAULT, "orte_execute_quiet");
+    if (quiet) *quiet = true;
+    MPI_Abort(MPI_COMM_WORLD, status);
+  }
+  close_state(L);
+  exit(status);
+}

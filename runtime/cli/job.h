@@ -1,0 +1,23 @@
+// The ranks of this job, as the executable sees them: starting, sharing input, and ending. A
+// process that no launcher started is a job of one rank, and never touches MPI.
+#pragma once
+
+#include <lua.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+void cli_job_start(void);
+int cli_job_rank(void);
+
+// Gives every rank the string or nil that rank 0 has on top of its stack: the others push it.
+void cli_job_share(lua_State *L);
+
+// Prints the text that each rank got from a line at the prompt, equal texts once. Returns false,
+// having printed nothing, if `failed` and the other ranks do not finish the line in a few seconds.
+bool cli_job_show(const char *text, size_t size, bool failed);
+
+// Closes L and ends this rank successfully, once the others have finished too.
+_Noreturn void cli_job_finish(lua_State *L);
+
+// Ends the whole job. One of the ranks that fail together prints its message, which may be NULL.
+_Noreturn void cli_job_fail(lua_State *L, int status, const char *message);

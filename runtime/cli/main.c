@@ -1,0 +1,157 @@
+// The zlua executable. It leaves signals alone: Ctrl-C must end compiled loops, which run no hooks.
+#include <errno.h>
+#include <lauxlib.h>
+#include <limits.h>
+#include <lualib.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/call.h"
+#include "cli/job.h"
+#include "cli/launch.h"
+#include "cli/options.h"
+#include "cli/repl.h"
+#include "zlua.h"
+
+typedef struct invocation {
+  cli_options options;
+  cli_origin origin;
+} invocation;
+
+static void check(lua_State *L, int status) {
+  if (status == LUA_OK) return;
+  const char *message = lua_tostring(L, -1);
+  cli_job_fail(L, EXIT_FAILURE, message ? message : "(the error has no message)");
+}
+
+static void run_text(lua_State *L, const char *text, const char *name) {
+  check(L, luaL_loadbuffer(L, text, strlen(text), name));
+  check(L, cli_call(L, 0, 0));
+}
+
+static void require_module(lua_State *L, const char *name) {
+  lua_getglobal(L, "require");
+  lua_pushstring(L, name);
+  check(L, cli_call(L, 1, 0));
+}
+
+// os.exit, which has to take the other ranks into account.
+static int exit_job(lua_State *L) {
+  lua_Integer status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : luaL_optinteger(L, 1, 0);
+  if (status == 0) cli_job_finish(L);
+  // Only the low byte reaches the shell, and 256 must not read as success.
+  cli_job_fail(L, (uint8_t)status ? (uint8_t)status : EXIT_FAILURE, NULL);
+}
+
+static void open_libraries(lua_State *L) {
+  luaL_openlibs(L);
+  lua_getglobal(L, "os");
+  lua_pushcfunction(L, exit_job);
+  lua_setfield(L, -2, "exit");
+  lua_getglobal(L, "package");
+  lua_getfield(L, -1, "preload");
+  lua_pushcfunction(L, luaopen_zlua);
+  lua_setfield(L, -2, "zlua");
+  lua_pop(L, 3);
+}
+
+// Returns the path of the script called `name`, which the stack keeps alive.
+static const char *find_script(lua_State *L, const char *name) {
+  if (name[0] == '/' || access(name, F_OK) == 0) return name;
+  const char *shipped = lua_pushfstring(L, "%s/%s", ZLUA_SCRIPT_FOLDER, name);
+  const char *extension = strrchr(name, '.');
+  return extension && strcmp(extension, ".lua") == 0 && access(shipped, F_OK) == 0 ? shipped : name;
+}
+
+static void search_beside(lua_State *L, const char *script) {
+  char folder[PATH_MAX];
+  if (!realpath(script, folder)) return;
+  *strrchr(folder, '/') = '\0';
+  if (strpbrk(folder, LUA_PATHSEP LUA_PATH_MARK)) return; // package.path cannot spell these
+  lua_getglobal(L, "package");
+  lua_pushfstring(L, "%s/?.lua;%s/?/init.lua;", folder, folder);
+  lua_getfield(L, -2, "path");
+  lua_concat(L, 2);
+  lua_setfield(L, -2, "path");
+  lua_pop(L, 1);
+}
+
+static void set_arg(lua_State *L, const cli_options *options, const char *script) {
+  lua_newtable(L);
+  for (int i = 0; i < options->argc; i++) {
+    lua_pushstring(L, script && i == options->script ? script : options->argv[i]);
+    lua_rawseti(L, -2, i - options->script);
+  }
+  lua_setglobal(L, "arg");
+}
+
+static void run_lua_init(lua_State *L) {
+  const char *init = getenv("LUA_INIT");
+  if (!init) return;
+  if (init[0] == '@') {
+    check(L, luaL_loadfile(L, init + 1));
+    check(L, cli_call(L, 0, 0));
+  } else {
+    run_text(L, init, "=LUA_INIT");
+  }
+}
+
+// Runs the file, or standard input if it is NULL.
+static void run_script(lua_State *L, const cli_options *options, const char *script) {
+  check(L, script ? luaL_loadfile(L, script) : cli_load_stdin(L));
+  int count = 0;
+  for (int i = options->script + 1; i < options->argc; i++, count++) {
+    luaL_checkstack(L, 2, "too many arguments");
+    lua_pushstring(L, options->argv[i]);
+  }
+  check(L, cli_call(L, count, 0));
+}
+
+static int run(lua_State *L) {
+  const invocation *invoked = lua_touserdata(L, 1);
+  const cli_options *options = &invoked->options;
+  bool has_script = options->script < options->argc;
+  bool has_work = has_script || options->has_statement || options->interactive;
+
+  open_libraries(L);
+  const char *script = NULL;
+  if (has_script && !options->script_is_stdin) {
+    script = find_script(L, options->argv[options->script]);
+    search_beside(L, script);
+  }
+  set_arg(L, options, script);
+  // Opening is collective, so it cannot be left to a script that requires zlua on some ranks only.
+  if (invoked->origin.is_rank) require_module(L, "zlua");
+  run_lua_init(L);
+  for (int i = 0; i < options->action_count; i++) {
+    const cli_action *action = &options->actions[i];
+    if (action->flag == 'e') {
+      run_text(L, action->text, "=(command line)");
+    } else {
+      require_module(L, action->text);
+    }
+  }
+  if (has_script || (!has_work && !invoked->origin.has_user)) run_script(L, options, script);
+  if (options->interactive || (!has_work && invoked->origin.has_user)) cli_repl(L);
+  return 0;
+}
+
+int main(int argc, char **argv) {
+  static invocation invoked;
+  program_invocation_short_name = "zlua";
+  // Whole lines, at once: ranks share the user's output, and a pipe may be feeding a log.
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  invoked.origin = cli_find_origin(argc, argv);
+  cli_parse_options(&invoked.options, argc, argv);
+  if (invoked.options.ranks && !invoked.origin.is_own_rank) {
+    cli_launch(&invoked.options, &invoked.origin);
+  }
+  if (invoked.origin.is_rank) cli_job_start();
+
+  lua_State *L = luaL_newstate();
+  if (!L) cli_job_fail(NULL, EXIT_FAILURE, "out of memory");
+  check(L, lua_cpcall(L, run, &invoked));
+  cli_job_finish(L);
+}

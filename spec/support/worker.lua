@@ -1,0 +1,130 @@
+-- Runs one spec file under busted on one rank, checks each test for leaks, and keeps a journal.
+-- Arguments: the journals' folder, the number of ranks, the file, and a name filter.
+local folder, rank_count, file, filter = ...
+
+require "zlua"
+require "spec.support.assertions"
+local journal = require "spec.support.journal"
+local native = require "zlua.native"
+local system = require "system"
+
+local STRAGGLER_SECONDS = 10
+local rank = tonumber(os.getenv("OMPI_COMM_WORLD_RANK") or 0)
+
+local function record(kind, test, message)
+  journal.append(folder, rank, { kind = kind, test = test, message = message })
+end
+
+-- Compiled traces hold on to objects, and each finalizer in a chain needs a collection.
+local function census()
+  jit.flush()
+  local counts = native.census()
+  repeat
+    local previous, changed = counts, false
+    collectgarbage()
+    collectgarbage()
+    counts = native.census()
+    for kind, count in pairs(counts) do
+      changed = changed or count ~= previous[kind]
+    end
+  until not changed
+  return counts
+end
+
+local function leaks_since(before)
+  local leaks = {}
+  for kind, count in pairs(census()) do
+    local growth = count - (before[kind] or 0)
+    if growth > 0 then leaks[#leaks + 1] = ("%s +%d"):format(kind, growth) end
+  end
+  table.sort(leaks)
+  return leaks[1] and "leaked: " .. table.concat(leaks, ", ")
+end
+
+local function has_finished(other_rank, test)
+  for _, event in ipairs(journal.read(folder, other_rank)) do
+    if event.kind == "stop" and event.test == test then return true end
+  end
+  return false
+end
+
+-- After a failure the other ranks may be waiting in a collective that this one never reached.
+local function end_job_unless_all_finish(test)
+  local deadline = system.monotime() + STRAGGLER_SECONDS
+  for other_rank = 0, rank_count - 1 do
+    while not has_finished(other_rank, test) do
+      if system.monotime() > deadline then os.exit(1) end
+      system.sleep(0.02)
+    end
+  end
+end
+
+local function subscribe()
+  local busted = require "busted"
+  local uses = {}
+  local test -- the one in progress: { name, census, failed }
+
+  -- Ranks' results are matched by name, so no two may have the same.
+  local function unique_name(element)
+    local names = {}
+    repeat
+      table.insert(names, 1, element.name or element.descriptor)
+      element = busted.parent(element)
+    until not element or element.descriptor == "file" or not busted.parent(element)
+    local name = table.concat(names, " ")
+    uses[name] = (uses[name] or 0) + 1
+    return uses[name] == 1 and name or ("%s (%d)"):format(name, uses[name])
+  end
+
+  local function stop()
+    if not test then return end
+    local leaks = test.census and not test.failed and leaks_since(test.census)
+    if leaks then record("fail", test.name, leaks) end
+    record("stop", test.name)
+    if test.failed then end_job_unless_all_finish(test.name) end
+    test = nil
+  end
+
+  local function on(channel, handler)
+    busted.subscribe(channel, function(...)
+      handler(...)
+      return nil, true
+    end)
+  end
+
+  local function fail(element, _, message, trace)
+    local outside_test = not test
+    test = test or { name = unique_name(element) }
+    test.failed = true
+    record("fail", test.name, (message .. (trace and trace.traceback or "")):gsub("%s+$", ""))
+    if outside_test then stop() end
+  end
+
+  on({ "failure" }, fail)
+  on({ "error" }, fail)
+  on({ "pending" }, function(element, _, message)
+    record("skip", test and test.name or unique_name(element), message)
+  end)
+  on({ "test", "start" }, function(element)
+    test = { name = unique_name(element), census = census() }
+    record("start", test.name)
+  end)
+  on({ "test", "end" }, function(element)
+    if element.descriptor == "pending" then
+      record("skip", test.name)
+      stop()
+    else
+      element.env.finally(nil) -- busted would keep the closure, and its tensors, through after_each
+    end
+  end)
+  busted.after_each(stop) -- the outermost runs last
+  on({ "exit" }, function()
+    record("done")
+    os.exit(0) -- the journal has the verdict
+  end)
+end
+
+package.loaded["busted.outputHandlers.journal"] = function() return { subscribe = subscribe } end
+_G.arg = { "--output=journal", "--pattern=.", file }
+if filter ~= "" then table.insert(arg, 1, "--filter=" .. filter:gsub("%p", "%%%0")) end
+require("busted.runner") { standalone = false }
