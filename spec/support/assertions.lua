@@ -75,7 +75,10 @@ end)
 register("same_bits", function(a, b) return compare(a, b, same_bits) end)
 
 register("fails", function(fn, text)
-  assert(type(fn) == "function" and type(text) == "string", "assert.fails needs a function and text")
+  assert(
+    type(fn) == "function" and type(text) == "string",
+    "assert.fails needs a function and text"
+  )
   local succeeded, raised = pcall(fn)
   if succeeded then return false, ("expected an error with '%s', got none"):format(text) end
   local message = tostring(raised)

@@ -132,7 +132,11 @@ local function report(run, totals)
     totals[verdict] = totals[verdict] + 1
     failed = failed or verdict == "failed"
     if verdict ~= "passed" then
-      notes[#notes + 1] = ("  %s: %s\n%s"):format(verdict, test.name, indent(test.failure or test.skip))
+      notes[#notes + 1] = ("  %s: %s\n%s"):format(
+        verdict,
+        test.name,
+        indent(test.failure or test.skip)
+      )
     end
   end
   local output = result.stdout .. result.stderr

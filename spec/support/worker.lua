@@ -102,9 +102,12 @@ local function subscribe()
 
   on({ "failure" }, fail)
   on({ "error" }, fail)
-  on({ "pending" }, function(element, _, message)
-    record("skip", test and test.name or unique_name(element), message)
-  end)
+  on(
+    { "pending" },
+    function(element, _, message)
+      record("skip", test and test.name or unique_name(element), message)
+    end
+  )
   on({ "test", "start" }, function(element)
     test = { name = unique_name(element), census = census() }
     record("start", test.name)
