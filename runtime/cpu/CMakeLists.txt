@@ -1,0 +1,24 @@
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_library(SLEEF_LIBRARY sleef REQUIRED)
+find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
+
+# Compiles the kernels for one instruction set, with the flags that follow, as the table `table`.
+function(add_kernels table instruction_set)
+  add_library(${table} OBJECT kernels/table.c)
+  target_compile_definitions(${table} PRIVATE
+    ZL_KERNEL_TABLE=${table} ZL_INSTRUCTION_SET="${instruction_set}")
+  # Neither -fno flag changes a value: they let loops with sqrtf or a choice be vectorized.
+  target_compile_options(${table} PRIVATE -O3 -fno-math-errno -fno-trapping-math ${ARGN})
+  target_include_directories(${table} SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
+  target_link_libraries(${table} PRIVATE OpenMP::OpenMP_C)
+  target_sources(libzlua PRIVATE $<TARGET_OBJECTS:${table}>)
+endfunction()
+
+add_kernels(zl_cpu_kernels_portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(zl_cpu_kernels_avx2 avx2 -mavx2 -mfma)
+  add_kernels(zl_cpu_kernels_avx512 avx512
+    -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+endif()
+
+target_link_libraries(libzlua PRIVATE OpenMP::OpenMP_C ${SLEEF_LIBRARY})

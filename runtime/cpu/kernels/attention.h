@@ -1,0 +1,279 @@
+// Attention, a tile of scores at a time. A tile is [keys, queries], so that each query has a lane
+// and softmax never reduces across a vector. Results add up in the outputs themselves, so scratch
+// does not depend on the head size.
+#pragma once
+
+#include "cpu/kernels/draw.h"
+#include "cpu/kernels/matmul.h"
+
+enum { TILE_QUERIES = 64, TILE_KEYS = 128, QUERY_VECTORS = TILE_QUERIES / LANES };
+
+typedef struct score_tile {
+  ALIGNED float at[TILE_KEYS][TILE_QUERIES];
+} score_tile;
+
+typedef struct attention {
+  const zl_launch *launch;
+  const zl_view *q, *k, *v, *out, *lse;
+  int64_t heads, groups, queries, keys, width;
+} attention;
+
+// Where a tile lies.
+typedef struct tile_span {
+  int64_t batch, head, group;
+  int64_t query, queries, key, keys;
+} tile_span;
+
+static attention attention_of(const zl_launch *launch, int q, int out) {
+  const zl_view *views = launch->views;
+  const int64_t *size = views[q].shape.size, *key_size = views[q + 1].shape.size;
+  return (attention){launch,      &views[q],       &views[q + 1], &views[q + 2],
+                     &views[out], &views[out + 1], size[1],       key_size[1],
+                     size[2],     key_size[2],     size[3]};
+}
+
+static matrix head_rows(const zl_view *view, int64_t batch, int64_t head, int64_t row) {
+  const int64_t *stride = view->stride;
+  return (matrix){floats_at(view, batch * stride[0] + head * stride[1] + row * stride[2]),
+                  stride[2], 1};
+}
+
+static matrix query_rows(const zl_view *view, const tile_span *span) {
+  return head_rows(view, span->batch, span->head, span->query);
+}
+
+static matrix key_rows(const zl_view *view, const tile_span *span) {
+  return head_rows(view, span->batch, span->group, span->key);
+}
+
+static matrix tile_matrix(score_tile *tile) {
+  return (matrix){(float *)tile, TILE_QUERIES, 1};
+}
+
+// The number of the tile's first query in [B, H, T].
+static int64_t query_number(const attention *job, const tile_span *span) {
+  return (span->batch * job->heads + span->head) * job->queries + span->query;
+}
+
+// The first tile of a head's queries from `query` on. It has no keys yet.
+static tile_span first_span(const attention *job, int64_t batch, int64_t head, int64_t query) {
+  return (tile_span){batch,
+                     head,
+                     head / (job->heads / job->groups),
+                     query,
+                     least(TILE_QUERIES, job->queries - query),
+                     0,
+                     0};
+}
+
+// Moves on to the next keys that any of the tile's queries sees.
+static bool next_keys(const attention *job, tile_span *span) {
+  int64_t unseen = job->launch->settings.causal ? job->queries - span->query - span->queries : 0;
+  span->key += span->keys;
+  span->keys = least(TILE_KEYS, job->keys - unseen - span->key);
+  return span->keys > 0;
+}
+
+// How many of the tile's queries, from the first, do not see its key number `key`.
+INLINE int64_t blind_queries(const attention *job, const tile_span *span, int64_t key) {
+  if (!job->launch->settings.causal) return 0;
+  return span->key + key - (job->keys - job->queries) - span->query;
+}
+
+// tile <- per_key * per_query^T
+static void multiply_into_tile(score_tile *tile, const attention *job, const tile_span *span,
+                               const zl_view *per_key, const zl_view *per_query) {
+  multiply((product){tile_matrix(tile), key_rows(per_key, span),
+                     transposed(query_rows(per_query, span)), span->keys, span->queries, job->width,
+                     NULL, false});
+}
+
+// per_query <- tile^T * per_key, summed over the tiles of these queries
+static void add_to_queries(const zl_view *per_query, const attention *job, const tile_span *span,
+                           score_tile *tile, const zl_view *per_key) {
+  multiply((product){query_rows(per_query, span), transposed(tile_matrix(tile)),
+                     key_rows(per_key, span), span->queries, job->width, span->keys, NULL,
+                     span->key > 0});
+}
+
+// per_key += tile * per_query
+static void add_to_keys(const zl_view *per_key, const attention *job, const tile_span *span,
+                        score_tile *tile, const zl_view *per_query) {
+  multiply((product){key_rows(per_key, span), tile_matrix(tile), query_rows(per_query, span),
+                     span->keys, job->width, span->queries, NULL, true});
+}
+
+static void draw_tile(score_tile *factors, const attention *job, const tile_span *span) {
+  ALIGNED float drawn[TILE_QUERIES * TILE_KEYS];
+  for (int64_t query = 0; query < span->queries; query++) {
+    int64_t first = (query_number(job, span) + query) * job->keys + span->key;
+    draw_dropout(drawn + query * TILE_KEYS, &job->launch->settings, first, span->keys);
+  }
+  transpose((float *)factors, TILE_QUERIES, drawn, TILE_KEYS, span->queries, span->keys);
+}
+
+static void scale_rows(matrix rows, int64_t count, int64_t width, const float *factors) {
+  for (int64_t row = 0; row < count; row++) {
+    for (int64_t i = 0; i < width; i += LANES) {
+      float *values = rows.data + row * rows.row_stride + i;
+      store_left(values, load_left(values, width - i) * factors[row], width - i);
+    }
+  }
+}
+
+// Each query's softmax over the keys so far, and what its last tile changed the earlier terms by.
+typedef struct running_softmax {
+  ALIGNED float maximum[TILE_QUERIES], sum[TILE_QUERIES], correction[TILE_QUERIES];
+} running_softmax;
+
+// Turns the products of one vector of queries into exponentials, times dropout's `factors` if any.
+static void soften_queries(score_tile *tile, running_softmax *softmax, const attention *job,
+                           const tile_span *span, int64_t query, const score_tile *factors) {
+  int64_t left = span->queries - query, blind = blind_queries(job, span, 0) - query;
+  bool causal = job->launch->settings.causal;
+  int64_t seen = causal ? greatest(0, least(span->keys, LANES - blind)) : span->keys;
+  float scale = (float)job->launch->settings.scale;
+  floats earlier = load(softmax->maximum + query), maximum = earlier, sum = {0};
+  for (int64_t key = 0; key < seen; key++) {
+    floats score = load_left(&tile->at[key][query], left) * scale;
+    if (causal && blind + key > 0) {
+      score = choose(lane_numbers() < (float)(blind + key), splat(-INFINITY), score);
+    }
+    store(&tile->at[key][query], score);
+    maximum = larger(score, maximum);
+  }
+  floats shift = choose(maximum == -INFINITY, splat(0), maximum);
+  for (int64_t key = 0; key < seen; key++) {
+    floats term = exponential(load(&tile->at[key][query]) - shift);
+    sum += term;
+    store(&tile->at[key][query], factors ? term * load_left(&factors->at[key][query], left) : term);
+  }
+  for (int64_t key = seen; key < span->keys; key++) store(&tile->at[key][query], splat(0));
+  floats correction = exponential(earlier - shift);
+  store(softmax->maximum + query, maximum);
+  store(softmax->correction + query, correction);
+  store(softmax->sum + query, multiply_add(load(softmax->sum + query), correction, sum));
+}
+
+static void attend(const attention *job, tile_span span) {
+  score_tile tile, factors;
+  running_softmax softmax = {0};
+  for (int query = 0; query < TILE_QUERIES; query++) softmax.maximum[query] = -INFINITY;
+  bool drops = job->launch->settings.dropout > 0;
+  matrix out = query_rows(job->out, &span);
+  while (next_keys(job, &span)) {
+    multiply_into_tile(&tile, job, &span, job->k, job->q);
+    if (drops) draw_tile(&factors, job, &span);
+    for (int64_t query = 0; query < span.queries; query += LANES) {
+      soften_queries(&tile, &softmax, job, &span, query, drops ? &factors : NULL);
+    }
+    if (span.key > 0) scale_rows(out, span.queries, job->width, softmax.correction);
+    add_to_queries(job->out, job, &span, &tile, job->v);
+  }
+  float *lse = (float *)job->lse->data + query_number(job, &span);
+  for (int64_t query = 0; query < span.queries; query += LANES) {
+    floats sum = load(softmax.sum + query);
+    store_left(lse + query, load(softmax.maximum + query) + sleef_log(sum), span.queries - query);
+    store(softmax.correction + query, 1 / sum);
+  }
+  scale_rows(out, span.queries, job->width, softmax.correction);
+}
+
+static void attend_tiles(const void *data, int64_t first, int64_t end) {
+  const attention *job = data;
+  int64_t tiles = divide_up(job->queries, TILE_QUERIES);
+  for (int64_t item = first; item < end; item++) {
+    int64_t head = item / tiles;
+    attend(job, first_span(job, head / job->heads, head % job->heads, item % tiles * TILE_QUERIES));
+  }
+}
+
+static void run_attention(const zl_launch *launch, int threads) {
+  attention job = attention_of(launch, 2, 0);
+  int64_t tiles = job.q->shape.size[0] * job.heads * divide_up(job.queries, TILE_QUERIES);
+  spread(attend_tiles, &job, tiles,
+         2 * product_cost(job.keys, least(job.queries, TILE_QUERIES), job.width), threads);
+}
+
+// The first views of ATTENTION_BACKWARD.
+enum { ATTENTION_DQ, ATTENTION_DK, ATTENTION_DV, ATTENTION_DOUT };
+
+// For one vector of queries, turns the products into probabilities after dropout, and `gradients`
+// from those of the probabilities into those of the products. `expected` is dout . out.
+static void soften_backward(score_tile *tile, score_tile *gradients, const attention *job,
+                            const tile_span *span, int64_t query, floats expected,
+                            const score_tile *factors) {
+  int64_t left = span->queries - query, blind = blind_queries(job, span, 0) - query;
+  bool causal = job->launch->settings.causal;
+  int64_t seen = causal ? greatest(0, least(span->keys, LANES - blind)) : span->keys;
+  float scale = (float)job->launch->settings.scale;
+  floats lse = load_left((float *)job->lse->data + query_number(job, span) + query, left);
+  for (int64_t key = 0; key < seen; key++) {
+    floats probability = exponential(load_left(&tile->at[key][query], left) * scale - lse);
+    if (causal && blind + key > 0) {
+      probability = choose(lane_numbers() < (float)(blind + key), splat(0), probability);
+    }
+    floats factor = factors ? load_left(&factors->at[key][query], left) : splat(1);
+    floats gradient = multiply_add(load_left(&gradients->at[key][query], left), factor, -expected);
+    store(&tile->at[key][query], probability * factor);
+    store(&gradients->at[key][query], probability * scale * gradient);
+  }
+  for (int64_t key = seen; key < span->keys; key++) {
+    store(&tile->at[key][query], splat(0));
+    store(&gradients->at[key][query], splat(0));
+  }
+}
+
+static void attend_backward(const attention *job, tile_span span) {
+  const zl_view *views = job->launch->views;
+  score_tile tile, gradients, factors;
+  ALIGNED float expected[TILE_QUERIES] = {0};
+  matrix out = query_rows(job->out, &span), dout = query_rows(&views[ATTENTION_DOUT], &span);
+  for (int64_t query = 0; query < span.queries; query++) {
+    floats sum = {0};
+    for (int64_t i = 0; i < job->width; i += LANES) {
+      sum = multiply_add(load_left(out.data + query * out.row_stride + i, job->width - i),
+                         load_left(dout.data + query * dout.row_stride + i, job->width - i), sum);
+    }
+    expected[query] = sum_lanes(sum);
+  }
+  bool drops = job->launch->settings.dropout > 0;
+  while (next_keys(job, &span)) {
+    multiply_into_tile(&tile, job, &span, job->k, job->q);
+    multiply_into_tile(&gradients, job, &span, job->v, &views[ATTENTION_DOUT]);
+    if (drops) draw_tile(&factors, job, &span);
+    for (int64_t query = 0; query < span.queries; query += LANES) {
+      soften_backward(&tile, &gradients, job, &span, query, load(expected + query),
+                      drops ? &factors : NULL);
+    }
+    add_to_keys(&views[ATTENTION_DV], job, &span, &tile, &views[ATTENTION_DOUT]);
+    add_to_keys(&views[ATTENTION_DK], job, &span, &gradients, job->q);
+    add_to_queries(&views[ATTENTION_DQ], job, &span, &gradients, job->k);
+  }
+}
+
+// One thread does all that adds to a group's dk and dv, in order.
+static void attend_backward_groups(const void *data, int64_t first, int64_t end) {
+  const attention *job = data;
+  int64_t shared = job->heads / job->groups;
+  for (int64_t item = first; item < end; item++) {
+    int64_t batch = item / job->groups, group = item % job->groups;
+    for (int view = ATTENTION_DK; view <= ATTENTION_DV; view++) {
+      matrix rows = head_rows(&job->launch->views[view], batch, group, 0);
+      for (int64_t key = 0; key < job->keys; key++) {
+        memset(rows.data + key * rows.row_stride, 0, (size_t)job->width * sizeof(float));
+      }
+    }
+    for (int64_t head = group * shared; head < (group + 1) * shared; head++) {
+      for (int64_t query = 0; query < job->queries; query += TILE_QUERIES) {
+        attend_backward(job, first_span(job, batch, head, query));
+      }
+    }
+  }
+}
+
+static void run_attention_backward(const zl_launch *launch, int threads) {
+  attention job = attention_of(launch, 4, 7);
+  spread(attend_backward_groups, &job, job.q->shape.size[0] * job.groups,
+         5 * job.heads / job.groups * product_cost(job.keys, job.queries, job.width), threads);
+}

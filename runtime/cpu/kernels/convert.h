@@ -1,0 +1,90 @@
+// Conversions between dtypes.
+#pragma once
+
+#include "backend/dtype.h"
+#include "cpu/kernels/vector.h"
+
+INLINE uint32_t bits_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Truncates. Values out of range saturate, and NaN gives 0.
+INLINE int64_t to_int64(double value) {
+  if (fabs(value) < 0x1p63) return (int64_t)value;
+  return value > 0 ? INT64_MAX : value < 0 ? INT64_MIN : 0;
+}
+
+INLINE uint16_t to_bfloat16(float value) {
+  uint32_t bits = bits_of(value);
+  return (uint16_t)(isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+INLINE uint16_t to_float16(float value) {
+  float size = fabsf(value);
+  uint32_t bits = bits_of(size);
+  uint32_t normal = (bits - ((127U - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // The last place of 0.5 is float16's least number, so the addition does the rounding.
+  uint32_t subnormal = bits_of(size + 0.5F) - bits_of(0.5F);
+  uint32_t beyond = isnan(value) ? 0x7e00 : 0x7c00;
+  uint32_t half = size < 0x1p-14F ? subnormal : size < 0x1p16F ? normal : beyond;
+  return (uint16_t)(half | (bits_of(value) >> 16 & 0x8000));
+}
+
+INLINE float from_float16(uint32_t half) {
+  uint32_t size = half & 0x7fff;
+  uint32_t subnormal = bits_of((float)(int32_t)size * 0x1p-24F);
+  uint32_t normal = (size << 13) + ((size < 0x7c00 ? 127U - 15 : 255U - 31) << 23);
+  return float_of((size < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+}
+
+static void widen(float *out, const void *x, zl_dtype dtype, int64_t count) {
+  const uint16_t *halves = x;
+  if (dtype == ZL_BOOL) {
+    for (int64_t i = 0; i < count; i++) out[i] = ((const uint8_t *)x)[i];
+  } else if (dtype == ZL_INT64) {
+    for (int64_t i = 0; i < count; i++) out[i] = (float)((const int64_t *)x)[i];
+  } else if (dtype == ZL_FLOAT16) {
+    for (int64_t i = 0; i < count; i++) out[i] = from_float16(halves[i]);
+  } else {
+    for (int64_t i = 0; i < count; i++) out[i] = float_of((uint32_t)halves[i] << 16);
+  }
+}
+
+static void narrow(void *out, zl_dtype dtype, const float *x, int64_t count) {
+  uint16_t *halves = out;
+  if (dtype == ZL_BOOL) {
+    for (int64_t i = 0; i < count; i++) ((uint8_t *)out)[i] = x[i] != 0;
+  } else if (dtype == ZL_INT64) {
+    for (int64_t i = 0; i < count; i++) ((int64_t *)out)[i] = to_int64(x[i]);
+  } else if (dtype == ZL_FLOAT16) {
+    for (int64_t i = 0; i < count; i++) halves[i] = to_float16(x[i]);
+  } else {
+    for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(x[i]);
+  }
+}
+
+// Contiguous elements, by way of float32.
+static void convert(void *out, zl_dtype to, const void *x, zl_dtype from, int64_t count) {
+  if (to == from) {
+    memmove(out, x, (size_t)(count * zl_dtype_size(to)));
+  } else if (to == ZL_FLOAT32) {
+    widen(out, x, from, count);
+  } else if (from == ZL_FLOAT32) {
+    narrow(out, to, x, count);
+  } else {
+    enum { STEP = 256 };
+    float wide[STEP];
+    for (int64_t i = 0; i < count; i += STEP) {
+      widen(wide, (const char *)x + i * zl_dtype_size(from), from, least(STEP, count - i));
+      narrow((char *)out + i * zl_dtype_size(to), to, wide, least(STEP, count - i));
+    }
+  }
+}

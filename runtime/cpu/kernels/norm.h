@@ -1,0 +1,138 @@
+// Layer norm.
+#pragma once
+
+#include "cpu/kernels/reduce.h"
+
+typedef struct norm_stats {
+  float mean, scale; // scale is 1 / deviation
+} norm_stats;
+
+INLINE floats load_or(const float *values, int64_t i, int64_t count, float absent) {
+  return values ? load_left(values + i, count - i) : splat(absent);
+}
+
+// Two passes, since the mean of squares less the squared mean cancels.
+INLINE norm_stats measure_row(const float *x, int64_t width, double eps) {
+  double share = 1 / (double)width, squares = 0;
+  float mean = (float)(sum_row(x, width) * share);
+  for (int64_t start = 0; start < width; start += SUM_BLOCK) {
+    floats sum = {0};
+    int64_t end = least(start + SUM_BLOCK, width);
+    for (int64_t i = start; i < end; i += LANES) {
+      floats centered = pad_left(load_left(x + i, end - i) - mean, end - i, 0);
+      sum = multiply_add(centered, centered, sum);
+    }
+    squares += sum_lanes(sum);
+  }
+  return (norm_stats){mean, 1 / sqrtf((float)(squares * share + eps))};
+}
+
+// Rows are measured a few at a time, so that their long chains of latency overlap.
+enum { NORM_ROWS = 4 };
+
+static void normalize_rows(const void *job, int64_t first, int64_t end) {
+  const zl_launch *launch = job;
+  norm_stats *stats = launch->views[1].data;
+  const float *weight = launch->views[3].data, *bias = launch->views[4].data;
+  int64_t width = launch->views[2].shape.size[1];
+  for (int64_t start = first; start < end; start += NORM_ROWS) {
+    int64_t stop = least(start + NORM_ROWS, end);
+    for (int64_t row = start; row < stop; row++) {
+      stats[row] =
+          measure_row(floats_at(&launch->views[2], row * width), width, launch->settings.eps);
+    }
+    for (int64_t row = start; row < stop; row++) {
+      float *out = floats_at(&launch->views[0], row * width);
+      const float *x = floats_at(&launch->views[2], row * width);
+      norm_stats measured = stats[row];
+      for (int64_t i = 0; i < width; i += LANES) {
+        floats normal = (load_left(x + i, width - i) - measured.mean) * measured.scale;
+        floats result =
+            multiply_add(normal, load_or(weight, i, width, 1), load_or(bias, i, width, 0));
+        store_left(out + i, result, width - i);
+      }
+    }
+  }
+}
+
+static void run_layer_norm(const zl_launch *launch, int threads) {
+  const int64_t *size = launch->views[2].shape.size;
+  spread(normalize_rows, launch, size[0], 2 * size[1] + 64, threads);
+}
+
+// The views of LAYER_NORM_BACKWARD.
+enum { NORM_DX, NORM_DWEIGHT, NORM_DBIAS, NORM_DOUT, NORM_X, NORM_STATS, NORM_WEIGHT };
+
+INLINE void norm_backward_row(float *dx, const float *dout, const float *x, const float *weight,
+                              norm_stats stats, int64_t width) {
+  double total = 0, total_along = 0; // of the normalized row's gradient, and its part along the row
+  for (int64_t start = 0; start < width; start += SUM_BLOCK) {
+    floats sum = {0}, along = {0};
+    int64_t end = least(start + SUM_BLOCK, width);
+    for (int64_t i = start; i < end; i += LANES) {
+      floats gradient = load_left(dout + i, end - i) * load_or(weight, i, end, 1);
+      sum += gradient;
+      along = multiply_add(gradient, load_left(x + i, end - i) - stats.mean, along);
+    }
+    total += sum_lanes(sum);
+    total_along += sum_lanes(along);
+  }
+  double share = 1 / (double)width;
+  float mean = (float)(total * share);
+  floats slope = splat((float)(-total_along * share * stats.scale * stats.scale));
+  for (int64_t i = 0; i < width; i += LANES) {
+    floats gradient = load_left(dout + i, width - i) * load_or(weight, i, width, 1);
+    floats centered = load_left(x + i, width - i) - stats.mean;
+    store_left(dx + i, multiply_add(centered, slope, gradient - mean) * stats.scale, width - i);
+  }
+}
+
+static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
+  const zl_view *views = ((const zl_launch *)job)->views;
+  const norm_stats *stats = views[NORM_STATS].data;
+  int64_t width = views[NORM_X].shape.size[1];
+  for (int64_t row = first; row < end; row++) {
+    int64_t at = row * width;
+    norm_backward_row((float *)views[NORM_DX].data + at, (float *)views[NORM_DOUT].data + at,
+                      (float *)views[NORM_X].data + at, views[NORM_WEIGHT].data, stats[row], width);
+  }
+}
+
+static void norm_backward_strips(const void *job, int64_t first, int64_t end) {
+  const zl_view *views = ((const zl_launch *)job)->views;
+  const norm_stats *stats = views[NORM_STATS].data;
+  const float *dout = views[NORM_DOUT].data, *x = views[NORM_X].data;
+  float *dweight = views[NORM_DWEIGHT].data, *dbias = views[NORM_DBIAS].data;
+  int64_t rows = views[NORM_X].shape.size[0], width = views[NORM_X].shape.size[1];
+  while (first < end) {
+    strip part = next_strip(&first, end, width);
+    ALIGNED double weight_totals[STRIP] = {0}, bias_totals[STRIP] = {0};
+    for (int64_t start = 0; start < rows; start += SUM_ROWS) {
+      for (int64_t i = 0; i < part.width; i += LANES) {
+        floats weight_sum = {0}, bias_sum = {0};
+        for (int64_t row = start; row < least(start + SUM_ROWS, rows); row++) {
+          int64_t at = row * width + part.column + i;
+          floats gradient = load_left(dout + at, part.width - i);
+          floats normal = (load_left(x + at, part.width - i) - stats[row].mean) * stats[row].scale;
+          weight_sum = multiply_add(gradient, normal, weight_sum);
+          bias_sum += gradient;
+        }
+        add_lanes(weight_totals + i, weight_sum);
+        add_lanes(bias_totals + i, bias_sum);
+      }
+    }
+    for (int64_t i = 0; i < part.width; i++) {
+      if (dweight) dweight[part.column + i] = (float)weight_totals[i];
+      if (dbias) dbias[part.column + i] = (float)bias_totals[i];
+    }
+  }
+}
+
+static void run_layer_norm_backward(const zl_launch *launch, int threads) {
+  const zl_view *views = launch->views;
+  int64_t rows = views[NORM_X].shape.size[0], width = views[NORM_X].shape.size[1];
+  if (views[NORM_DWEIGHT].data || views[NORM_DBIAS].data) {
+    spread(norm_backward_strips, launch, divide_up(width, LANES), rows * LANES, threads);
+  }
+  if (views[NORM_DX].data) spread(norm_backward_rows, launch, rows, 2 * width + 64, threads);
+}
