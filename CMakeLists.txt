@@ -44,9 +44,7 @@ add_library(libzlua SHARED ${library_sources} embedded_modules.c)
 set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
 target_link_libraries(libzlua PRIVATE
   MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
-if(EXISTS ${PROJECT_SOURCE_DIR}/runtime/cpu/CMakeLists.txt)
-  add_subdirectory(runtime/cpu)
-endif()
+add_subdirectory(runtime/cpu)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS runtime/bind/*.c)
 if(NOT binding_sources)

@@ -38,6 +38,7 @@ ZL_API int __lsan_is_turned_off(void) {
 #endif
 
 void cli_job_start(void) {
+  unsetenv("EVENT_NOEPOLL"); // meant for mpirun; a rank of Open MPI 5 cannot start with it
   int provided;
   MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
   job.started = true;
@@ -177,6 +178,18 @@ static bool elect_reporter(int status, const char *message, bool *unanimous) {
   return is_reporter;
 }
 
+static int show_no_help(const char *file, const char *topic, int is_error, ...) {
+  (void)file, (void)topic, (void)is_error;
+  return 0;
+}
+
+// Open MPI's banner would bury the message. Its own switch for that has to be set from the start,
+// and would hide the reasons for a failed MPI_Init too.
+static void silence_abort_banner(void) {
+  int (**show_help)(const char *, const char *, int, ...) = dlsym(RTLD_DEFAULT, "opal_show_help");
+  if (show_help) *show_help = show_no_help;
+}
+
 void cli_job_fail(lua_State *L, int status, const char *message) {
   fflush(NULL);
   bool unanimous = true;
@@ -190,10 +203,7 @@ void cli_job_fail(lua_State *L, int status, const char *message) {
     warnx("rank %d exited with status %d", job.rank, status);
   }
   if (job.started) {
-    // Open MPI's banner would bury the message. Its own switch, set from the start, would hide the
-    // reasons for a failed MPI_Init too.
-    bool *quiet = dlsym(RTLD_DEFAULT, "orte_execute_quiet");
-    if (quiet) *quiet = true;
+    silence_abort_banner();
     MPI_Abort(MPI_COMM_WORLD, status);
   }
   close_state(L);

@@ -1,6 +1,7 @@
 #include "cli/launch.h"
 
 #include <err.h>
+#include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,8 @@ void cli_launch(const cli_options *options, const cli_origin *origin) {
   setenv("OMPI_MCA_btl", "self,vader", 0);
   // Otherwise mpirun sleeps for a second or two before it stops a failed job.
   setenv("OMPI_MCA_odls_base_sigkill_timeout", "0", 0);
+  // With epoll, mpirun's event library sometimes warns of closed sockets as a job is stopped.
+  setenv("EVENT_NOEPOLL", "1", 0);
 
   char *self = realpath("/proc/self/exe", NULL);
   if (!self) err(EXIT_FAILURE, "cannot find its own executable");
@@ -65,18 +68,15 @@ void cli_launch(const cli_options *options, const cli_origin *origin) {
   // number of cores, Open MPI yields while it waits if there are more ranks than that.
   char *host = format_number("localhost:", count_cores());
   char *ranks = format_number("", options->ranks);
+  // clang-format off
   char *launcher[] = {
-      "mpirun",
-      "--allow-run-as-root",
-      "--oversubscribe",
-      "--bind-to",
-      "none",
-      "--host",
-      host,
-      "-n",
-      ranks,
-      self,
+      "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--host", host,
+#if OMPI_MAJOR_VERSION >= 5
+      "--output", ":raw", // or prompts and progress bars wait for a newline
+#endif
+      "-n", ranks, self,
   };
+  // clang-format on
   size_t count = sizeof launcher / sizeof *launcher;
   char **command = calloc(count + (size_t)options->argc, sizeof *command);
   if (!command) errx(EXIT_FAILURE, "out of memory");

@@ -94,7 +94,8 @@ function Job:result()
   return {
     status = status,
     stdout = self:stdout(),
-    stderr = scratch.read(self.folder .. "/stderr"),
+    -- Open MPI 5 adds this banner to every failed job, and has no switch for it.
+    stderr = (scratch.read(self.folder .. "/stderr"):gsub("%-+\nprterun has exited.-%-\n%z?", "")),
     timed_out = status == 124 or killed or nil,
   }
 end
