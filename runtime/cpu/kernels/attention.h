@@ -6,7 +6,9 @@
 #include "cpu/kernels/draw.h"
 #include "cpu/kernels/matmul.h"
 
-enum { TILE_QUERIES = 64, TILE_KEYS = 128, QUERY_VECTORS = TILE_QUERIES / LANES };
+enum { TILE_QUERIES = 64, TILE_KEYS = 128 };
+_Static_assert((int)TILE_QUERIES <= BLOCK_COLUMNS && (int)TILE_KEYS <= BLOCK_DEPTH,
+               "a triangle must fit one block");
 
 typedef struct score_tile {
   ALIGNED float at[TILE_KEYS][TILE_QUERIES];
@@ -16,6 +18,7 @@ typedef struct attention {
   const zl_launch *launch;
   const zl_view *q, *k, *v, *out, *lse;
   int64_t heads, groups, queries, keys, width;
+  packing *scratch;
 } attention;
 
 // Where a tile lies.
@@ -29,7 +32,7 @@ static attention attention_of(const zl_launch *launch, int q, int out) {
   const int64_t *size = views[q].shape.size, *key_size = views[q + 1].shape.size;
   return (attention){launch,      &views[q],       &views[q + 1], &views[q + 2],
                      &views[out], &views[out + 1], size[1],       key_size[1],
-                     size[2],     key_size[2],     size[3]};
+                     size[2],     key_size[2],     size[3],       NULL};
 }
 
 static matrix head_rows(const zl_view *view, int64_t batch, int64_t head, int64_t row) {
@@ -74,33 +77,54 @@ static bool next_keys(const attention *job, tile_span *span) {
   return span->keys > 0;
 }
 
-// How many of the tile's queries, from the first, do not see its key number `key`.
-INLINE int64_t blind_queries(const attention *job, const tile_span *span, int64_t key) {
-  if (!job->launch->settings.causal) return 0;
-  return span->key + key - (job->keys - job->queries) - span->query;
+// Query j of the tile sees its key i if j >= i + the diagonal.
+INLINE int64_t tile_diagonal(const attention *job, const tile_span *span) {
+  if (!job->launch->settings.causal) return -TILE_KEYS;
+  return span->key - (job->keys - job->queries) - span->query;
 }
 
 // tile <- per_key * per_query^T
 static void multiply_into_tile(score_tile *tile, const attention *job, const tile_span *span,
                                const zl_view *per_key, const zl_view *per_query) {
-  multiply((product){tile_matrix(tile), key_rows(per_key, span),
-                     transposed(query_rows(per_query, span)), span->keys, span->queries, job->width,
-                     NULL, false});
+  product scores = {.out = tile_matrix(tile),
+                    .a = key_rows(per_key, span),
+                    .b = transposed(query_rows(per_query, span)),
+                    .rows = span->keys,
+                    .columns = span->queries,
+                    .depth = job->width,
+                    .triangle = UPPER_OUT,
+                    .diagonal = tile_diagonal(job, span)};
+  multiply(scores, job->scratch);
 }
 
 // per_query <- tile^T * per_key, summed over the tiles of these queries
 static void add_to_queries(const zl_view *per_query, const attention *job, const tile_span *span,
                            score_tile *tile, const zl_view *per_key) {
-  multiply((product){query_rows(per_query, span), transposed(tile_matrix(tile)),
-                     key_rows(per_key, span), span->queries, job->width, span->keys, NULL,
-                     span->key > 0});
+  product sum = {.out = query_rows(per_query, span),
+                 .a = transposed(tile_matrix(tile)),
+                 .b = key_rows(per_key, span),
+                 .rows = span->queries,
+                 .columns = job->width,
+                 .depth = span->keys,
+                 .accumulate = span->key > 0,
+                 .triangle = LOWER_A,
+                 .diagonal = -tile_diagonal(job, span)};
+  multiply(sum, job->scratch);
 }
 
 // per_key += tile * per_query
 static void add_to_keys(const zl_view *per_key, const attention *job, const tile_span *span,
                         score_tile *tile, const zl_view *per_query) {
-  multiply((product){key_rows(per_key, span), tile_matrix(tile), query_rows(per_query, span),
-                     span->keys, job->width, span->queries, NULL, true});
+  product sum = {.out = key_rows(per_key, span),
+                 .a = tile_matrix(tile),
+                 .b = query_rows(per_query, span),
+                 .rows = span->keys,
+                 .columns = job->width,
+                 .depth = span->queries,
+                 .accumulate = true,
+                 .triangle = UPPER_A,
+                 .diagonal = tile_diagonal(job, span)};
+  multiply(sum, job->scratch);
 }
 
 static void draw_tile(score_tile *factors, const attention *job, const tile_span *span) {
@@ -129,14 +153,13 @@ typedef struct running_softmax {
 // Turns the products of one vector of queries into exponentials, times dropout's `factors` if any.
 static void soften_queries(score_tile *tile, running_softmax *softmax, const attention *job,
                            const tile_span *span, int64_t query, const score_tile *factors) {
-  int64_t left = span->queries - query, blind = blind_queries(job, span, 0) - query;
-  bool causal = job->launch->settings.causal;
-  int64_t seen = causal ? greatest(0, least(span->keys, LANES - blind)) : span->keys;
+  int64_t left = span->queries - query, blind = tile_diagonal(job, span) - query;
+  int64_t seen = greatest(0, least(span->keys, LANES - blind));
   float scale = (float)job->launch->settings.scale;
   floats earlier = load(softmax->maximum + query), maximum = earlier, sum = {0};
   for (int64_t key = 0; key < seen; key++) {
     floats score = load_left(&tile->at[key][query], left) * scale;
-    if (causal && blind + key > 0) {
+    if (blind + key > 0) {
       score = choose(lane_numbers() < (float)(blind + key), splat(-INFINITY), score);
     }
     store(&tile->at[key][query], score);
@@ -180,7 +203,10 @@ static void attend(const attention *job, tile_span span) {
 }
 
 static void attend_tiles(const void *data, int64_t first, int64_t end) {
-  const attention *job = data;
+  packing scratch;
+  attention own = *(const attention *)data;
+  own.scratch = &scratch;
+  const attention *job = &own;
   int64_t tiles = divide_up(job->queries, TILE_QUERIES);
   for (int64_t item = first; item < end; item++) {
     int64_t head = item / tiles;
@@ -203,14 +229,13 @@ enum { ATTENTION_DQ, ATTENTION_DK, ATTENTION_DV, ATTENTION_DOUT };
 static void soften_backward(score_tile *tile, score_tile *gradients, const attention *job,
                             const tile_span *span, int64_t query, floats expected,
                             const score_tile *factors) {
-  int64_t left = span->queries - query, blind = blind_queries(job, span, 0) - query;
-  bool causal = job->launch->settings.causal;
-  int64_t seen = causal ? greatest(0, least(span->keys, LANES - blind)) : span->keys;
+  int64_t left = span->queries - query, blind = tile_diagonal(job, span) - query;
+  int64_t seen = greatest(0, least(span->keys, LANES - blind));
   float scale = (float)job->launch->settings.scale;
   floats lse = load_left((float *)job->lse->data + query_number(job, span) + query, left);
   for (int64_t key = 0; key < seen; key++) {
     floats probability = exponential(load_left(&tile->at[key][query], left) * scale - lse);
-    if (causal && blind + key > 0) {
+    if (blind + key > 0) {
       probability = choose(lane_numbers() < (float)(blind + key), splat(0), probability);
     }
     floats factor = factors ? load_left(&factors->at[key][query], left) : splat(1);
@@ -254,7 +279,10 @@ static void attend_backward(const attention *job, tile_span span) {
 
 // One thread does all that adds to a group's dk and dv, in order.
 static void attend_backward_groups(const void *data, int64_t first, int64_t end) {
-  const attention *job = data;
+  packing scratch;
+  attention own = *(const attention *)data;
+  own.scratch = &scratch;
+  const attention *job = &own;
   int64_t shared = job->heads / job->groups;
   for (int64_t item = first; item < end; item++) {
     int64_t batch = item / job->groups, group = item % job->groups;

@@ -11,8 +11,10 @@ enum {
   PANEL = PATCH_VECTORS * LANES, // b is packed in panels of a patch's width
   BLOCK_DEPTH = 384,             // a packed block of b stays in the second-level cache
   BLOCK_COLUMNS = LANES == 16 ? 384 : 192,
-  BAND_ROWS = 48, // rows of a that are transposed together
-  BAND_STRIDE = BLOCK_DEPTH + 16,
+  BAND_ROWS = 48,    // rows of a transposed a that are packed together
+  NEAR_STRIDE = 512, // operands with no longer stride are read where they lie
+  CACHE_LINE = 16,
+  FETCH_DEPTH = 16, // a patch fetches ahead once in this many steps
 };
 
 // One of the strides is 1.
@@ -30,16 +32,49 @@ INLINE matrix transposed(matrix whole) {
   return (matrix){whole.data, whole.column_stride, whole.row_stride};
 }
 
+// What causal attention lets a product skip, in row r, on one side of column r + `diagonal`.
+typedef enum triangle {
+  DENSE,
+  UPPER_OUT, // out is not needed before it, apart from the rest of its vector
+  UPPER_A,   // a is zero before it
+  LOWER_A,   // a is zero after it
+} triangle;
+
 // out [rows, columns] <- a [rows, depth] * b [depth, columns] + bias? [columns]
 typedef struct product {
   matrix out, a, b; // the rows of out are contiguous
   int64_t rows, columns, depth;
   const float *bias;
   bool accumulate;
+  triangle triangle; // the dim that it cuts must fit one block
+  int64_t diagonal;
 } product;
 
-// A product of at most a patch, whose b is a packed panel of `vectors` vectors.
-INLINE void multiply_patch_of(int vectors, const product *patch) {
+// Memory that is needed soon. Patches fetch it a line at a time, behind their arithmetic.
+typedef struct lookahead {
+  const float *run; // of contiguous elements
+  int64_t at, length, runs, stride;
+} lookahead;
+
+INLINE lookahead look_ahead(matrix values, int64_t rows, int64_t columns) {
+  if (rows <= 0 || columns <= 0) return (lookahead){0};
+  if (values.column_stride == 1)
+    return (lookahead){values.data, 0, columns, rows, values.row_stride};
+  return (lookahead){values.data, 0, rows, columns, values.column_stride};
+}
+
+INLINE void fetch_line(lookahead *ahead) {
+  if (ahead->runs == 0) return;
+  __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+  ahead->at += CACHE_LINE;
+  if (ahead->at < ahead->length) return;
+  ahead->at = 0;
+  ahead->runs--;
+  ahead->run += ahead->stride;
+}
+
+// A product of at most a patch, whose b has rows of `vectors` whole vectors.
+INLINE void multiply_patch_of(int vectors, const product *patch, lookahead ahead[2]) {
   floats sums[PATCH_ROWS][PATCH_VECTORS];
   const float *a[PATCH_ROWS];
 #pragma GCC unroll 8
@@ -49,103 +84,147 @@ INLINE void multiply_patch_of(int vectors, const product *patch) {
 #pragma GCC unroll 4
     for (int64_t v = 0; v < vectors; v++) {
       sums[row][v] = splat(0);
-      __builtin_prefetch(patch->out.data + present * patch->out.row_stride + v * LANES, 1);
+      if (patch->out.row_stride > NEAR_STRIDE)
+        __builtin_prefetch(patch->out.data + present * patch->out.row_stride + v * LANES, 1);
     }
   }
   const float *b = patch->b.data;
-  int64_t step = patch->a.column_stride, at = 0;
+  int64_t a_step = patch->a.column_stride, b_step = patch->b.row_stride, at = 0;
+  for (int64_t left = patch->depth; left > 0;) {
+    int64_t steps = ahead[0].runs || ahead[1].runs ? least(left, FETCH_DEPTH) : left;
+    fetch_line(&ahead[0]);
+    fetch_line(&ahead[1]);
+    left -= steps;
 #pragma GCC unroll 2
-  for (const float *end = b + patch->depth * PANEL; b < end; b += PANEL, at += step) {
+    for (; steps > 0; steps--, at += a_step, b += b_step) {
 #pragma GCC unroll 8
-    for (int row = 0; row < PATCH_ROWS; row++) {
-      floats factor = splat(a[row][at]);
+      for (int row = 0; row < PATCH_ROWS; row++) {
+        floats factor = splat(a[row][at]);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < vectors; v++) {
-        sums[row][v] = multiply_add(factor, load(b + v * LANES), sums[row][v]);
+        for (int64_t v = 0; v < vectors; v++) {
+          sums[row][v] = multiply_add(factor, load(b + v * LANES), sums[row][v]);
+        }
       }
     }
   }
-  const product shape = *patch; // the stores below could alias it
+  // The stores below could alias the patch, so it is read first.
+  const float *bias = patch->bias;
+  const bool accumulate = patch->accumulate;
+  const matrix out = patch->out;
+  const int64_t rows = patch->rows, columns = patch->columns;
 #pragma GCC unroll 8
   for (int row = 0; row < PATCH_ROWS; row++) {
-    if (row >= shape.rows) break;
+    if (row >= rows) break;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < vectors; v++) {
-      float *out = shape.out.data + row * shape.out.row_stride + v * LANES;
-      int64_t left = v + 1 < vectors ? LANES : shape.columns - v * LANES;
+      float *to = out.data + row * out.row_stride + v * LANES;
+      int64_t left = v + 1 < vectors ? LANES : columns - v * LANES;
       floats sum = sums[row][v];
-      if (shape.bias) sum += load_left(shape.bias + v * LANES, left);
-      if (shape.accumulate) sum += load_left(out, left);
-      store_left(out, sum, left);
+      if (bias) sum += load_left(bias + v * LANES, left);
+      if (accumulate) sum += load_left(to, left);
+      store_left(to, sum, left);
     }
   }
 }
 
-static __attribute__((noinline)) void multiply_patch(const product *patch) {
+static __attribute__((noinline)) void multiply_patch(const product *patch, lookahead ahead[2]) {
   int64_t vectors = divide_up(patch->columns, LANES);
   if (vectors == PATCH_VECTORS) {
-    multiply_patch_of(PATCH_VECTORS, patch);
+    multiply_patch_of(PATCH_VECTORS, patch, ahead);
   } else if (vectors == 1) {
-    multiply_patch_of(1, patch);
+    multiply_patch_of(1, patch, ahead);
   } else if (vectors == 2) {
-    multiply_patch_of(2, patch);
+    multiply_patch_of(2, patch, ahead);
   } else {
-    multiply_patch_of(PATCH_VECTORS - 1, patch);
+    multiply_patch_of(PATCH_VECTORS - 1, patch, ahead);
   }
 }
 
-// panels [columns / PANEL, depth, PANEL] <- b [depth, columns], padded with zeros to a vector
-static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns) {
-  if (b.column_stride == 1) {
-    for (int64_t row = 0; row < depth; row++) {
-      for (int64_t i = 0; i < columns; i += LANES) {
-        store(panels + i / PANEL * PANEL * depth + row * PANEL + i % PANEL,
-              load_left(b.data + row * b.row_stride + i, columns - i));
+// Copies the contiguous rows of `from` into panels [columns / width, rows + 1, width], padded with
+// zeros to a vector. The spare row keeps the panels out of each other's cache sets.
+INLINE void pack_rows(float *panels, int64_t width, matrix from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row++) {
+    const float *source = from.data + row * from.row_stride;
+    for (int64_t column = 0; column < columns; column += width) {
+      float *target = panels + column * (rows + 1) + row * width;
+#pragma GCC unroll 12
+      for (int64_t i = 0; i < width; i += LANES) {
+        int64_t left = columns - column - i;
+        if (left > 0) store(target + i, load_left(source + column + i, left));
       }
     }
+  }
+}
+
+static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns) {
+  if (b.column_stride == 1) {
+    pack_rows(panels, PANEL, b, depth, columns);
     return;
   }
   for (int64_t column = 0; column < columns; column += PANEL) {
-    float *panel = panels + column * depth;
+    float *panel = panels + column * (depth + 1);
     int64_t width = least(PANEL, columns - column);
     if (width % LANES) memset(panel, 0, (size_t)depth * PANEL * sizeof *panel);
     transpose(panel, PANEL, b.data + column * b.column_stride, b.column_stride, width, depth);
   }
 }
 
-// A product whose b is packed.
-static void multiply_packed(const product *block) {
-  product patch = *block;
-  for (int64_t row = 0; row < block->rows; row += PATCH_ROWS) {
-    patch.a.data = block->a.data + row * block->a.row_stride;
-    patch.rows = least(PATCH_ROWS, block->rows - row);
-    for (int64_t column = 0; column < block->columns; column += PANEL) {
-      patch.out.data = block->out.data + row * block->out.row_stride + column;
-      patch.b.data = block->b.data + column * block->depth;
-      patch.columns = least(PANEL, block->columns - column);
-      patch.bias = block->bias ? block->bias + column : NULL;
-      multiply_patch(&patch);
-    }
+// Scratch for products. A task declares it once, since entering so large a frame can be slow.
+typedef struct packing {
+  ALIGNED float panels[(BLOCK_DEPTH + 1) * BLOCK_COLUMNS], band[BLOCK_DEPTH * BAND_ROWS];
+} packing;
+
+// The `rows` rows of a block from `row` on, which `a` starts at. `panels` is b, if it is packed.
+INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, matrix a,
+                               float *panels, lookahead ahead[2]) {
+  int64_t edge = row + block->diagonal;
+  int64_t column = block->triangle == UPPER_OUT ? greatest(0, edge) / LANES * LANES : 0;
+  int64_t inner = block->triangle == UPPER_A ? greatest(0, edge) : 0;
+  int64_t end = block->triangle == LOWER_A ? greatest(0, edge + rows) : block->depth;
+  product patch = {.a = matrix_from(a, 0, inner),
+                   .rows = rows,
+                   .depth = least(end, block->depth) - inner,
+                   .accumulate = block->accumulate};
+  for (; column < block->columns; column += patch.columns) {
+    int64_t within = column & (PANEL - 1);
+    matrix b = panels ? (matrix){panels + (column - within) * (block->depth + 1) + within, PANEL, 1}
+                      : matrix_from(block->b, 0, column);
+    patch.out = matrix_from(block->out, row, column);
+    patch.b = matrix_from(b, inner, 0);
+    patch.columns = least(PANEL - within, block->columns - column);
+    patch.bias = block->bias ? block->bias + column : NULL;
+    multiply_patch(&patch, ahead);
   }
 }
 
-// A product of at most BLOCK_DEPTH by BLOCK_COLUMNS of b.
-static void multiply_block(product block) {
-  ALIGNED float panels[BLOCK_DEPTH * BLOCK_COLUMNS], band[BAND_ROWS * BAND_STRIDE];
-  pack_panels(panels, block.b, block.depth, block.columns);
-  block.b.data = panels;
-  // Rows of a are read where they lie. So are its columns, if they are close together.
-  if (block.a.column_stride <= 64) {
-    multiply_packed(&block);
-    return;
-  }
-  for (int64_t row = 0; row < block.rows; row += BAND_ROWS) {
-    product part = block;
-    part.rows = least(BAND_ROWS, block.rows - row);
-    part.out = matrix_from(block.out, row, 0);
-    part.a = (matrix){band, BAND_STRIDE, 1};
-    transpose(band, BAND_STRIDE, block.a.data + row, block.a.column_stride, block.depth, part.rows);
-    multiply_packed(&part);
+// A product of at most BLOCK_DEPTH by BLOCK_COLUMNS of b. It ends by fetching `next_b`.
+static void multiply_block(const product *block, lookahead next_b, packing *scratch) {
+  const int64_t rows_to_fetch_b = FETCH_DEPTH * PANEL / CACHE_LINE * PATCH_ROWS;
+  bool packs_a = block->a.column_stride > NEAR_STRIDE;
+  bool packs_b = block->b.column_stride != 1 || block->columns % LANES != 0 ||
+                 (block->b.row_stride > NEAR_STRIDE && block->rows > PATCH_ROWS);
+  if (packs_b) pack_panels(scratch->panels, block->b, block->depth, block->columns);
+  bool far_a = packs_a || block->a.row_stride > NEAR_STRIDE;
+  int64_t band_rows = packs_a ? BAND_ROWS : PATCH_ROWS;
+  lookahead ahead[2] = {0};
+  for (int64_t first = 0; first < block->rows; first += band_rows) {
+    int64_t end = least(first + band_rows, block->rows), later = block->rows - end;
+    matrix a = matrix_from(block->a, first, 0);
+    if (packs_a) {
+      pack_rows(scratch->band, BAND_ROWS, transposed(a), block->depth, end - first);
+      a = (matrix){scratch->band, 1, BAND_ROWS};
+    }
+    if (far_a && later > 0) {
+      ahead[0] = look_ahead(matrix_from(block->a, end, 0), least(band_rows, later), block->depth);
+    }
+    if (next_b.runs && later < rows_to_fetch_b) {
+      ahead[1] = next_b;
+      next_b.runs = 0;
+    }
+    for (int64_t row = first; row < end; row += PATCH_ROWS) {
+      multiply_patch_row(block, row, least(PATCH_ROWS, end - row), matrix_from(a, row - first, 0),
+                         packs_b ? scratch->panels : NULL, ahead);
+    }
   }
 }
 
@@ -164,7 +243,7 @@ static int64_t piece_size(int64_t size, int64_t limit, int64_t unit) {
 }
 
 // On this thread.
-static void multiply(product whole) {
+static void multiply(product whole, packing *scratch) {
   if (whole.depth == 0 || whole.columns == 0) {
     multiply_nothing(&whole);
     return;
@@ -173,16 +252,21 @@ static void multiply(product whole) {
   int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
   for (int64_t column = 0; column < whole.columns; column += columns) {
     for (int64_t inner = 0; inner < whole.depth; inner += depth) {
-      multiply_block((product){
-          .out = matrix_from(whole.out, 0, column),
-          .a = matrix_from(whole.a, 0, inner),
-          .b = matrix_from(whole.b, inner, column),
-          .rows = whole.rows,
-          .columns = least(columns, whole.columns - column),
-          .depth = least(depth, whole.depth - inner),
-          .bias = whole.bias && inner == 0 ? whole.bias + column : NULL,
-          .accumulate = whole.accumulate || inner > 0,
-      });
+      product block = whole;
+      block.out = matrix_from(whole.out, 0, column);
+      block.a = matrix_from(whole.a, 0, inner);
+      block.b = matrix_from(whole.b, inner, column);
+      block.columns = least(columns, whole.columns - column);
+      block.depth = least(depth, whole.depth - inner);
+      block.bias = whole.bias && inner == 0 ? whole.bias + column : NULL;
+      block.accumulate = whole.accumulate || inner > 0;
+      bool deepest = inner + depth >= whole.depth;
+      int64_t next_inner = deepest ? 0 : inner + depth,
+              next_column = deepest ? column + columns : column;
+      lookahead next_b = look_ahead(matrix_from(whole.b, next_inner, next_column),
+                                    least(depth, whole.depth - next_inner),
+                                    least(columns, whole.columns - next_column));
+      multiply_block(&block, next_b, scratch);
     }
   }
 }
@@ -201,25 +285,29 @@ static matrix matrix_of(const zl_view *view, int64_t batch) {
 
 static void multiply_tiles(const void *job, int64_t first, int64_t end) {
   const matmul_job *tiles = job;
+  packing scratch;
   const zl_view *views = tiles->views;
   int64_t rows = views[0].shape.size[1], columns = views[0].shape.size[2];
   int64_t down = divide_up(rows, tiles->rows), across = divide_up(columns, tiles->columns);
   for (int64_t tile = first; tile < end; tile++) {
     int64_t batch = tile / across / down;
     int64_t row = tile / across % down * tiles->rows, column = tile % across * tiles->columns;
-    multiply((product){
-        .out = matrix_from(matrix_of(&views[0], batch), row, column),
-        .a = matrix_from(matrix_of(&views[1], batch), row, 0),
-        .b = matrix_from(matrix_of(&views[2], batch), 0, column),
-        .rows = least(tiles->rows, rows - row),
-        .columns = least(tiles->columns, columns - column),
-        .depth = views[1].shape.size[2],
-        .bias = floats_at(&views[3], column),
-        .accumulate = tiles->accumulate,
-    });
+    multiply(
+        (product){
+            .out = matrix_from(matrix_of(&views[0], batch), row, column),
+            .a = matrix_from(matrix_of(&views[1], batch), row, 0),
+            .b = matrix_from(matrix_of(&views[2], batch), 0, column),
+            .rows = least(tiles->rows, rows - row),
+            .columns = least(tiles->columns, columns - column),
+            .depth = views[1].shape.size[2],
+            .bias = floats_at(&views[3], column),
+            .accumulate = tiles->accumulate,
+        },
+        &scratch);
   }
 }
 
+// Packing makes a product cost as much as a slightly larger one.
 static int64_t product_cost(int64_t rows, int64_t columns, int64_t depth) {
   return (rows + 16) * (columns + 16) / 8 * (depth + 4);
 }

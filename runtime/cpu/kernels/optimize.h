@@ -3,29 +3,32 @@
 
 #include "backend/exact_sum.h"
 #include "backend/update.h"
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/spread.h"
 
 static void add_parts(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
-  float *total = launch->views[0].data;
-  const float *parts = launch->views[1].data;
-  int64_t count = count_of(&launch->views[0]), part_count = launch->views[1].shape.size[0];
-  int64_t stop = least(end * RUN, count);
+  const zl_view *parts = &launch->views[1];
+  int64_t size = count_of(&launch->views[0]), part_count = parts->shape.size[0];
   float divisor = (float)launch->settings.value;
   bool accumulate = launch->settings.accumulate, divides = launch->settings.value != 1;
-  for (int64_t i = first * RUN; i < stop; i += LANES) {
-    int64_t left = stop - i, part = 0;
-    floats sum = {0};
-    if (accumulate && !divides) {
-      sum = load_left(total + i, left);
-    } else if (part_count > 0) {
-      sum = load_left(parts + i, left);
-      part++;
+  static const float zeros[RUN];
+  ALIGNED float scratch[RUN];
+  for (int64_t start = first * RUN; start < end * RUN; start += RUN) {
+    int64_t count = least(RUN, size - start), part = 0;
+    float *total = floats_at(&launch->views[0], start), *target = divides ? scratch : total;
+    const float *sum = total;
+    if (divides || !accumulate) sum = part++ < part_count ? floats_at(parts, start) : zeros;
+    for (; part < part_count; part++, sum = target) {
+      compute_floats(ZL_KERNEL_ADD, target, sum, floats_at(parts, part * size + start), count);
     }
-    for (; part < part_count; part++) sum += load_left(parts + part * count + i, left);
-    if (divides) sum = accumulate ? load_left(total + i, left) + sum / divisor : sum / divisor;
-    store_left(total + i, sum, left);
+    if (!divides) {
+      if (sum != total) memcpy(total, sum, (size_t)count * sizeof *total);
+    } else if (accumulate) {
+      for (int64_t i = 0; i < count; i++) total[i] += sum[i] / divisor;
+    } else {
+      for (int64_t i = 0; i < count; i++) total[i] = sum[i] / divisor;
+    }
   }
 }
 
@@ -44,42 +47,47 @@ static void add_exactly(int64_t *sum, int64_t units, int place) {
   sum[limb + 2] += high >> 32;
 }
 
-INLINE uint64_t double_bits(double value) {
-  uint64_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
+typedef uint64_t double_words __attribute__((vector_size(LANES * 4)));
+
+// How many units were added to `rounder`, given the sum of the bits of the results in each lane.
+static int64_t units_in(double_words bits, double rounder, int64_t additions) {
+  bits -= (double_words)(rounder + (doubles){0}) * (uint64_t)additions;
+  uint64_t units = 0;
+  for (int lane = 0; lane < LANES / 2; lane++) units += bits[lane];
+  return (int64_t)units;
 }
 
-// A float's square is exact in a double. Adding 1.5 * 2^(place + 52) to it leaves its whole units
-// of 2^place in the low bits, where they add as integers, and an exact rest for the next level.
-// Two levels finish a run whose values lie within a factor of 2^25 of each other.
-static void add_squares(int64_t *sum, const float *x, int64_t count) {
-  enum { LEVEL_BITS = 50, LEAST_PLACE = -298 };
-  ALIGNED double rests[RUN];
-  uint32_t largest = 0;
-  for (int64_t i = 0; i < count; i++) {
-    uint32_t size = bits_of(x[i]) & INT32_MAX;
-    largest = size > largest ? size : largest;
-    rests[i] = (double)x[i] * x[i];
-  }
-  if (largest >= bits_of(INFINITY)) {
-    sum[ZL_EXACT_NOT_FINITE]++;
-    return;
-  }
-  int place = 2 * ((int)(largest >> 23) - 126); // every square is below 2^place
-  for (uint64_t remains = largest; remains != 0;) {
-    place = (int)greatest(place - LEVEL_BITS, LEAST_PLACE);
-    double rounder = ldexp(1.5, place + 52);
-    uint64_t units = -(uint64_t)count * double_bits(rounder);
-    remains = 0;
-    for (int64_t i = 0; i < count; i++) {
-      double rounded = rests[i] + rounder;
-      units += double_bits(rounded);
-      rests[i] -= rounded - rounder;
-      remains |= double_bits(rests[i]);
+// Adds the squares of those values whose size is at most `top` and within 26 binades of it, and
+// returns the largest size below them. `later` is fetched meanwhile.
+//
+// A float's square is exact in a double. Adding 1.5 * 2^(place + 52) leaves its whole units of
+// 2^place in the low bits, where they add as integers. The rest is exact too, and a whole number
+// of units of 2^(place - 50).
+static float add_squares(int64_t *sum, const float *x, int64_t count, float top,
+                         const float *later) {
+  int exponent = (int)greatest(bits_of(top) >> 23, 27), place = 2 * (exponent - 126) - 50;
+  float bottom = exponent == 27 ? 0 : float_of((uint32_t)(exponent - 26) << 23);
+  double coarse = ldexp(1.5, place + 52), fine = coarse * 0x1p-50;
+  double_words coarse_bits = {0}, fine_bits = {0};
+  floats below = {0};
+  for (int64_t i = 0; i < count; i += LANES) {
+    __builtin_prefetch(later + i);
+    floats size = magnitude(load_left(x + i, count - i));
+    below = larger(below, choose(size < bottom, size, splat(0)));
+    size = choose((size >= bottom) & (size <= top), size, splat(0));
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+      doubles square = half_as_doubles(size, half);
+      square *= square;
+      doubles rounded = square + coarse;
+      coarse_bits += (double_words)rounded;
+      fine_bits += (double_words)(square + (coarse + fine - rounded));
     }
-    add_exactly(sum, (int64_t)units, place);
   }
+  int64_t additions = 2 * divide_up(count, LANES);
+  add_exactly(sum, units_in(coarse_bits, coarse, additions), place);
+  add_exactly(sum, units_in(fine_bits, fine, additions), place - 50);
+  return largest_lane(below);
 }
 
 static void sum_square_runs(const void *job, int64_t first, int64_t end) {
@@ -87,7 +95,19 @@ static void sum_square_runs(const void *job, int64_t first, int64_t end) {
   const float *x = launch->views[1].data;
   int64_t count = count_of(&launch->views[1]), sum[ZL_EXACT_WORDS] = {0};
   for (int64_t start = first * RUN; start < end * RUN; start += RUN) {
-    add_squares(sum, x + start, least(RUN, count - start));
+    int64_t length = least(RUN, count - start);
+    int32_t largest = 0; // as bits, which put NaN above infinity
+    for (int64_t i = start; i < start + length; i++) {
+      int32_t size = (int32_t)(bits_of(x[i]) & INT32_MAX);
+      largest = size > largest ? size : largest;
+    }
+    float top = float_of((uint32_t)largest);
+    if (!isfinite(top)) {
+      sum[ZL_EXACT_NOT_FINITE]++;
+      continue;
+    }
+    const float *later = x + least(start + (int64_t)2 * RUN, count - length);
+    while (top > 0) top = add_squares(sum, x + start, length, top, later);
   }
 #pragma omp critical(zl_sum_squares)
   zl_exact_merge(launch->views[0].data, sum);

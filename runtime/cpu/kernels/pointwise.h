@@ -15,9 +15,19 @@ INLINE floats gelu_tanh_gate(floats x) {
   return sigmoid(x * multiply_add(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)));
 }
 
+INLINE floats bell(floats x) {
+  return exponential(-0.5F * x * x);
+}
+
+// The normal distribution function. Its tail is bell(x) times a polynomial in 1 / (1 + 0.3 |x|), a
+// minimax fit with a relative error of 1.2e-7 wherever the tail is a normal float.
 INLINE floats gelu_gate(floats x) {
-  floats scaled = x * 0.70710678F;
-  return 0.5F + 0.5F * sleef_erf(scaled);
+  static const float fit[] = {0.0360887833F, -0.158933491F, 0.209345967F, -0.0564496927F,
+                              0.130032405F,  0.0994651318F, 0.120826304F, 0.11962454F};
+  floats t = 1 / multiply_add(magnitude(x), splat(0.3F), splat(1)), series = splat(fit[0]);
+  for (int i = 1; i < 8; i++) series = multiply_add(series, t, splat(fit[i]));
+  floats tail = series * t * bell(x);
+  return choose(x < 0, tail, 1 - tail);
 }
 
 INLINE floats round_down(floats x) {
@@ -35,7 +45,7 @@ INLINE floats float_result(zl_kernel kernel, floats a, floats b) {
     case ZL_KERNEL_NEG:
       return -a;
     case ZL_KERNEL_ABS:
-      return (floats)((masks)a & INT32_MAX);
+      return magnitude(a);
     case ZL_KERNEL_SIGN:
       return choose(a > 0, splat(1), choose(a < 0, splat(-1), splat(0)));
     case ZL_KERNEL_FLOOR:
@@ -69,7 +79,7 @@ INLINE floats float_result(zl_kernel kernel, floats a, floats b) {
       return a * gate * multiply_add(b, 1 - gate, splat(1));
     }
     case ZL_KERNEL_GELU_BACKWARD:
-      return a * multiply_add(b * 0.39894228F, exponential(-0.5F * b * b), gelu_gate(b));
+      return a * multiply_add(b * 0.39894228F, bell(b), gelu_gate(b));
     case ZL_KERNEL_GELU_TANH_BACKWARD: {
       floats gate = gelu_tanh_gate(b);
       floats slope = multiply_add(b * b, splat(3 * GELU_CUBIC), splat(GELU_LINEAR));

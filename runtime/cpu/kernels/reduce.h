@@ -46,7 +46,12 @@ INLINE double sum_row(const float *x, int64_t count) {
 }
 
 INLINE void add_lanes(double *totals, floats value) {
-  for (int lane = 0; lane < LANES; lane++) totals[lane] += value[lane];
+  for (int half = 0; half < 2; half++, totals += LANES / 2) {
+    doubles sum;
+    memcpy(&sum, totals, sizeof sum);
+    sum += half_as_doubles(value, half);
+    memcpy(totals, &sum, sizeof sum);
+  }
 }
 
 static void sum_strip(float *out, const float *x, int64_t rows, int64_t stride, int64_t width) {

@@ -16,6 +16,7 @@ enum { LANES = 4 };
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t masks __attribute__((vector_size(LANES * 4))); // what comparing floats gives
+typedef double doubles __attribute__((vector_size(LANES * 4)));
 typedef uint32_t words __attribute__((vector_size(LANES * 4)));
 
 // For functions whose constant arguments must fold away.
@@ -43,6 +44,10 @@ INLINE floats choose(masks condition, floats yes, floats no) {
   return (floats)((condition & (masks)yes) | (~condition & (masks)no));
 }
 
+INLINE floats magnitude(floats x) {
+  return (floats)((masks)x & INT32_MAX);
+}
+
 INLINE floats load(const float *from) {
   floats value;
   memcpy(&value, from, sizeof value);
@@ -64,6 +69,7 @@ INLINE floats lane_numbers(void) {
 //   larger, smaller(a, b)    b if either is NaN
 //   load_part, store_part    the first `count` lanes, 0 < count < LANES; the others load as 0
 //   zip_low, zip_high(a, b)  the lanes of one half of a and of b, alternating
+//   half_as_doubles(x, half) the lanes of half 0 or 1
 //   square_root, and SLEEF's functions, within 1 ulp. Its `finz` sine and cosine are those whose
 //   lanes do not affect each other.
 #if defined(__AVX512F__)
@@ -79,7 +85,6 @@ INLINE floats lane_numbers(void) {
 #define sleef_sin Sleef_finz_sinf16_u10avx512f
 #define sleef_cos Sleef_finz_cosf16_u10avx512f
 #define sleef_tanh Sleef_tanhf16_u10avx512f
-#define sleef_erf Sleef_erff16_u10avx512f
 #define sleef_pow Sleef_powf16_u10avx512f
 
 INLINE floats load_part(const float *from, int64_t count) {
@@ -100,6 +105,10 @@ INLINE floats zip_high(floats a, floats b) {
   return _mm512_permutex2var_ps(a, (__m512i)order, b);
 }
 
+INLINE doubles half_as_doubles(floats x, int half) {
+  return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x));
+}
+
 #elif defined(__AVX2__)
 
 #include <immintrin.h>
@@ -113,7 +122,6 @@ INLINE floats zip_high(floats a, floats b) {
 #define sleef_sin Sleef_finz_sinf8_u10avx2
 #define sleef_cos Sleef_finz_cosf8_u10avx2
 #define sleef_tanh Sleef_tanhf8_u10avx2
-#define sleef_erf Sleef_erff8_u10avx2
 #define sleef_pow Sleef_powf8_u10avx2
 
 INLINE floats load_part(const float *from, int64_t count) {
@@ -132,6 +140,10 @@ INLINE floats zip_high(floats a, floats b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
 }
 
+INLINE doubles half_as_doubles(floats x, int half) {
+  return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x));
+}
+
 #else
 
 #define EACH_LANE(function, x) \
@@ -142,7 +154,6 @@ INLINE floats zip_high(floats a, floats b) {
 #define sleef_sin(x) EACH_LANE(Sleef_sinf_u10, x)
 #define sleef_cos(x) EACH_LANE(Sleef_cosf_u10, x)
 #define sleef_tanh(x) EACH_LANE(Sleef_tanhf_u10, x)
-#define sleef_erf(x) EACH_LANE(Sleef_erff_u10, x)
 
 INLINE floats sleef_pow(floats a, floats b) {
   for (int lane = 0; lane < LANES; lane++) a[lane] = Sleef_powf_u10(a[lane], b[lane]);
@@ -150,7 +161,12 @@ INLINE floats sleef_pow(floats a, floats b) {
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) {
+#ifdef FP_FAST_FMAF
+  for (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
   return a * b + c;
+#endif
 }
 
 INLINE floats larger(floats a, floats b) {
@@ -177,6 +193,10 @@ INLINE floats zip_low(floats a, floats b) {
 
 INLINE floats zip_high(floats a, floats b) {
   return (floats){a[2], b[2], a[3], b[3]};
+}
+
+INLINE doubles half_as_doubles(floats x, int half) {
+  return half ? (doubles){x[2], x[3]} : (doubles){x[0], x[1]};
 }
 
 #endif
