@@ -1,0 +1,52 @@
+// A back end: a table of memory, streams, kernels and collectives for one kind of processor.
+#pragma once
+
+#include "backend/kernel.h"
+#include "backend/stream.h"
+
+// From fastest to slowest.
+typedef enum zl_tier { ZL_TIER_GPU, ZL_TIER_RAM, ZL_TIER_DISK, ZL_TIER_COUNT } zl_tier;
+
+typedef enum zl_collective_kind {
+  ZL_ALL_GATHER, // send: one piece, which may be this rank's place in receive; receive: one a rank
+  ZL_ALL_TO_ALL, // send and receive: one piece a rank
+  ZL_BROADCAST,  // receive: one piece, which the root sends
+} zl_collective_kind;
+
+// The ranks first, first + stride, ... of the job. `rank` is this process's place among them.
+typedef struct zl_ranks {
+  int first, stride, size, rank;
+} zl_ranks;
+
+// Collectives only move bytes. Sums are kernels, so that their order is ours.
+typedef struct zl_collective {
+  zl_collective_kind kind;
+  const void *send;
+  void *receive;
+  int64_t bytes; // of one piece
+  int root;
+} zl_collective;
+
+typedef struct zl_transport zl_transport;
+struct zl_transport {
+  zl_status (*submit)(zl_transport *transport, zl_ranks ranks, const zl_collective *collective);
+};
+
+typedef struct zl_backend zl_backend;
+struct zl_backend {
+  const char *name;
+  const char *variant; // the instruction set or card
+  zl_tier tier;        // where its kernels find their operands
+  int threads;
+  zl_stream *compute, *collectives;
+  zl_transport *transport; // runs on `collectives`
+
+  // Freed memory is kept for reuse, but never so that more than `limit` bytes are held in all.
+  zl_status (*allocate)(zl_backend *backend, int64_t bytes, int64_t limit, void **address);
+  void (*free)(zl_backend *backend, void *address, int64_t bytes);
+  // Submits to `compute`. A kernel that the back end lacks is an error.
+  zl_status (*launch)(zl_backend *backend, const zl_launch *launch);
+  // Abandons the work on its streams that has not begun. Only `free` and `close` may follow.
+  void (*stop)(zl_backend *backend);
+  void (*close)(zl_backend *backend);
+};

@@ -1,0 +1,45 @@
+// Process groups and their checked collectives.
+//
+// Before any bytes move, the ranks of a collective swap a signature: its number, group, kind and
+// size, what it is for, and a running hash of the parameters that each has used. If two differ, the
+// collectives stream fails with what each rank wanted, and stays failed.
+#pragma once
+
+#include "backend/backend.h"
+#include "base/cores.h"
+
+typedef struct zl_comm zl_comm;
+
+// Equal sets of ranks are one object, which the zl_comm owns.
+typedef struct zl_group zl_group;
+
+// Writes where the user's program is, as "train.lua:12".
+typedef void zl_locator(void *context, char *text, int size);
+
+// Collective. Sets the back end's transport and thread count.
+zl_status zl_comm_open(zl_backend *backend, zl_comm **comm);
+// Call after the back end has stopped.
+void zl_comm_close(zl_comm *comm);
+
+void zl_comm_set_locator(zl_comm *comm, zl_locator *locator, void *context);
+zl_cores zl_comm_cores(const zl_comm *comm);
+zl_group *zl_comm_world(const zl_comm *comm);
+
+// The group of `size` ranks, `stride` apart, that this rank falls in. Communicates nothing.
+zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group);
+
+// A collective of its own, since a rank that has simply gone looks the same as a slow one.
+zl_status zl_comm_leave(zl_comm *comm);
+
+zl_ranks zl_group_ranks(const zl_group *group);
+
+// Notes that this rank used a parameter, which `identity` stands for on every rank.
+void zl_group_note_use(zl_group *group, uint64_t identity, const char *name);
+
+// Submits a collective whose buffers are pinned on the collectives stream. `purpose` completes
+// "rank 0 wants to ...", and must be the same on all ranks.
+zl_status zl_group_submit(zl_group *group, const zl_collective *collective, const char *purpose);
+
+// Gathers `bytes` of host memory from each rank into `receive`, and waits for them.
+zl_status zl_group_gather_values(zl_group *group, const void *send, void *receive, int64_t bytes,
+                                 const char *purpose);

@@ -1,0 +1,195 @@
+#include "comm/messages.h"
+
+#include <mpi.h>
+#include <string.h>
+
+#include "base/allocate.h"
+#include "base/clock.h"
+#include "cpu/stream.h"
+
+// MPI counts bytes in an int.
+static const int64_t largest_message = ZL_GIB;
+
+struct zl_mpi {
+  zl_transport transport;
+  MPI_Comm communicator;
+  zl_ranks world;
+  zl_cores cores;
+  const zl_backend *backend;
+  ZL_ARRAY(MPI_Request) requests; // this and pairs belong to the stream's task
+  zl_message_pair *pairs;
+};
+
+typedef struct collective_task {
+  zl_mpi *mpi;
+  zl_ranks ranks;
+  zl_collective collective;
+} collective_task;
+
+static zl_status checked(int code) {
+  if (code == MPI_SUCCESS) return ZL_OK;
+  char text[MPI_MAX_ERROR_STRING] = "";
+  int length = 0;
+  MPI_Error_string(code, text, &length);
+  return zl_fail(ZL_RANKS, "MPI failed: %s", text);
+}
+
+static zl_status post(zl_mpi *mpi, const zl_message_pair *pair) {
+  for (int64_t done = 0; done < pair->bytes; done += largest_message) {
+    const int bytes = (int)zl_min(pair->bytes - done, largest_message);
+    ZL_TRY(ZL_RESERVE(mpi->requests, 2));
+    if (pair->receive) {
+      ZL_TRY(checked(MPI_Irecv((char *)pair->receive + done, bytes, MPI_BYTE, pair->peer, 0,
+                               mpi->communicator, &ZL_PUSH(mpi->requests))));
+    }
+    if (pair->send) {
+      ZL_TRY(checked(MPI_Isend((const char *)pair->send + done, bytes, MPI_BYTE, pair->peer, 0,
+                               mpi->communicator, &ZL_PUSH(mpi->requests))));
+    }
+  }
+  return ZL_OK;
+}
+
+static void cancel(zl_mpi *mpi) {
+  for (int64_t i = 0; i < mpi->requests.count; i++) {
+    if (mpi->requests.items[i] == MPI_REQUEST_NULL) continue;
+    MPI_Cancel(&mpi->requests.items[i]);
+    MPI_Request_free(&mpi->requests.items[i]);
+  }
+}
+
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count) {
+  // Large messages move a piece at each test, so a burst of tests gets far more done than one.
+  enum { TESTS_PER_PAUSE = 32 };
+  mpi->requests.count = 0;
+  for (int i = 0; i < count; i++) ZL_TRY(post(mpi, &pairs[i]));
+  const double since = zl_seconds();
+  for (int64_t tests = 1; mpi->requests.count > 0; tests++) {
+    int done = 0;
+    ZL_TRY(checked(
+        MPI_Testall((int)mpi->requests.count, mpi->requests.items, &done, MPI_STATUSES_IGNORE)));
+    if (done) break;
+    if (tests % TESTS_PER_PAUSE == 0 && !zl_host_stream_pause(mpi->backend->collectives, since)) {
+      cancel(mpi);
+      return zl_fail(ZL_RANKS, "the runtime closed during a collective");
+    }
+  }
+  return ZL_OK;
+}
+
+// What this rank sends to, and receives from, the group's rank `peer`.
+static zl_message_pair pair_with(const collective_task *task, int peer) {
+  const zl_collective *collective = &task->collective;
+  zl_message_pair pair = {.peer = task->ranks.first + peer * task->ranks.stride,
+                          .bytes = collective->bytes};
+  if (collective->kind == ZL_BROADCAST) {
+    if (task->ranks.rank == collective->root) pair.send = collective->receive;
+    if (peer == collective->root) pair.receive = collective->receive;
+  } else {
+    const int64_t piece = peer * collective->bytes;
+    pair.send = (const char *)collective->send + (collective->kind == ZL_ALL_TO_ALL ? piece : 0);
+    pair.receive = (char *)collective->receive + piece;
+  }
+  return pair;
+}
+
+static zl_status run_collective(const void *payload) {
+  const collective_task *task = payload;
+  const zl_ranks ranks = task->ranks;
+  if (task->collective.bytes == 0) return ZL_OK;
+  const zl_message_pair own = pair_with(task, ranks.rank);
+  if (own.send != own.receive) memcpy(own.receive, own.send, own.bytes);
+  // Each rank starts with a different peer, so that they do not all call on the same one.
+  for (int step = 1; step < ranks.size; step++) {
+    task->mpi->pairs[step - 1] = pair_with(task, (ranks.rank + step) % ranks.size);
+  }
+  return zl_mpi_exchange(task->mpi, task->mpi->pairs, ranks.size - 1);
+}
+
+static zl_status submit(zl_transport *transport, zl_ranks ranks, const zl_collective *collective) {
+  const collective_task task = {(zl_mpi *)transport, ranks, *collective};
+  return zl_host_stream_submit(task.mpi->backend->collectives, run_collective, &task, sizeof task);
+}
+
+static bool mpi_is_running(void) {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized && !finalized;
+}
+
+static zl_status share_cores(zl_mpi *mpi, const cpu_set_t *mask) {
+  MPI_Comm host = MPI_COMM_NULL;
+  ZL_TRY(checked(
+      MPI_Comm_split_type(mpi->communicator, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
+  int count = 0;
+  int own = 0;
+  MPI_Comm_size(host, &count);
+  MPI_Comm_rank(host, &own);
+  cpu_set_t *masks = zl_allocate(count, sizeof *masks);
+  const zl_status status = !masks ? ZL_NO_MEMORY
+                                  : checked(MPI_Allgather(mask, sizeof *mask, MPI_BYTE, masks,
+                                                          sizeof *mask, MPI_BYTE, host));
+  if (status == ZL_OK) mpi->cores = zl_cores_share(masks, count, own);
+  free(masks);
+  MPI_Comm_free(&host);
+  return status;
+}
+
+static zl_status join(zl_mpi *mpi) {
+  const cpu_set_t mask = zl_cores_allowed();
+  if (!mpi_is_running()) {
+    mpi->cores = zl_cores_share(&mask, 1, 0);
+    mpi->cores.idle = 0; // with no launcher, a narrow mask is the user's own choice
+    return ZL_OK;
+  }
+  int level = 0;
+  MPI_Query_thread(&level);
+  if (level < MPI_THREAD_MULTIPLE) {
+    return zl_fail(ZL_INVALID,
+                   "zlua communicates from a thread of its own; start MPI with "
+                   "MPI_Init_thread and MPI_THREAD_MULTIPLE");
+  }
+  ZL_TRY(checked(MPI_Comm_dup(MPI_COMM_WORLD, &mpi->communicator)));
+  MPI_Comm_set_errhandler(mpi->communicator, MPI_ERRORS_RETURN);
+  MPI_Comm_size(mpi->communicator, &mpi->world.size);
+  MPI_Comm_rank(mpi->communicator, &mpi->world.rank);
+  mpi->pairs = zl_allocate(mpi->world.size, sizeof *mpi->pairs);
+  return mpi->pairs ? share_cores(mpi, &mask) : ZL_NO_MEMORY;
+}
+
+zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
+  zl_mpi *opened = zl_allocate(1, sizeof *opened);
+  if (!opened) return ZL_NO_MEMORY;
+  *opened = (zl_mpi){
+      .transport = {submit},
+      .communicator = MPI_COMM_NULL,
+      .world = {.stride = 1, .size = 1},
+      .backend = backend,
+  };
+  const zl_status status = join(opened);
+  if (status != ZL_OK) {
+    zl_mpi_close(opened);
+    return status;
+  }
+  backend->transport = &opened->transport;
+  *mpi = opened;
+  return ZL_OK;
+}
+
+void zl_mpi_close(zl_mpi *mpi) {
+  if (!mpi) return;
+  if (mpi->communicator != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&mpi->communicator);
+  free(mpi->requests.items);
+  free(mpi->pairs);
+  free(mpi);
+}
+
+zl_ranks zl_mpi_world(const zl_mpi *mpi) {
+  return mpi->world;
+}
+
+zl_cores zl_mpi_cores(const zl_mpi *mpi) {
+  return mpi->cores;
+}

@@ -1,0 +1,27 @@
+// The job's ranks over MPI: messages between pairs of them, and the collectives made of those.
+// Open MPI's own reductions are five times slower between local ranks, and choose their own order.
+#pragma once
+
+#include "backend/backend.h"
+#include "base/cores.h"
+
+typedef struct zl_mpi zl_mpi;
+
+typedef struct zl_message_pair {
+  int peer;         // a rank of the job
+  const void *send; // or NULL
+  void *receive;    // or NULL
+  int64_t bytes;
+} zl_message_pair;
+
+// Collective. Joins MPI_COMM_WORLD if the host program has started MPI, and is otherwise a job of
+// one rank. Becomes the back end's transport.
+zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi);
+// Call after the back end has stopped.
+void zl_mpi_close(zl_mpi *mpi);
+
+zl_ranks zl_mpi_world(const zl_mpi *mpi);
+zl_cores zl_mpi_cores(const zl_mpi *mpi);
+
+// Only for tasks on the collectives stream. Messages between two ranks arrive in order.
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count);

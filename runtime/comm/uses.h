@@ -1,0 +1,26 @@
+// The parameters that a rank has used: a running hash, and the latest few to explain a difference.
+#pragma once
+
+#include <stdint.h>
+
+enum { ZL_RECENT_USES = 512, ZL_PLACE_SIZE = 80 };
+
+typedef struct zl_use {
+  uint64_t hash; // of all uses up to this one
+  char name[80];
+  char place[ZL_PLACE_SIZE];
+} zl_use;
+
+// Plain bytes, so that it can be sent to another rank.
+typedef struct zl_uses {
+  int64_t count;
+  zl_use recent[ZL_RECENT_USES]; // use n is at n % ZL_RECENT_USES
+} zl_uses;
+
+uint64_t zl_uses_hash(const zl_uses *uses);
+void zl_uses_add(zl_uses *uses, uint64_t identity, const char *name, const char *place);
+
+// Finds the first use in which two ranks differ, looking at the first `counts` of each. One side
+// is NULL if that rank made no such use; both are if the difference is too long ago.
+void zl_uses_first_difference(const zl_uses *const uses[2], const int64_t counts[2],
+                              const zl_use *difference[2]);

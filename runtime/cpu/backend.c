@@ -1,0 +1,101 @@
+#include "cpu/backend.h"
+
+#include <string.h>
+
+#include "cpu/heap.h"
+#include "cpu/kernels.h"
+#include "cpu/stream.h"
+
+typedef struct cpu_backend {
+  zl_backend backend;
+  const zl_cpu_kernels *kernels;
+  zl_heap heap;
+  bool late;
+} cpu_backend;
+
+typedef struct kernel_task {
+  zl_cpu_kernel *kernel;
+  int threads;
+  zl_launch launch;
+} kernel_task;
+
+static zl_status allocate(zl_backend *backend, int64_t bytes, int64_t limit, void **address) {
+  cpu_backend *cpu = (cpu_backend *)backend;
+  ZL_TRY(zl_heap_allocate(&cpu->heap, bytes, limit, address));
+  // As floats these bytes are NaN, so whatever reads them too early shows it.
+  if (cpu->late) memset(*address, 0xff, bytes);
+  return ZL_OK;
+}
+
+static void free_memory(zl_backend *backend, void *address, int64_t bytes) {
+  zl_heap_free(&((cpu_backend *)backend)->heap, address, bytes);
+}
+
+static zl_status run_kernel(const void *payload) {
+  const kernel_task *task = payload;
+  task->kernel(&task->launch, task->threads);
+  return ZL_OK;
+}
+
+static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
+  const kernel_task task = {((cpu_backend *)backend)->kernels->run[launch->kernel],
+                            backend->threads, *launch};
+  if (!task.kernel) return zl_fail(ZL_INVALID, "the cpu back end has no kernel for this");
+  return zl_host_stream_submit(backend->compute, run_kernel, &task, sizeof task);
+}
+
+static void stop(zl_backend *backend) {
+  if (backend->collectives) backend->collectives->close(backend->collectives);
+  if (backend->compute) backend->compute->close(backend->compute);
+  backend->compute = backend->collectives = NULL;
+}
+
+static void close_backend(zl_backend *backend) {
+  stop(backend);
+  zl_heap_close(&((cpu_backend *)backend)->heap);
+  free(backend);
+}
+
+zl_status zl_cpu_use_instruction_set(zl_backend *backend, const char *name) {
+  const zl_cpu_kernels *kernels = zl_cpu_kernels_find(name);
+  if (!kernels)
+    return zl_fail(ZL_INVALID, "this processor has no instruction set '%s'", name ? name : "");
+  ((cpu_backend *)backend)->kernels = kernels;
+  backend->variant = kernels->instruction_set;
+  return ZL_OK;
+}
+
+zl_status zl_cpu_run_late(zl_backend *backend, bool late) {
+  zl_stream *compute = NULL;
+  zl_stream *collectives = NULL;
+  ZL_TRY(zl_host_stream_open(late ? ZL_HOST_LATE : ZL_HOST_INLINE, &compute));
+  const zl_status status =
+      zl_host_stream_open(late ? ZL_HOST_LATE : ZL_HOST_THREADED, &collectives);
+  if (status != ZL_OK) {
+    compute->close(compute);
+    return status;
+  }
+  stop(backend);
+  backend->compute = compute;
+  backend->collectives = collectives;
+  ((cpu_backend *)backend)->late = late;
+  return ZL_OK;
+}
+
+zl_status zl_cpu_open(zl_backend **backend) {
+  cpu_backend *cpu = zl_allocate(1, sizeof *cpu);
+  if (!cpu) return ZL_NO_MEMORY;
+  cpu->backend = (zl_backend){
+      .name = "cpu",
+      .tier = ZL_TIER_RAM,
+      .threads = 1,
+      .allocate = allocate,
+      .free = free_memory,
+      .launch = launch_kernel,
+      .stop = stop,
+      .close = close_backend,
+  };
+  *backend = &cpu->backend;
+  ZL_TRY(zl_cpu_use_instruction_set(*backend, NULL));
+  return zl_cpu_run_late(*backend, false);
+}

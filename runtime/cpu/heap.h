@@ -1,0 +1,30 @@
+// Pages for tensors. Faulting in fresh ones costs a fifth of a training step, so freed pages stay
+// mapped and serve requests of any size; but only mapped pages count as resident, so a limit on
+// them is exact however scattered the free ones are.
+#pragma once
+
+#include "base/allocate.h"
+#include "base/sizes.h"
+
+// Requests of at least ZL_HEAP_SMALL bytes get whole, aligned pages.
+enum { ZL_HEAP_PAGE = 4096, ZL_HEAP_SMALL = 4 * ZL_HEAP_PAGE };
+
+typedef struct zl_extent {
+  char *start;
+  int64_t bytes;
+} zl_extent;
+
+// All zeros is an empty heap.
+typedef struct zl_heap {
+  ZL_ARRAY(zl_extent) spare; // mapped but free, in address order, never touching
+  int64_t spare_bytes, used_bytes, peak_used_bytes;
+} zl_heap;
+
+// What a request really takes.
+static inline int64_t zl_heap_footprint(int64_t bytes) {
+  return zl_round_up(bytes, bytes < ZL_HEAP_SMALL ? 64 : ZL_HEAP_PAGE);
+}
+
+zl_status zl_heap_allocate(zl_heap *heap, int64_t bytes, int64_t limit, void **address);
+void zl_heap_free(zl_heap *heap, void *address, int64_t bytes);
+void zl_heap_close(zl_heap *heap);

@@ -1,0 +1,106 @@
+#include "memory/trace.h"
+
+#include "base/sizes.h"
+
+// A loop that never ends an iteration stops being recorded here.
+enum { LONGEST_TRACE = 1 << 20 };
+
+static int compare_positions(const void *a, const void *b, void *keys) {
+  const int64_t *key = keys;
+  const int64_t left = *(const int64_t *)a;
+  const int64_t right = *(const int64_t *)b;
+  if (key[left] != key[right]) return key[left] < key[right] ? -1 : 1;
+  return left < right ? -1 : 1;
+}
+
+static zl_status begin_iteration(zl_track *track) {
+  int64_t *by_key = zl_allocate(track->recording.count, sizeof *by_key);
+  if (!by_key) return ZL_NO_MEMORY;
+  const __typeof__(track->known) spent = track->known;
+  track->known = track->recording;
+  track->recording = spent;
+  track->recording.count = track->cursor = 0;
+  for (int64_t i = 0; i < track->known.count; i++) by_key[i] = i;
+  qsort_r(by_key, track->known.count, sizeof *by_key, compare_positions, track->known.items);
+  free(track->by_key);
+  track->by_key = by_key;
+  return ZL_OK;
+}
+
+// The first position of `key` at or after `from`, or ZL_NEVER.
+static int64_t find(const zl_track *track, int64_t key, int64_t from) {
+  int64_t low = 0;
+  for (int64_t high = track->known.count; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    const int64_t position = track->by_key[middle];
+    const int64_t found = track->known.items[position];
+    if (found < key || (found == key && position < from)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  const bool found = low < track->known.count && track->known.items[track->by_key[low]] == key;
+  return found ? track->by_key[low] : ZL_NEVER;
+}
+
+// Where `key` comes next, going round; a place that also follows `previous` is a better sign.
+static int64_t relocate(const zl_track *track, int64_t previous, int64_t key) {
+  enum { CANDIDATES = 8 };
+  int64_t nearest = ZL_NEVER;
+  for (int64_t tried = 0, from = track->cursor; tried < CANDIDATES; tried++) {
+    int64_t position = find(track, key, from);
+    if (position == ZL_NEVER) position = find(track, key, 0);
+    if (position == ZL_NEVER) break;
+    if (position > 0 && track->known.items[position - 1] == previous) return position;
+    if (tried == 0) nearest = position;
+    from = position + 1;
+  }
+  return nearest;
+}
+
+zl_status zl_trace_use(zl_trace *trace, int64_t key, bool *moved) {
+  zl_track *track = &trace->tracks[trace->iterations->current];
+  const int64_t iteration = trace->iterations->ended[trace->iterations->current];
+  if (track->iteration != iteration) ZL_TRY(begin_iteration(track));
+  track->iteration = iteration;
+  const int64_t previous =
+      track->recording.count ? track->recording.items[track->recording.count - 1] : ZL_NEVER;
+  *moved = key != previous;
+  if (!*moved) return ZL_OK;
+  if (track->recording.count == LONGEST_TRACE) track->recording.count--;
+  ZL_TRY(ZL_RESERVE(track->recording, 1));
+  ZL_PUSH(track->recording) = key;
+  const bool expected =
+      track->cursor < track->known.count && track->known.items[track->cursor] == key;
+  const int64_t position = expected ? track->cursor : relocate(track, previous, key);
+  if (position != ZL_NEVER) track->cursor = position + 1;
+  return ZL_OK;
+}
+
+int64_t zl_trace_distance(const zl_trace *trace, int64_t key) {
+  const zl_track *track = &trace->tracks[trace->iterations->current];
+  const int64_t position = find(track, key, track->cursor);
+  return position == ZL_NEVER ? ZL_NEVER : position - track->cursor + 1;
+}
+
+int zl_trace_upcoming(const zl_trace *trace, int64_t *keys, int most) {
+  const zl_track *track = &trace->tracks[trace->iterations->current];
+  const int64_t end = zl_min(track->known.count, track->cursor + 4 * (int64_t)most);
+  int count = 0;
+  for (int64_t position = track->cursor; position < end && count < most; position++) {
+    keys[count] = track->known.items[position];
+    int earlier = 0;
+    while (keys[earlier] != keys[count]) earlier++;
+    count += earlier == count;
+  }
+  return count;
+}
+
+void zl_trace_close(zl_trace *trace) {
+  for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) {
+    free(trace->tracks[name].recording.items);
+    free(trace->tracks[name].known.items);
+    free(trace->tracks[name].by_key);
+  }
+}
