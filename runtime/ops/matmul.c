@@ -1,0 +1,204 @@
+// Matrix products.
+#include "ops/ops.h"
+#include "ops/rules.h"
+
+static zl_tensor *transposed(zl_scope *scope, const zl_tensor *tensor) {
+  return zl_ok(scope) ? zl_swap_dims(scope, tensor, tensor->shape.rank - 2, tensor->shape.rank - 1)
+                      : NULL;
+}
+
+static bool has_contiguous_lines(const zl_tensor *stack, int along, int across) {
+  const int64_t *size = stack->shape.size;
+  return (size[along] <= 1 || stack->stride[along] == 1) &&
+         (size[across] <= 1 || stack->stride[across] >= size[along]);
+}
+
+// As [G, M, N] in a layout that the kernel takes.
+static zl_tensor *as_stack(zl_scope *scope, zl_tensor *tensor) {
+  if (!zl_ok(scope)) return NULL;
+  const int rank = tensor->shape.rank;
+  const zl_shape shape = ZL_SHAPE(zl_shape_product(&tensor->shape, 0, rank - 2),
+                                  tensor->shape.size[rank - 2], tensor->shape.size[rank - 1]);
+  zl_tensor *stack = zl_view_as(scope, tensor, shape);
+  if (stack && (has_contiguous_lines(stack, 2, 1) || has_contiguous_lines(stack, 1, 2)))
+    return stack;
+  return zl_packed_as(scope, tensor, shape);
+}
+
+void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
+                      bool accumulate) {
+  ZL_RUN(scope, ZL_KERNEL_MATMUL, &(zl_settings){.accumulate = accumulate}, as_stack(scope, out),
+         as_stack(scope, a), as_stack(scope, b), bias);
+}
+
+static zl_shape batch_of(const zl_shape *shape) {
+  zl_shape batch = *shape;
+  batch.rank = shape->rank > 2 ? shape->rank - 2 : 0;
+  return batch;
+}
+
+// A vector is a row on the left and a column on the right.
+static zl_shape as_matrix(const zl_shape *shape, int side) {
+  if (shape->rank > 1) return *shape;
+  return side == 0 ? ZL_SHAPE(1, shape->size[0]) : ZL_SHAPE(shape->size[0], 1);
+}
+
+static zl_shape stacked(zl_scope *scope, zl_shape batch, int64_t rows, int64_t columns) {
+  return zl_shape_with(scope, zl_shape_with(scope, batch, rows), columns);
+}
+
+static zl_shape product_shape(zl_scope *scope, const zl_shape *a, const zl_shape *b) {
+  const zl_shape batches[] = {batch_of(a), batch_of(b)};
+  return stacked(scope, zl_broadcast_shapes(scope, &batches[0], &batches[1]), a->size[a->rank - 2],
+                 b->size[b->rank - 1]);
+}
+
+// Of two tensors with at least two dims.
+static zl_tensor *product(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
+  if (!zl_ok(scope)) return NULL;
+  const zl_shape shape = product_shape(scope, &a->shape, &b->shape);
+  const int64_t inner = a->shape.size[a->shape.rank - 1];
+  zl_tensor *out = zl_empty(scope, ZL_FLOAT32, shape);
+  if (b->shape.rank == 2 && a->shape.rank > 2) {
+    zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, NULL, false);
+  } else {
+    a = zl_broadcast(scope, a, stacked(scope, batch_of(&shape), shape.size[shape.rank - 2], inner));
+    b = zl_broadcast(scope, b, stacked(scope, batch_of(&shape), inner, shape.size[shape.rank - 1]));
+    zl_multiply_into(scope, out, a, b, NULL, false);
+  }
+  return out;
+}
+
+static void matmul_rule(zl_scope *scope, zl_call *call) {
+  for (int i = 0; i < 2; i++) {
+    zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, "each operand");
+    zl_require_rank(scope, call->inputs[i], 1, ZL_MAX_DIMS, "each operand");
+  }
+  if (!zl_ok(scope)) return;
+  const zl_shape a = as_matrix(&call->inputs[0]->shape, 0);
+  const zl_shape b = as_matrix(&call->inputs[1]->shape, 1);
+  if (a.size[a.rank - 1] != b.size[b.rank - 2]) {
+    zl_refuse(scope, "inner sizes differ, %s by %s", zl_shape_text(&call->inputs[0]->shape).chars,
+              zl_shape_text(&call->inputs[1]->shape).chars);
+  }
+  call->shape = product_shape(scope, &a, &b);
+  if (call->inputs[0]->shape.rank == 1)
+    call->shape = zl_shape_without(call->shape, call->shape.rank - 2);
+  if (call->inputs[1]->shape.rank == 1) call->shape.rank--;
+}
+
+static zl_tensor *matmul_forward(zl_scope *scope, const zl_call *call) {
+  zl_tensor *matrices[2];
+  for (int i = 0; i < 2; i++) {
+    matrices[i] = zl_view_as(scope, call->inputs[i], as_matrix(&call->inputs[i]->shape, i));
+    zl_save(scope, call->node, zl_wants(call->node, 1 - i) ? matrices[i] : NULL);
+  }
+  return zl_view_as(scope, product(scope, matrices[0], matrices[1]), call->shape);
+}
+
+static void matmul_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
+  zl_node *node = call->node;
+  const zl_shape shapes[] = {as_matrix(&node->inputs[0].shape, 0),
+                             as_matrix(&node->inputs[1].shape, 1)};
+  gradient = zl_view_as(scope, gradient, product_shape(scope, &shapes[0], &shapes[1]));
+  for (int i = 0; i < 2; i++) {
+    if (!zl_wants(node, i)) continue;
+    zl_tensor *other = zl_load(scope, node, 1 - i);
+    if (i == 1 && shapes[1].rank == 2 &&
+        shapes[0].rank > 2) { // one product instead of a sum of many
+      other = zl_as_rows(scope, other);
+      gradient = zl_as_rows(scope, gradient);
+    }
+    other = transposed(scope, other);
+    zl_tensor *share =
+        zl_sum_to(scope, i == 0 ? product(scope, gradient, other) : product(scope, other, gradient),
+                  shapes[i]);
+    zl_give(scope, node, i, zl_view_as(scope, share, node->inputs[i].shape));
+  }
+}
+
+static const zl_op matmul = {"matmul",
+                             {ZL_INPUT, ZL_TENSOR("other")},
+                             matmul_rule,
+                             matmul_forward,
+                             .backward = matmul_backward};
+
+void zl_linear_rule(zl_scope *scope, zl_call *call) {
+  const zl_tensor *input = call->inputs[0];
+  const zl_tensor *weight = call->inputs[1];
+  zl_require_dtype(scope, input, ZL_FLOAT32, "the input");
+  zl_require_dtype(scope, weight, ZL_FLOAT32, "the weight");
+  zl_require_rank(scope, input, 1, ZL_MAX_DIMS, "the input");
+  zl_require_rank(scope, weight, 2, 2, "the weight");
+  if (!zl_ok(scope)) return;
+  int64_t *width = &call->shape.size[call->shape.rank - 1];
+  if (*width != weight->shape.size[1]) {
+    zl_refuse(scope, "a weight of shape %s takes inputs whose last dim is %lld, not shape %s",
+              zl_shape_text(&weight->shape).chars, (long long)weight->shape.size[1],
+              zl_shape_text(&input->shape).chars);
+  }
+  *width = weight->shape.size[0];
+}
+
+static void linear_rule(zl_scope *scope, zl_call *call) {
+  zl_linear_rule(scope, call);
+  zl_require_dtype(scope, call->inputs[2], ZL_FLOAT32, "the bias");
+  zl_require_shape(scope, call->inputs[2], ZL_SHAPE(call->inputs[1]->shape.size[0]), "the bias");
+}
+
+// The outputs that one slab of the weight makes.
+static zl_tensor *outputs_of(zl_scope *scope, const zl_tensor *tensor, zl_slabs slabs,
+                             int64_t slab) {
+  if (!tensor) return NULL;
+  const int last = tensor->shape.rank - 1;
+  return zl_slice(scope, tensor, last, slab * slabs.rows,
+                  zl_min(slabs.rows, tensor->shape.size[last] - slab * slabs.rows));
+}
+
+static zl_tensor *linear_forward(zl_scope *scope, const zl_call *call) {
+  const zl_slabs slabs = zl_slabs_of(scope->runtime, &call->inputs[1]->shape);
+  zl_tensor *x = zl_as_rows(scope, call->inputs[0]);
+  zl_tensor *weight = zl_packed(scope, call->inputs[1]);
+  zl_tensor *bias = call->inputs[2] ? zl_packed(scope, call->inputs[2]) : NULL;
+  zl_tensor *out = zl_result(scope, call);
+  zl_tensor *rows = zl_as_rows(scope, out);
+  for (int64_t slab = 0; slab < slabs.count; slab++) {
+    zl_multiply_into(scope, outputs_of(scope, rows, slabs, slab), x,
+                     transposed(scope, zl_slab(scope, weight, slab)),
+                     outputs_of(scope, bias, slabs, slab), false);
+  }
+  zl_save(scope, call->node, zl_wants(call->node, 1) ? x : NULL);
+  zl_save(scope, call->node, zl_wants(call->node, 0) ? weight : NULL);
+  return out;
+}
+
+static void linear_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
+  zl_node *node = call->node;
+  const zl_slabs slabs = zl_slabs_of(scope->runtime, &node->inputs[1].shape);
+  zl_tensor *x = zl_load(scope, node, 0);
+  zl_tensor *weight = zl_load(scope, node, 1);
+  zl_tensor *dy = zl_as_rows(scope, gradient);
+  zl_tensor *dx = weight ? zl_empty(scope, ZL_FLOAT32, node->inputs[0].shape) : NULL;
+  if (zl_wants(node, 2)) zl_give_summed(scope, call, 2, dy);
+  for (int64_t slab = 0; slab < slabs.count; slab++) {
+    zl_tensor *part = outputs_of(scope, dy, slabs, slab);
+    if (dx)
+      zl_multiply_into(scope, zl_as_rows(scope, dx), part, zl_slab(scope, weight, slab), NULL,
+                       slab > 0);
+    if (!x) continue;
+    bool accumulate = false;
+    zl_tensor *target = zl_gradient_slab(scope, node, 1, slab, &accumulate);
+    zl_multiply_into(scope, target, transposed(scope, part), x, NULL, accumulate);
+    zl_gradient_slab_written(scope, node, 1, slab);
+  }
+  if (dx) zl_give(scope, node, 0, dx);
+}
+
+static const zl_op linear = {
+    "linear",
+    {ZL_INPUT, ZL_TENSOR("weight"), {.name = "bias", .type = ZL_ARG_TENSOR, .use = ZL_OPTIONAL}},
+    linear_rule,
+    linear_forward,
+    .backward = linear_backward};
+
+const zl_op *const zl_matmul_ops[] = {&matmul, &linear, NULL};

@@ -1,0 +1,22 @@
+// How a node's backward hands gradients to its inputs. Each call is for a wanted input.
+#pragma once
+
+#include "tensor/tape.h"
+
+// Adds a gradient of the input's shape. It may be a view, and is not written to.
+void zl_give(zl_scope *scope, zl_node *node, int input, zl_tensor *gradient);
+
+// The input's whole gradient so far, contiguous and zero at first, for the caller to add to.
+zl_tensor *zl_gradient(zl_scope *scope, zl_node *node, int input);
+
+// One slab of it, for a kernel to write straight into: added to if `*accumulate`, else overwritten.
+// The caller takes every slab in order, and says when each is written, so that it can be reduced.
+zl_tensor *zl_gradient_slab(zl_scope *scope, zl_node *node, int input, int64_t slab,
+                            bool *accumulate);
+void zl_gradient_slab_written(zl_scope *scope, zl_node *node, int input, int64_t slab);
+
+// For the backward pass itself.
+void zl_sink_add(zl_scope *scope, zl_sink *sink, zl_tensor *gradient);
+// Runs a leaf's hook on its complete gradient, and hands that to its source or adds it to its grad.
+void zl_sink_finish(zl_scope *scope, zl_sink *sink);
+void zl_sink_clear(zl_sink *sink);

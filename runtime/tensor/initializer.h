@@ -1,0 +1,28 @@
+// Initializers, and the meta tensors that keep one instead of values.
+#pragma once
+
+#include "tensor/tensor.h"
+
+// NULL is harmless.
+void zl_initializer_release(zl_initializer *initializer);
+
+// Takes over the initializer, which may be NULL if the scope has failed. The tensor is meta if the
+// runtime is in meta mode, and filled otherwise.
+zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
+                          zl_initializer *initializer);
+
+// Fills with a kernel that takes only `out`.
+zl_initializer *zl_kernel_initializer(zl_scope *scope, zl_kernel kernel,
+                                      const zl_settings *settings);
+
+// The meta tensor that a pointwise kernel would make of `a` and `b`: one meta, the other a number.
+zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_tensor *b);
+
+// A tensor with a storage of its own and the same values: meta if `tensor` is.
+zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor);
+
+// Writes a storage's own elements, from `first` on, into a contiguous vector, meta or not.
+void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector);
+
+// Gives a meta tensor its values. Any other is left alone.
+void zl_materialize(zl_scope *scope, zl_tensor *tensor);

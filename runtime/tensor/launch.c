@@ -1,0 +1,202 @@
+#include "tensor/launch.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "tensor/recompute.h"
+
+static int64_t first_slab(const zl_tensor *tensor) {
+  return tensor->offset / tensor->storage->source->slab_elements;
+}
+
+static int64_t last_slab(const zl_tensor *tensor) {
+  int64_t last = tensor->offset;
+  for (int dim = 0; dim < tensor->shape.rank; dim++)
+    last += (tensor->shape.size[dim] - 1) * tensor->stride[dim];
+  return last / tensor->storage->source->slab_elements;
+}
+
+static bool has_elements(const zl_operand *operand) {
+  return operand->tensor && zl_tensor_count(operand->tensor) > 0;
+}
+
+// One slab at a time, so that only one has to be gathered.
+static void copy_joined(zl_scope *scope, const zl_operand *operand, bool back) {
+  const zl_tensor *tensor = operand->tensor;
+  const int64_t size = tensor->storage->source->slab_elements;
+  const int64_t total = zl_tensor_count(operand->joined);
+  for (int64_t done = 0; done < total && zl_ok(scope); done += size) {
+    const int64_t count = zl_min(size, total - done);
+    zl_tensor *slab = zl_storage_range(scope, tensor, first_slab(tensor) * size + done, count);
+    zl_tensor *copy = zl_storage_range(scope, operand->joined, done, count);
+    zl_store(scope, back ? slab : copy, back ? copy : slab, false);
+  }
+}
+
+static void admit(zl_scope *scope, zl_operand *operand) {
+  const zl_tensor *tensor = operand->tensor;
+  if (zl_tensor_is_meta(tensor)) {
+    zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
+              zl_tensor_label(tensor).chars);
+  }
+  if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
+  if (!tensor->storage->source || first_slab(tensor) == last_slab(tensor)) return;
+  const int64_t size = tensor->storage->source->slab_elements;
+  const int64_t end = zl_min((last_slab(tensor) + 1) * size, tensor->storage->count);
+  operand->joined = zl_empty(scope, tensor->dtype, ZL_SHAPE(end - first_slab(tensor) * size));
+  if (operand->joined) copy_joined(scope, operand, false);
+}
+
+// Where the operand's own first element is.
+static zl_place locate(zl_scope *scope, zl_operand *operand) {
+  const zl_tensor *tensor = operand->tensor;
+  zl_source *source = tensor->storage->source;
+  zl_place place = {operand->joined ? operand->joined->storage->buffer : tensor->storage->buffer,
+                    0};
+  if (source && !operand->joined) {
+    place = source->methods->acquire(source, scope, first_slab(tensor), operand->access);
+    operand->acquired = zl_ok(scope);
+  }
+  place.offset += (source ? tensor->offset % source->slab_elements : tensor->offset) *
+                  zl_dtype_size(tensor->dtype);
+  return place;
+}
+
+static void release_slabs(zl_scope *scope, zl_operand *operands, int count) {
+  for (int i = 0; i < count; i++) {
+    if (!operands[i].acquired) continue;
+    zl_source *source = operands[i].tensor->storage->source;
+    source->methods->release(source, scope, first_slab(operands[i].tensor), operands[i].access);
+  }
+}
+
+bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pins, int count) {
+  for (int i = 0; i < count && zl_ok(scope); i++) {
+    if (has_elements(&operands[i])) admit(scope, &operands[i]);
+  }
+  for (int i = 0; i < count && zl_ok(scope); i++) {
+    const zl_place place = has_elements(&operands[i]) ? locate(scope, &operands[i]) : (zl_place){0};
+    pins[i] =
+        (zl_pin){.buffer = place.buffer, .offset = place.offset, .access = operands[i].access};
+  }
+  if (!zl_ok(scope) || !zl_check(scope, zl_memory_pin(scope->runtime->memory, lane, pins, count))) {
+    release_slabs(scope, operands, count);
+    return false;
+  }
+  for (int i = 0; i < count; i++) {
+    const zl_tensor *tensor = operands[i].tensor;
+    if (!tensor) continue;
+    operands[i].view =
+        (zl_view){.data = pins[i].address, .dtype = tensor->dtype, .shape = tensor->shape};
+    memcpy(operands[i].view.stride, tensor->stride, sizeof tensor->stride);
+    if (operands[i].access == ZL_WRITE) tensor->storage->version = ++scope->runtime->clock;
+  }
+  return true;
+}
+
+void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pin *pins,
+                int count) {
+  zl_memory_unpin(scope->runtime->memory, lane, pins, count);
+  release_slabs(scope, operands, count);
+  for (int i = 0; i < count; i++) {
+    if (operands[i].joined && operands[i].access == ZL_WRITE)
+      copy_joined(scope, &operands[i], true);
+  }
+}
+
+void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
+            zl_tensor *const *tensors, int count) {
+  assert(count <= ZL_MAX_VIEWS);
+  if (!zl_ok(scope)) return;
+  zl_operand operands[ZL_MAX_VIEWS];
+  zl_pin pins[ZL_MAX_VIEWS];
+  bool writes = false;
+  for (int i = 0; i < count; i++) {
+    operands[i] = (zl_operand){.tensor = tensors[i],
+                               .access = i < zl_kernel_outputs(kernel) ? ZL_WRITE : ZL_READ};
+    writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
+  }
+  const int64_t mark = zl_scope_mark(scope);
+  if (writes && zl_acquire(scope, ZL_LANE_COMPUTE, operands, pins, count)) {
+    zl_launch launch = {.kernel = kernel};
+    if (settings) launch.settings = *settings;
+    for (int i = 0; i < count; i++) launch.views[i] = operands[i].view;
+    zl_check(scope, scope->runtime->backend->launch(scope->runtime->backend, &launch));
+    zl_release(scope, ZL_LANE_COMPUTE, operands, pins, count);
+  }
+  zl_scope_unwind(scope, mark, NULL);
+}
+
+void zl_fill(zl_scope *scope, zl_tensor *tensor, double value) {
+  ZL_RUN(scope, ZL_KERNEL_FILL, &(zl_settings){.value = value}, tensor);
+}
+
+zl_tensor *zl_filled(zl_scope *scope, zl_dtype dtype, zl_shape shape, double value) {
+  zl_tensor *tensor = zl_empty(scope, dtype, shape);
+  zl_fill(scope, tensor, value);
+  return tensor;
+}
+
+void zl_store(zl_scope *scope, zl_tensor *tensor, zl_tensor *value, bool accumulate) {
+  if (accumulate) {
+    ZL_RUN(scope, ZL_KERNEL_ADD, NULL, tensor, tensor, value);
+  } else {
+    ZL_RUN(scope, ZL_KERNEL_COPY, NULL, tensor, value);
+  }
+}
+
+zl_tensor *zl_copy_as(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype) {
+  if (!zl_ok(scope)) return NULL;
+  zl_tensor *copy = zl_empty(scope, dtype, tensor->shape);
+  zl_store(scope, copy, tensor, false);
+  return copy;
+}
+
+zl_tensor *zl_copy(zl_scope *scope, zl_tensor *tensor) {
+  return zl_ok(scope) ? zl_copy_as(scope, tensor, tensor->dtype) : NULL;
+}
+
+zl_tensor *zl_packed_as(zl_scope *scope, zl_tensor *tensor, zl_shape shape) {
+  if (!zl_ok(scope)) return NULL;
+  return zl_view_as(scope, zl_tensor_is_contiguous(tensor) ? tensor : zl_copy(scope, tensor),
+                    shape);
+}
+
+zl_tensor *zl_packed(zl_scope *scope, zl_tensor *tensor) {
+  return zl_ok(scope) ? zl_packed_as(scope, tensor, tensor->shape) : NULL;
+}
+
+static void transfer(zl_scope *scope, zl_tensor *tensor, void *into, const void *from) {
+  zl_operand operand = {.tensor = tensor, .access = from ? ZL_WRITE : ZL_READ};
+  zl_pin pin;
+  if (!zl_ok(scope) || !has_elements(&operand) ||
+      !zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1))
+    return;
+  memcpy(from ? pin.address : into, from ? from : pin.address,
+         zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype));
+  zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
+}
+
+void zl_tensor_read(zl_scope *scope, zl_tensor *tensor, void *bytes) {
+  transfer(scope, zl_packed(scope, tensor), bytes, NULL);
+}
+
+void zl_tensor_write(zl_scope *scope, zl_tensor *tensor, const void *bytes) {
+  assert(!zl_ok(scope) || zl_tensor_is_contiguous(tensor));
+  transfer(scope, tensor, NULL, bytes);
+}
+
+void zl_check_indices(zl_scope *scope, zl_tensor *indices, int64_t limit, const int64_t *except,
+                      const char *what) {
+  zl_operand operand = {.tensor = zl_packed(scope, indices)};
+  zl_pin pin;
+  if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
+  const int64_t *index = operand.view.data;
+  for (int64_t i = 0, count = zl_tensor_count(indices); i < count && zl_ok(scope); i++) {
+    if ((index[i] < 0 || index[i] >= limit) && !(except && index[i] == *except)) {
+      zl_refuse(scope, "%s %lld is outside 0 to %lld", what, (long long)index[i],
+                (long long)limit - 1);
+    }
+  }
+  zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
+}

@@ -1,0 +1,133 @@
+#include "tensor/recompute.h"
+
+// One for each save in the segment, in order, dropped or not.
+typedef struct slot {
+  int64_t count;
+  bool wanted;
+  zl_tensor *tensor;
+  uint64_t version;
+} slot;
+
+struct zl_segment {
+  int64_t references;
+  zl_callback *replay;
+  zl_random random;
+  uint64_t began, ended; // the first run, on the runtime's clock
+  ZL_ARRAY(slot) slots;
+};
+
+static void release(zl_segment *segment) {
+  if (--segment->references > 0) return;
+  zl_callback_release(segment->replay);
+  free(segment->slots.items);
+  free(segment);
+}
+
+bool zl_segment_begin(zl_scope *scope, zl_segment_run *run, zl_callback *replay) {
+  zl_runtime *runtime = scope->runtime;
+  zl_segment *segment = zl_scope_allocate(scope, 1, sizeof *segment);
+  if (!segment) {
+    zl_callback_release(replay);
+    return false;
+  }
+  *segment = (zl_segment){
+      .references = 1, .replay = replay, .random = runtime->random, .began = runtime->clock};
+  *run = (zl_segment_run){.outer = runtime->segment_run, .segment = segment};
+  runtime->segment_run = run;
+  return true;
+}
+
+void zl_segment_end(zl_runtime *runtime, zl_segment_run *run) {
+  runtime->segment_run = run->outer;
+  run->segment->ended = runtime->clock;
+  release(run->segment);
+}
+
+static void refuse_other_ops(zl_scope *scope) {
+  zl_refuse(scope, "z.recompute: the function did not run the same ops the second time");
+}
+
+static void refill(zl_scope *scope, zl_segment_run *run, zl_tensor *tensor) {
+  slot *next =
+      run->saves < run->segment->slots.count ? &run->segment->slots.items[run->saves++] : NULL;
+  if (!next || next->count != zl_tensor_count(tensor)) {
+    refuse_other_ops(scope);
+  } else if (next->wanted && !next->tensor) {
+    next->tensor = zl_tensor_retain(zl_alias(scope, tensor));
+    next->version = tensor->storage->version;
+  }
+}
+
+bool zl_segment_save(zl_scope *scope, zl_tensor *tensor, zl_saved *saved) {
+  zl_segment_run *run = scope->runtime->segment_run;
+  if (!run) return false;
+  zl_segment *segment = run->segment;
+  if (run->replay) {
+    refill(scope, run, tensor);
+    saved->spent = true; // a replay's own nodes are never run
+    return true;
+  }
+  if (!zl_check(scope, ZL_RESERVE(segment->slots, 1))) return true;
+  const bool made_inside = tensor->storage->born > segment->began && tensor->role == ZL_PLAIN;
+  ZL_PUSH(segment->slots) = (slot){.count = zl_tensor_count(tensor), .wanted = made_inside};
+  if (made_inside) {
+    segment->references++;
+    *saved = (zl_saved){.segment = segment, .slot = segment->slots.count - 1};
+  }
+  return made_inside;
+}
+
+static void replay(zl_scope *scope, zl_segment *segment) {
+  zl_runtime *runtime = scope->runtime;
+  const zl_random random = runtime->random;
+  const bool recording = runtime->recording;
+  zl_segment_run run = {.outer = runtime->segment_run, .segment = segment, .replay = true};
+  runtime->segment_run = &run;
+  runtime->random = segment->random;
+  runtime->recording = true;
+  segment->replay->call(segment->replay, scope, NULL, 0, NULL, 0);
+  runtime->recording = recording;
+  runtime->random = random;
+  runtime->segment_run = run.outer;
+  if (run.saves != segment->slots.count) refuse_other_ops(scope);
+}
+
+void zl_segment_restore(zl_scope *scope, zl_saved *saved) {
+  if (zl_ok(scope) && !saved->segment->slots.items[saved->slot].tensor)
+    replay(scope, saved->segment);
+  if (!zl_ok(scope)) return;
+  const slot *filled = &saved->segment->slots.items[saved->slot];
+  const zl_saved restored = {.tensor = zl_tensor_retain(filled->tensor),
+                             .version = filled->version};
+  zl_segment_forget(saved);
+  *saved = restored;
+}
+
+void zl_segment_forget(zl_saved *saved) {
+  slot *own = &saved->segment->slots.items[saved->slot];
+  zl_tensor_release(own->tensor);
+  own->tensor = NULL;
+  own->wanted = false;
+  release(saved->segment);
+}
+
+// The segment being replayed, if the tensor is older than it.
+static const zl_segment *replay_outside(const zl_runtime *runtime, const zl_tensor *tensor) {
+  for (const zl_segment_run *run = runtime->segment_run; run; run = run->outer) {
+    if (run->replay) return tensor->storage->born <= run->segment->began ? run->segment : NULL;
+  }
+  return NULL;
+}
+
+void zl_segment_check_read(zl_scope *scope, const zl_tensor *tensor) {
+  const zl_segment *segment = replay_outside(scope->runtime, tensor);
+  // Running statistics move on between the calls of a module, and that is their purpose.
+  if (segment && tensor->storage->version > segment->ended && tensor->role != ZL_MODULE_BUFFER) {
+    zl_refuse(scope, "z.recompute needs %s, which has been written since the forward pass",
+              zl_tensor_label(tensor).chars);
+  }
+}
+
+bool zl_segment_has_written(const zl_runtime *runtime, const zl_tensor *tensor) {
+  return replay_outside(runtime, tensor) != NULL;
+}

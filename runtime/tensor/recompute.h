@@ -1,0 +1,32 @@
+// Recomputation. A segment's ops are recorded as usual, but the tensors that they make and save are
+// dropped. When backward first needs one, the segment is run again to refill them all. The tape is
+// the same with and without it, and so are the order of every sum and the bits.
+#pragma once
+
+#include "tensor/tape.h"
+
+typedef struct zl_segment zl_segment;
+
+// One run of a segment, on the stack of whoever runs it.
+typedef struct zl_segment_run {
+  struct zl_segment_run *outer;
+  zl_segment *segment;
+  bool replay;
+  int64_t saves;
+} zl_segment_run;
+
+// Takes over `replay`, which must run the ops that follow again. If it returns true, zl_segment_end
+// must follow.
+bool zl_segment_begin(zl_scope *scope, zl_segment_run *run, zl_callback *replay);
+void zl_segment_end(zl_runtime *runtime, zl_segment_run *run);
+
+// Returns whether the running segment, if any, has taken charge of a tensor being saved.
+bool zl_segment_save(zl_scope *scope, zl_tensor *tensor, zl_saved *saved);
+void zl_segment_restore(zl_scope *scope, zl_saved *saved);
+void zl_segment_forget(zl_saved *saved);
+
+// Refuses a replay that reads a tensor which has been written since the first run.
+void zl_segment_check_read(zl_scope *scope, const zl_tensor *tensor);
+
+// Whether this is a replay's write to a tensor from outside, which the first run has already made.
+bool zl_segment_has_written(const zl_runtime *runtime, const zl_tensor *tensor);

@@ -1,0 +1,70 @@
+// The runtime: everything that one Lua state's tensors share.
+#pragma once
+
+#include "comm/comm.h"
+#include "memory/memory.h"
+#include "memory/trace.h"
+
+typedef struct zl_runtime zl_runtime;
+typedef struct zl_tensor zl_tensor;
+typedef struct zl_scope zl_scope;
+typedef struct zl_node zl_node;
+typedef struct zl_span zl_span;
+
+// 10 MiB of float32: GPT-2's largest layer is one slab, and a few fit in any workable budget.
+enum { ZL_SLAB_ELEMENTS = 2621440 };
+
+typedef struct zl_random {
+  uint64_t seed;
+  uint64_t draws;                      // made outside micro-batches, and the same on every rank
+  uint64_t step, micro_batch, ordinal; // what dropout, and any draw in a micro-batch, is keyed by
+  uint64_t dealt, evaluated; // micro-batches trained on in this step, and evaluated so far
+  bool in_micro_batch;
+} zl_random;
+
+// One round of z.accumulate: the group's first `contributors` ranks have a micro-batch.
+typedef struct zl_round {
+  zl_group *group; // NULL outside z.accumulate, where gradients are averaged over ranks
+  int contributors;
+} zl_round;
+
+struct zl_runtime {
+  zl_backend *backend;
+  zl_comm *comm;
+  zl_memory *memory;
+
+  uint64_t clock; // orders the births of storages and tape nodes, and writes
+  bool recording;
+  bool in_backward;
+  bool meta;           // new initializers are kept instead of run
+  const char *advisor; // the kind of callback now running, if it may not run ops
+  zl_span *span;
+  struct zl_segment_run *segment_run;
+  zl_random random;
+  zl_round round;
+  zl_iterations iterations;
+  int64_t slab_elements;
+
+  ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
+  int64_t live_tensors, live_nodes;
+};
+
+// Collective.
+zl_status zl_runtime_open(zl_runtime **runtime);
+// Call with no tensor alive.
+void zl_runtime_close(zl_runtime *runtime);
+
+// Waits for all submitted work.
+zl_status zl_runtime_synchronize(zl_runtime *runtime);
+
+// The user's code, as the runtime calls it. Results are NULL or belong to the scope.
+typedef struct zl_callback zl_callback;
+struct zl_callback {
+  void (*call)(zl_callback *callback, zl_scope *scope, zl_tensor *const *arguments,
+               int argument_count, zl_tensor **results, int result_count);
+  void (*release)(zl_callback *callback);
+};
+
+static inline void zl_callback_release(zl_callback *callback) {
+  if (callback) callback->release(callback);
+}

@@ -1,0 +1,118 @@
+// A tensor is a strided view on a counted storage. Nothing here is recorded on the tape.
+#pragma once
+
+#include "tensor/scope.h"
+
+// Where an acquired slab's first element is.
+typedef struct zl_place {
+  zl_buffer *buffer;
+  int64_t offset; // in bytes
+} zl_place;
+
+// Elements that live elsewhere, in slabs: how the dispatcher and the tape reach the fetcher.
+typedef struct zl_source zl_source;
+typedef struct zl_source_methods {
+  // The place is good until the release, which follows every acquire that succeeded.
+  zl_place (*acquire)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
+  void (*release)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
+  // A backward pass calls these for each parameter that it will reach. The first returns the
+  // tensor into which the pass writes the gradient. The last is called even after a failure.
+  zl_tensor *(*gradient_begin)(zl_source *source, zl_scope *scope);
+  void (*gradient_done)(zl_source *source, zl_scope *scope, int64_t slab, bool written);
+  void (*gradient_end)(zl_source *source, zl_scope *scope);
+  // The storage is gone.
+  void (*detach)(zl_source *source);
+} zl_source_methods;
+
+struct zl_source {
+  const zl_source_methods *methods;
+  int64_t slab_elements;
+};
+
+// Elements that can be produced, in any range, when they are needed.
+typedef struct zl_initializer zl_initializer;
+struct zl_initializer {
+  int64_t references;
+  int depth; // of the initializers that it is built on
+  // Writes the elements from `first` on into a contiguous vector.
+  void (*fill)(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+               int64_t first);
+  void (*destroy)(zl_initializer *initializer);
+};
+
+// The elements are in the source if there is one; else in the buffer; else the storage is meta.
+typedef struct zl_storage {
+  int64_t references;
+  zl_runtime *runtime;
+  zl_dtype dtype;
+  int64_t count;
+  uint64_t born, version; // on the runtime's clock; the version is the time of the last write
+  char *name;             // for messages, or NULL
+  zl_source *source;
+  zl_buffer *buffer;
+  zl_initializer *initializer;
+} zl_storage;
+
+typedef enum zl_role { ZL_PLAIN, ZL_PARAMETER, ZL_MODULE_BUFFER } zl_role;
+
+struct zl_tensor {
+  int64_t references;
+  zl_storage *storage;
+  zl_dtype dtype;
+  zl_shape shape;
+  int64_t stride[ZL_MAX_DIMS], offset;
+  zl_role role; // a parameter or module buffer is the whole of its storage
+  bool requires_grad;
+  zl_node *node; // what made it, unless it is a leaf
+  int output;    // which of the node's results it is
+  zl_tensor *grad;
+  zl_callback *gradient_hook;
+  struct zl_sink *sink; // of a leaf, during backward
+};
+
+// NULL is harmless to these two.
+zl_tensor *zl_tensor_retain(zl_tensor *tensor);
+void zl_tensor_release(zl_tensor *tensor);
+
+static inline int64_t zl_tensor_count(const zl_tensor *tensor) {
+  return zl_shape_count(&tensor->shape);
+}
+
+static inline bool zl_tensor_is_meta(const zl_tensor *tensor) {
+  return !tensor->storage->source && !tensor->storage->buffer;
+}
+
+static inline bool zl_tensor_is_sharded(const zl_tensor *tensor) {
+  return tensor->role == ZL_PARAMETER && tensor->storage->source;
+}
+
+bool zl_tensor_is_contiguous(const zl_tensor *tensor);
+
+// Its storage's name, or else words such as "a [2, 3] tensor".
+zl_text zl_tensor_label(const zl_tensor *tensor);
+zl_status zl_tensor_set_name(zl_tensor *tensor, const char *name);
+
+// A contiguous tensor whose storage has no elements yet.
+zl_tensor *zl_hollow(zl_scope *scope, zl_dtype dtype, zl_shape shape);
+// A contiguous tensor with undefined values.
+zl_tensor *zl_empty(zl_scope *scope, zl_dtype dtype, zl_shape shape);
+zl_tensor *zl_empty_like(zl_scope *scope, const zl_tensor *tensor);
+
+// Views. The caller has checked the arguments. Each is new, so the caller may adjust it further.
+zl_tensor *zl_alias(zl_scope *scope, const zl_tensor *tensor);
+zl_tensor *zl_slice(zl_scope *scope, const zl_tensor *tensor, int dim, int64_t start,
+                    int64_t length);
+zl_tensor *zl_swap_dims(zl_scope *scope, const zl_tensor *tensor, int a, int b);
+zl_tensor *zl_broadcast(zl_scope *scope, const zl_tensor *tensor, zl_shape shape);
+// NULL, without failing, if the strides do not allow it. They do if the tensor is contiguous.
+zl_tensor *zl_view_as(zl_scope *scope, const zl_tensor *tensor, zl_shape shape);
+// Elements [first, first + count) of the storage.
+zl_tensor *zl_storage_range(zl_scope *scope, const zl_tensor *tensor, int64_t first, int64_t count);
+
+// A tensor's rows in ranges that depend on its shape alone. All but the largest tensors have one.
+typedef struct zl_slabs {
+  int64_t count, rows, elements; // the last slab may be shorter
+} zl_slabs;
+
+zl_slabs zl_slabs_of(const zl_runtime *runtime, const zl_shape *shape);
+zl_tensor *zl_slab(zl_scope *scope, const zl_tensor *tensor, int64_t slab);
