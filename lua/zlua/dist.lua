@@ -1,0 +1,72 @@
+-- Ranks, and collectives on numbers and tensors. Each returns a new value, which has no gradient.
+local check = require "zlua.check"
+local native = require "zlua.native"
+
+local dist = {}
+
+local world = native.process_group()
+
+---This process's rank in the job, from 0.
+---@return integer
+function dist.rank() return world:rank() end
+
+---@return integer
+function dist.size() return world:size() end
+
+local function gather_number(value, group, caller, purpose)
+  check.that(type(value) == "number", value, caller, "the value", "a number or a tensor")
+  return native.gather_numbers(group, { value }, purpose)
+end
+
+local function add(a, b) return a + b end
+local combine = { sum = add, mean = add, max = math.max, min = math.min }
+
+---Combines every rank's value, in order of rank.
+---@generic T: number|zlua.Tensor
+---@param value T
+---@param options { op: "sum"|"mean"|"max"|"min"|nil, group: zlua.ProcessGroup? }?
+---@return T
+function dist.all_reduce(value, options)
+  options = check.options(options, "all_reduce", "op", "group")
+  local op = check.choice(options.op or "sum", "all_reduce", "op", "sum", "mean", "max", "min")
+  local group = options.group or world
+  local total
+  if native.role(value) then
+    total = native.all_reduce(group, value, op == "mean" and "sum" or op)
+  else
+    for _, number in ipairs(gather_number(value, group, "all_reduce", ("all_reduce (%s) a number"):format(op))) do
+      total = total and combine[op](total, number) or number
+    end
+  end
+  return op == "mean" and total / group:size() or total
+end
+
+---Every rank's value: numbers as a list, tensors stacked along a new first dim.
+---@param value number|zlua.Tensor
+---@param options { group: zlua.ProcessGroup? }?
+---@return any
+function dist.all_gather(value, options)
+  local group = check.options(options, "all_gather", "group").group or world
+  if native.role(value) then return native.all_gather(group, value) end
+  return gather_number(value, group, "all_gather", "all_gather a number")
+end
+
+---The root's value. The other ranks pass a number, or a tensor of the same shape and dtype.
+---@generic T: number|zlua.Tensor
+---@param value T
+---@param options { root: integer?, group: zlua.ProcessGroup? }?
+---@return T
+function dist.broadcast(value, options)
+  options = check.options(options, "broadcast", "root", "group")
+  local group = options.group or world
+  local root = check.integer(options.root or 0, "broadcast", "root", 0, native.ProcessGroup.size(group) - 1)
+  if native.role(value) then return native.broadcast(group, value, root) end
+  return gather_number(value, group, "broadcast", ("broadcast a number from rank %d"):format(root))[root + 1]
+end
+
+---@param options { group: zlua.ProcessGroup? }?
+function dist.barrier(options)
+  native.gather_numbers(check.options(options, "barrier", "group").group or world, {}, "wait at a barrier")
+end
+
+return dist

@@ -1,0 +1,32 @@
+-- zlua's public names. Modules under `zlua.` are its own business, and may change.
+local autograd = require "zlua.autograd"
+local native = require "zlua.native"
+
+---@class zlua
+local z = {
+  version = native.version,
+  accumulate = require "zlua.accumulate",
+  data = require "zlua.data",
+  dist = require "zlua.dist",
+  Function = autograd.Function,
+  init = require("zlua.context").init,
+  iteration = require("zlua.iteration").run,
+  machine = native.machine,
+  memory = { stats = native.memory_stats, format = native.size_text },
+  models = require "zlua.models",
+  nn = require "zlua.nn",
+  no_grad = autograd.no_grad,
+  recompute = autograd.recompute,
+  seconds = native.seconds,
+  seed = native.seed,
+}
+
+for name, fn in pairs(require "zlua.tensor") do
+  z[name] = fn
+end
+
+---Sets how many threads this rank computes on. No result depends on it.
+---@param count integer
+function z.set_threads(count) native.configure { threads = count or false } end
+
+return z

@@ -1,0 +1,185 @@
+// The tape from Lua: gradients, and the functions that run a body with the tape in some state.
+#include "bind/arguments.h"
+#include "tensor/backward.h"
+#include "tensor/recompute.h"
+
+static int requires_grad(lua_State *L) {
+  zl_look(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "requires_grad", "self");
+  if (lua_isnone(L, 2)) {
+    lua_pushboolean(L, tensor->requires_grad);
+    return 1;
+  }
+  const bool wanted = zl_boolean_argument(L, 2, "requires_grad", "the setting");
+  if (wanted && !zl_dtype_is_floating(tensor->dtype))
+    zl_error(L, "requires_grad: an %s tensor has no gradient", zl_dtype_name(tensor->dtype));
+  if (!wanted && tensor->node)
+    zl_error(L, "requires_grad: this tensor is an op's result; use detach instead");
+  tensor->requires_grad = wanted;
+  lua_settop(L, 1);
+  return 1;
+}
+
+static int backward(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  lua_settop(L, 3);
+  const int options = lua_istable(L, 2) ? 2 : 3;
+  zl_tensor *root = zl_tensor_argument(L, 1, "backward", "self");
+  zl_tensor *gradient =
+      options == 2 || lua_isnil(L, 2) ? NULL : zl_tensor_argument(L, 2, "backward", "the gradient");
+  zl_check_options(L, options, "backward", (const char *[]){"retain_graph"}, 1);
+  const bool retain = zl_push_option(L, options, "retain_graph") &&
+                      zl_boolean_argument(L, -1, "backward", "retain_graph");
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_backward_pass(&scope, root, gradient, retain);
+  zl_finish(binding, &scope);
+  return 0;
+}
+
+static int grad(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "grad", "self");
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  return zl_return_tensor(binding, &scope, result,
+                          tensor->grad ? zl_alias(&scope, tensor->grad) : NULL);
+}
+
+static int set_gradient_hook(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "hook", "self");
+  if (tensor->node)
+    zl_error(L,
+             "hook: this tensor is an op's result, and only parameters and other leaves have "
+             "gradient hooks");
+  zl_callback *hook = lua_isnoneornil(L, 2) ? NULL : zl_new_callback(binding, 2);
+  zl_callback_release(tensor->gradient_hook);
+  tensor->gradient_hook = hook;
+  return 0;
+}
+
+static int is_recording(lua_State *L) {
+  lua_pushboolean(L, zl_look(L)->runtime->recording);
+  return 1;
+}
+
+// Each of the following returns what its body returns.
+static int results_from(zl_binding *binding, zl_status status, int index) {
+  zl_raise_if(binding, status);
+  return lua_gettop(binding->L) - index + 1;
+}
+
+static int with_flag(zl_binding *binding, bool *flag, bool value, int index) {
+  const bool before = *flag;
+  *flag = value;
+  const zl_status status = zl_call_rest(binding, index);
+  *flag = before;
+  return results_from(binding, status, index);
+}
+
+static int no_grad(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_function_argument(L, 1, "z.no_grad", "the body");
+  return with_flag(binding, &binding->runtime->recording, false, 1);
+}
+
+static int with_meta(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_function_argument(L, 2, "z.init", "the body");
+  return with_flag(binding, &binding->runtime->meta, lua_toboolean(L, 1), 2);
+}
+
+// recompute(body): the body takes no arguments, and is also what is run again.
+static int recompute(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_function_argument(L, 1, "z.recompute", "the body");
+  zl_callback *replay = zl_new_callback(binding, 1);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_segment_run run;
+  if (zl_segment_begin(&scope, &run, replay)) {
+    zl_check(&scope, zl_call_rest(binding, 1));
+    zl_segment_end(binding->runtime, &run);
+  }
+  return results_from(binding, zl_scope_close(&scope), 1);
+}
+
+// span(enter, leave, body, ...)
+static int span(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_function_argument(L, 3, "span", "the body");
+  zl_callback *enter = zl_new_callback(binding, 1);
+  zl_callback *leave = zl_new_callback(binding, 2);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  if (zl_span_begin(&scope, enter, leave)) {
+    zl_check(&scope, zl_call_rest(binding, 3));
+    zl_span_end(binding->runtime);
+  }
+  return results_from(binding, zl_scope_close(&scope), 3);
+}
+
+// A list that may have gaps, with its length in `n`.
+static zl_tensor_list packed_list(lua_State *L, int index, const char *name, const char *what) {
+  enum { MOST_TENSORS = 1000 };
+  zl_push_option(L, index, "n");
+  const int count = (int)zl_bounded_argument(L, -1, 0, MOST_TENSORS, name, "the number of values");
+  lua_pop(L, 1);
+  return zl_list_argument(L, index, count, name, what);
+}
+
+// record_function(name, backward, inputs, saved, outputs) returns the outputs, on the tape.
+static int record_function(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  const char *name = zl_string_argument(L, 1, "z.Function", "name");
+  const zl_tensor_list inputs = packed_list(L, 3, name, "the inputs");
+  const zl_tensor_list saved = packed_list(L, 4, name, "what is saved");
+  const zl_tensor_list outputs = zl_list_argument(L, 5, -1, name, "forward's results");
+  luaL_checkstack(L, outputs.count + LUA_MINSTACK, "too many results");
+  for (int i = 0; i < outputs.count; i++) zl_push_handle(L, &zl_tensor_type);
+  zl_callback *callback = zl_new_callback(binding, 2);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_record_function(&scope, name, callback, inputs, saved, outputs);
+  for (int i = 0; i < outputs.count && zl_ok(&scope); i++)
+    zl_hand_over(binding, lua_touserdata(L, i - outputs.count), outputs.items[i]);
+  zl_finish(binding, &scope);
+  return outputs.count;
+}
+
+// A hook is the function that removes it, kept in the userdata's environment.
+static const zl_type hook_type = {"zlua.Hook", NULL};
+
+static int new_hook(lua_State *L) {
+  zl_function_argument(L, 1, "hook", "the remover");
+  zl_handle *handle = zl_push_handle(L, &hook_type);
+  handle->object = handle;
+  lua_createtable(L, 1, 0);
+  lua_pushvalue(L, 1);
+  lua_rawseti(L, -2, 1);
+  lua_setfenv(L, -2);
+  return 1;
+}
+
+static int remove_hook(lua_State *L) {
+  zl_object_argument(L, 1, &hook_type, "remove", "self");
+  lua_getfenv(L, 1);
+  lua_rawgeti(L, -1, 1);
+  lua_pushnil(L);
+  lua_rawseti(L, -3, 1);
+  if (!lua_isnil(L, -1)) lua_call(L, 0, 0);
+  return 0;
+}
+
+void zl_open_autograd(lua_State *L) {
+  zl_add_type(L, &hook_type, (luaL_Reg[]){{"remove", remove_hook}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"requires_grad", requires_grad},
+                                   {"backward", backward},
+                                   {"grad", grad},
+                                   {"set_gradient_hook", set_gradient_hook},
+                                   {"is_recording", is_recording},
+                                   {"no_grad", no_grad},
+                                   {"with_meta", with_meta},
+                                   {"recompute", recompute},
+                                   {"span", span},
+                                   {"record_function", record_function},
+                                   {"hook", new_hook},
+                                   {0}});
+}

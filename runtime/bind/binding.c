@@ -1,0 +1,203 @@
+#include "bind/binding.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static const char binding_key[] = "zlua.binding";
+
+// The collector is told of none of a tensor's bytes, so we start it: after this many, or later if
+// Lua's own heap is so large that collecting it would take longer than making them did.
+static const int64_t least_garbage = 24 * ZL_MIB;
+enum { GARBAGE_PER_HEAP_BYTE = 32, BOOKKEEPING_PER_TENSOR = 1024 };
+
+// The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
+static void locate(void *context, char *text, int size) {
+  enum { DEEPEST_LEVEL = 64 };
+  lua_State *L = ((zl_binding *)context)->L;
+  lua_Debug frame;
+  text[0] = 0;
+  for (int level = 0; level < DEEPEST_LEVEL && lua_getstack(L, level, &frame); level++) {
+    lua_getinfo(L, "Sl", &frame);
+    if (frame.currentline <= 0 || !strncmp(frame.source, "=zlua/", strlen("=zlua/"))) continue;
+    snprintf(text, size, "%s:%d", frame.short_src, frame.currentline);
+    return;
+  }
+}
+
+void zl_error(lua_State *L, const char *format, ...) {
+  char place[LUA_IDSIZE + 16];
+  locate(&(zl_binding){.L = L}, place, sizeof place);
+  lua_pushfstring(L, place[0] ? "%s: " : "%s", place);
+  va_list arguments;
+  va_start(arguments, format);
+  lua_pushvfstring(L, format, arguments);
+  va_end(arguments);
+  lua_concat(L, 2);
+  lua_error(L);
+  __builtin_unreachable();
+}
+
+void zl_raise_if(zl_binding *binding, zl_status status) {
+  lua_State *L = binding->L;
+  if (status == ZL_OK) return;
+  if (status != ZL_CALLBACK) {
+    char message[ZL_MESSAGE_SIZE]; // a finalizer may run, and fail, while the error is made
+    snprintf(message, sizeof message, "%s", zl_message());
+    if (status != ZL_RANKS) zl_error(L, "%s", message);
+    lua_pushstring(L, message); // it has each rank's own line
+  } else {
+    lua_rawgeti(L, LUA_REGISTRYINDEX, binding->error);
+    lua_pushboolean(L, false);
+    lua_rawseti(L, LUA_REGISTRYINDEX, binding->error);
+  }
+  lua_error(L);
+}
+
+void zl_finish(zl_binding *binding, zl_scope *scope) {
+  zl_raise_if(binding, zl_scope_close(scope));
+}
+
+static void release_finalized(zl_binding *binding) {
+  while (binding->finalized.count > 0) {
+    const zl_handle handle = binding->finalized.items[--binding->finalized.count];
+    handle.type->release(handle.object);
+  }
+}
+
+static int collect(lua_State *L) {
+  lua_gc(L, LUA_GCCOLLECT, 0);
+  return 0;
+}
+
+void zl_collect_garbage(zl_binding *binding) {
+  binding->uncollected = 0;
+  zl_protect(binding, collect, NULL); // an error in a user's finalizer is not this call's
+  release_finalized(binding);
+}
+
+zl_binding *zl_look(lua_State *L) {
+  zl_binding *binding = lua_touserdata(L, lua_upvalueindex(1));
+  if (!binding->runtime) zl_error(L, "zlua has been closed");
+  binding->L = L;
+  return binding;
+}
+
+zl_binding *zl_enter(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  if (binding->runtime->advisor)
+    zl_error(L, "a %s only gives advice, and cannot run ops", binding->runtime->advisor);
+  if (binding->uncollected > least_garbage &&
+      binding->uncollected > GARBAGE_PER_HEAP_BYTE * ZL_KIB * lua_gc(L, LUA_GCCOUNT, 0)) {
+    zl_collect_garbage(binding);
+  }
+  release_finalized(binding);
+  return binding;
+}
+
+// A finalizer can run in the middle of any call, so it only queues the release.
+static int finalize_handle(lua_State *L) {
+  zl_binding *binding = lua_touserdata(L, lua_upvalueindex(1));
+  zl_handle *handle = luaL_checkudata(L, 1, lua_tostring(L, lua_upvalueindex(2)));
+  if (binding->runtime && handle->object && handle->type->release &&
+      ZL_RESERVE(binding->finalized, 1) == ZL_OK) {
+    ZL_PUSH(binding->finalized) = *handle;
+  }
+  handle->object = NULL;
+  return 0;
+}
+
+// Finalizers run newest first when a state closes, so this one comes after every handle's.
+static int finalize_binding(lua_State *L) {
+  zl_binding *binding = lua_touserdata(L, 1);
+  if (!binding->runtime) return 0;
+  binding->L = L;
+  release_finalized(binding);
+  zl_runtime_close(binding->runtime);
+  free(binding->finalized.items);
+  *binding = (zl_binding){0};
+  return 0;
+}
+
+zl_binding *zl_find_binding(lua_State *L) {
+  lua_getfield(L, LUA_REGISTRYINDEX, binding_key);
+  zl_binding *binding = lua_touserdata(L, -1);
+  lua_pop(L, 1);
+  return binding;
+}
+
+void zl_push_binding(lua_State *L) {
+  if (!zl_find_binding(L)) {
+    lua_pushboolean(L, false);
+    const int error = luaL_ref(L, LUA_REGISTRYINDEX);
+    zl_binding *binding = lua_newuserdata(L, sizeof *binding);
+    *binding = (zl_binding){.L = L, .error = error};
+    lua_createtable(L, 0, 1);
+    lua_pushcfunction(L, finalize_binding);
+    lua_setfield(L, -2, "__gc");
+    lua_setmetatable(L, -2);
+    zl_raise_if(binding, zl_runtime_open(&binding->runtime));
+    zl_comm_set_locator(binding->runtime->comm, locate, binding);
+    lua_setfield(L, LUA_REGISTRYINDEX, binding_key);
+  }
+  lua_getfield(L, LUA_REGISTRYINDEX, binding_key);
+}
+
+// Into the table on top of the stack.
+static void set_functions(lua_State *L, const luaL_Reg *functions) {
+  lua_pushvalue(L, 1);
+  luaL_setfuncs(L, functions, 1);
+}
+
+void zl_add_functions(lua_State *L, const luaL_Reg *functions) {
+  lua_settop(L, 2);
+  set_functions(L, functions);
+}
+
+void zl_add_type(lua_State *L, const zl_type *type, const luaL_Reg *methods) {
+  enum { BINDING = 1, NATIVE, METATABLES, METATABLE, METHODS };
+  const char *short_name = strchr(type->name, '.') + 1;
+  lua_settop(L, NATIVE);
+  lua_getfield(L, NATIVE, "metatables");
+  luaL_newmetatable(L, type->name);
+  lua_newtable(L);
+  set_functions(L, methods);
+  lua_pushvalue(L, METHODS);
+  lua_setfield(L, METATABLE, "__index");
+  lua_setfield(L, NATIVE, short_name);
+  lua_pushvalue(L, BINDING);
+  lua_pushstring(L, type->name);
+  lua_pushcclosure(L, finalize_handle, 2);
+  lua_setfield(L, METATABLE, "__gc");
+  lua_pushstring(L, type->name);
+  lua_setfield(L, METATABLE, "__metatable");
+  lua_setfield(L, METATABLES, short_name);
+}
+
+zl_handle *zl_push_handle(lua_State *L, const zl_type *type) {
+  zl_handle *handle = lua_newuserdata(L, sizeof *handle);
+  *handle = (zl_handle){type, NULL};
+  luaL_setmetatable(L, type->name);
+  return handle;
+}
+
+void *zl_to_object(lua_State *L, int index, const zl_type *type) {
+  const zl_handle *handle = luaL_testudata(L, index, type->name);
+  if (handle && !handle->object) zl_error(L, "this %s has been released", type->name);
+  return handle ? handle->object : NULL;
+}
+
+void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor) {
+  handle->object = zl_tensor_retain(tensor);
+  binding->uncollected += BOOKKEEPING_PER_TENSOR;
+  if (!tensor || !tensor->storage->buffer || tensor->storage->born <= binding->counted) return;
+  binding->counted = tensor->storage->born;
+  binding->uncollected += tensor->storage->count * zl_dtype_size(tensor->dtype);
+}
+
+int zl_return_tensor(zl_binding *binding, zl_scope *scope, zl_handle *handle, zl_tensor *tensor) {
+  if (zl_ok(scope)) zl_hand_over(binding, handle, tensor);
+  zl_finish(binding, scope);
+  if (!tensor) lua_pushnil(binding->L);
+  return 1;
+}

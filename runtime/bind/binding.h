@@ -1,0 +1,84 @@
+// What every binding file shares: entering the runtime, userdata, errors and callbacks.
+//
+// A bound function checks its arguments and makes the userdata for its results first, since both
+// may raise. Only then does it open a scope, which zl_finish closes before raising any failure.
+#pragma once
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "tensor/tensor.h"
+
+// A kind of userdata. `release` may be NULL.
+typedef struct zl_type {
+  const char *name;
+  void (*release)(void *object);
+} zl_type;
+
+typedef struct zl_handle {
+  const zl_type *type;
+  void *object; // NULL until it is made, and once it is released
+} zl_handle;
+
+// One for each Lua state.
+typedef struct zl_binding {
+  zl_runtime *runtime; // NULL once the state is closing
+  lua_State *L;        // the coroutine that last entered
+  int depth;           // of calls from the runtime back into Lua
+  int error;           // a registry slot for a callback's error
+  ZL_ARRAY(zl_handle) finalized;
+  int64_t uncollected; // native bytes handed to Lua since its last full collection
+  uint64_t counted;    // the birth of the newest storage among them
+} zl_binding;
+
+extern const zl_type zl_tensor_type, zl_group_type;
+
+// Pushes the state's binding, opening the runtime if this is the first time.
+void zl_push_binding(lua_State *L);
+// NULL if zlua was never opened in this state.
+zl_binding *zl_find_binding(lua_State *L);
+
+// For the files that fill in `zlua.native`, with the binding at index 1 and that table at index 2.
+// Functions get the binding as their first upvalue.
+void zl_add_functions(lua_State *L, const luaL_Reg *functions);
+// Adds `native[name]`, the type's methods, and `native.metatables[name]`.
+void zl_add_type(lua_State *L, const zl_type *type, const luaL_Reg *methods);
+
+// First in any function that only looks at the runtime.
+zl_binding *zl_look(lua_State *L);
+// First in any function that changes it. Releases what the collector has found.
+zl_binding *zl_enter(lua_State *L);
+void zl_collect_garbage(zl_binding *binding);
+
+// Raises, with the place in the user's program.
+_Noreturn void zl_error(lua_State *L, const char *format, ...);
+// Raises unless the status is ZL_OK.
+void zl_raise_if(zl_binding *binding, zl_status status);
+void zl_finish(zl_binding *binding, zl_scope *scope);
+
+zl_handle *zl_push_handle(lua_State *L, const zl_type *type);
+// NULL if the value is of another type.
+void *zl_to_object(lua_State *L, int index, const zl_type *type);
+
+// Gives a handle of zl_tensor_type a reference to the tensor, which may be NULL.
+void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor);
+// Closes the scope as zl_finish does, and returns the handle, or nil if there is no tensor.
+int zl_return_tensor(zl_binding *binding, zl_scope *scope, zl_handle *handle, zl_tensor *tensor);
+
+// Runs `body` under lua_pcall, with `context` as a light userdata at index 1. A failure is
+// ZL_CALLBACK, and zl_raise_if raises the same error again.
+zl_status zl_protect(zl_binding *binding, lua_CFunction body, void *context);
+
+// Calls the function at `index` with all the values after it, which its results replace.
+zl_status zl_call_rest(zl_binding *binding, int index);
+
+// A callback for the Lua function at `index`. The caller owns it, so nothing may raise before it is
+// handed on.
+zl_callback *zl_new_callback(zl_binding *binding, int index);
+
+void zl_open_tensor(lua_State *L);
+void zl_open_ops(lua_State *L);
+void zl_open_autograd(lua_State *L);
+void zl_open_runtime(lua_State *L);
+void zl_open_dist(lua_State *L);
+void zl_open_io(lua_State *L);

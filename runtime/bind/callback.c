@@ -1,0 +1,94 @@
+// Calls from the runtime back into Lua. None lets an error unwind through the runtime.
+#include "bind/binding.h"
+
+// LuaJIT does not guard the C stack.
+enum { DEEPEST_CALLBACK = 200 };
+
+typedef struct lua_callback {
+  zl_callback callback;
+  zl_binding *binding;
+  int function; // in the registry
+} lua_callback;
+
+typedef struct invocation {
+  lua_callback callee; // a copy, since a hook may remove itself
+  zl_tensor *const *arguments;
+  int argument_count;
+  zl_tensor **results;
+  int result_count;
+} invocation;
+
+static zl_status guarded(zl_binding *binding, lua_CFunction body, void *context,
+                         int argument_count) {
+  lua_State *L = binding->L;
+  if (binding->depth == DEEPEST_CALLBACK) {
+    return zl_fail(ZL_INVALID,
+                   "hooks, z.no_grad, z.recompute and their like are nested more than %d deep",
+                   DEEPEST_CALLBACK);
+  }
+  binding->depth++;
+  const int failed =
+      body ? lua_cpcall(L, body, context) : lua_pcall(L, argument_count, LUA_MULTRET, 0);
+  binding->depth--;
+  binding->L = L;
+  if (!failed) return ZL_OK;
+  zl_set_message(
+      "%s", lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is not a string");
+  lua_rawseti(L, LUA_REGISTRYINDEX, binding->error);
+  return ZL_CALLBACK;
+}
+
+zl_status zl_protect(zl_binding *binding, lua_CFunction body, void *context) {
+  return guarded(binding, body, context, 0);
+}
+
+zl_status zl_call_rest(zl_binding *binding, int index) {
+  return guarded(binding, NULL, NULL, lua_gettop(binding->L) - index);
+}
+
+static int invoke(lua_State *L) {
+  const invocation *call = lua_touserdata(L, 1);
+  luaL_checkstack(L, call->argument_count + call->result_count + LUA_MINSTACK, "too many tensors");
+  lua_rawgeti(L, LUA_REGISTRYINDEX, call->callee.function);
+  for (int i = 0; i < call->argument_count; i++) {
+    if (call->arguments[i]) {
+      zl_hand_over(call->callee.binding, zl_push_handle(L, &zl_tensor_type), call->arguments[i]);
+    } else {
+      lua_pushnil(L);
+    }
+  }
+  lua_call(L, call->argument_count, call->result_count);
+  for (int i = 0; i < call->result_count; i++) {
+    call->results[i] = zl_tensor_retain(zl_to_object(L, 2 + i, &zl_tensor_type));
+    if (!call->results[i] && !lua_isnil(L, 2 + i))
+      zl_error(L, "a gradient must be a tensor or nil, not a %s", luaL_typename(L, 2 + i));
+  }
+  return 0;
+}
+
+static void call_lua(zl_callback *callback, zl_scope *scope, zl_tensor *const *arguments,
+                     int argument_count, zl_tensor **results, int result_count) {
+  invocation call = {*(lua_callback *)callback, arguments, argument_count, results, result_count};
+  for (int i = 0; i < result_count; i++) results[i] = NULL;
+  zl_check(scope, zl_protect(call.callee.binding, invoke, &call));
+  for (int i = 0; i < result_count; i++) results[i] = zl_scope_adopt(scope, results[i]);
+}
+
+static void release(zl_callback *callback) {
+  const lua_callback *self = (lua_callback *)callback;
+  luaL_unref(self->binding->L, LUA_REGISTRYINDEX, self->function);
+  free(callback);
+}
+
+zl_callback *zl_new_callback(zl_binding *binding, int index) {
+  lua_State *L = binding->L;
+  lua_pushvalue(L, index);
+  const int function = luaL_ref(L, LUA_REGISTRYINDEX);
+  lua_callback *self = zl_allocate(1, sizeof *self);
+  if (!self) {
+    luaL_unref(L, LUA_REGISTRYINDEX, function);
+    zl_error(L, "%s", zl_message());
+  }
+  *self = (lua_callback){{call_lua, release}, binding, function};
+  return &self->callback;
+}

@@ -1,0 +1,100 @@
+// Process groups and collectives from Lua.
+#include "bind/arguments.h"
+#include "dist/collectives.h"
+
+const zl_type zl_group_type = {"zlua.ProcessGroup", NULL};
+
+static zl_group *group_argument(lua_State *L, const char *caller) {
+  return zl_object_argument(L, 1, &zl_group_type, caller, "group");
+}
+
+// process_group(size, stride), or with no arguments all the ranks.
+static int process_group(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  zl_group *group = zl_comm_world(binding->runtime->comm);
+  if (!lua_isnone(L, 1)) {
+    const int size = (int)zl_bounded_argument(L, 1, 1, INT32_MAX, "z.dist.Group", "the size");
+    const int stride = (int)zl_bounded_argument(L, 2, 1, INT32_MAX, "z.dist.Group", "the stride");
+    zl_raise_if(binding, zl_comm_group(binding->runtime->comm, size, stride, &group));
+  }
+  zl_push_handle(L, &zl_group_type)->object = group;
+  return 1;
+}
+
+static int group_rank(lua_State *L) {
+  zl_look(L);
+  lua_pushinteger(L, zl_group_ranks(group_argument(L, "rank")).rank);
+  return 1;
+}
+
+static int group_size(lua_State *L) {
+  zl_look(L);
+  lua_pushinteger(L, zl_group_ranks(group_argument(L, "size")).size);
+  return 1;
+}
+
+// gather_numbers(group, numbers, purpose) returns one list of every rank's, in order of rank.
+static int gather_numbers(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_group *group = group_argument(L, "gather_numbers");
+  luaL_checktype(L, 2, LUA_TTABLE);
+  const char *purpose = luaL_checkstring(L, 3);
+  const int64_t count = (int64_t)lua_objlen(L, 2);
+  const int64_t total = count * zl_group_ranks(group).size;
+  double *numbers = lua_newuserdata(L, (total + count) * sizeof *numbers);
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 2, i + 1);
+    numbers[total + i] = zl_number_argument(L, -1, purpose, "each value");
+    lua_pop(L, 1);
+  }
+  zl_raise_if(binding, zl_group_gather_values(group, numbers + total, numbers,
+                                              count * (int64_t)sizeof *numbers, purpose));
+  lua_createtable(L, (int)total, 0);
+  for (int i = 0; i < total; i++) {
+    lua_pushnumber(L, numbers[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
+static int all_gather(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_group *group = group_argument(L, "all_gather");
+  zl_tensor *tensor = zl_tensor_argument(L, 2, "all_gather", "the value");
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  return zl_return_tensor(binding, &scope, result, zl_all_gather(&scope, group, tensor));
+}
+
+static int all_reduce(lua_State *L) {
+  static const zl_kernel kernels[] = {ZL_KERNEL_ADD, ZL_KERNEL_MAXIMUM, ZL_KERNEL_MINIMUM};
+  zl_binding *binding = zl_enter(L);
+  zl_group *group = group_argument(L, "all_reduce");
+  zl_tensor *tensor = zl_tensor_argument(L, 2, "all_reduce", "the value");
+  const zl_kernel kernel =
+      kernels[luaL_checkoption(L, 3, NULL, (const char *[]){"sum", "max", "min", NULL})];
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  return zl_return_tensor(binding, &scope, result, zl_all_reduce(&scope, group, tensor, kernel));
+}
+
+static int broadcast(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_group *group = group_argument(L, "broadcast");
+  zl_tensor *tensor = zl_tensor_argument(L, 2, "broadcast", "the value");
+  const int root =
+      (int)zl_bounded_argument(L, 3, 0, zl_group_ranks(group).size - 1, "broadcast", "root");
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  return zl_return_tensor(binding, &scope, result, zl_broadcast_from(&scope, group, tensor, root));
+}
+
+void zl_open_dist(lua_State *L) {
+  zl_add_type(L, &zl_group_type, (luaL_Reg[]){{"rank", group_rank}, {"size", group_size}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"process_group", process_group},
+                                   {"gather_numbers", gather_numbers},
+                                   {"all_gather", all_gather},
+                                   {"all_reduce", all_reduce},
+                                   {"broadcast", broadcast},
+                                   {0}});
+}

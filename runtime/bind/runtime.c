@@ -1,0 +1,187 @@
+// The runtime's own state from Lua, and the checks that zlua's Lua modules share with C.
+#include "base/clock.h"
+#include "base/process.h"
+#include "bind/arguments.h"
+#include "cpu/backend.h"
+#include "tensor/random.h"
+
+static void set_number(lua_State *L, const char *key, int64_t value) {
+  lua_pushnumber(L, (double)value);
+  lua_setfield(L, -2, key);
+}
+
+static int census(lua_State *L) {
+  zl_runtime *runtime = zl_enter(L)->runtime;
+  const zl_memory_stats *stats = zl_memory_get_stats(runtime->memory);
+  lua_newtable(L);
+  set_number(L, "tensors", runtime->live_tensors);
+  set_number(L, "nodes", runtime->live_nodes);
+  set_number(L, "buffers", stats->buffers);
+  set_number(L, "pins", stats->pins);
+  return 1;
+}
+
+static int machine(lua_State *L) {
+  const zl_runtime *runtime = zl_look(L)->runtime;
+  lua_newtable(L);
+  set_number(L, "threads", runtime->backend->threads);
+  set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
+  lua_pushstring(L, runtime->backend->name);
+  lua_setfield(L, -2, "device");
+  lua_pushstring(L, runtime->backend->variant);
+  lua_setfield(L, -2, "instruction_set");
+  return 1;
+}
+
+static void require_no_tensors(zl_binding *binding, const char *option) {
+  zl_collect_garbage(binding);
+  zl_raise_if(binding, zl_runtime_synchronize(binding->runtime));
+  if (zl_memory_get_stats(binding->runtime->memory)->buffers > 0 ||
+      binding->runtime->live_tensors > 0) {
+    zl_error(binding->L, "configure: %s can only change while no tensor is alive", option);
+  }
+}
+
+// All but `threads` are switches for tests.
+static int configure(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_runtime *runtime = binding->runtime;
+  zl_check_options(L, 1, "configure",
+                   (const char *[]){"threads", "instruction_set", "late", "slab_elements"}, 4);
+  if (zl_push_option(L, 1, "threads"))
+    runtime->backend->threads =
+        (int)zl_bounded_argument(L, -1, 1, ZL_MAX_THREADS, "z.set_threads", "the count");
+  if (zl_push_option(L, 1, "instruction_set")) {
+    zl_raise_if(binding,
+                zl_cpu_use_instruction_set(
+                    runtime->backend, zl_string_argument(L, -1, "configure", "instruction_set")));
+  }
+  if (zl_push_option(L, 1, "late")) {
+    require_no_tensors(binding, "late");
+    zl_raise_if(binding, zl_cpu_run_late(runtime->backend, lua_toboolean(L, -1)));
+  }
+  if (zl_push_option(L, 1, "slab_elements")) {
+    require_no_tensors(binding, "slab_elements");
+    runtime->slab_elements =
+        lua_toboolean(L, -1)
+            ? zl_bounded_argument(L, -1, 1, ZL_MAX_SIZE, "configure", "slab_elements")
+            : ZL_SLAB_ELEMENTS;
+  }
+  return 0;
+}
+
+static int seed(lua_State *L) {
+  zl_random_seed(zl_enter(L)->runtime, (uint64_t)zl_integer_argument(L, 1, "z.seed", "the seed"));
+  return 0;
+}
+
+static int deal(lua_State *L) {
+  lua_pushnumber(
+      L, (double)zl_random_deal(zl_enter(L)->runtime,
+                                zl_bounded_argument(L, 1, 0, ZL_MAX_SIZE, "deal", "count")));
+  return 1;
+}
+
+// micro_batch(number, group, contributors, body, ...)
+static int micro_batch(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_runtime *runtime = binding->runtime;
+  const int64_t number = zl_integer_argument(L, 1, "z.accumulate", "the number");
+  zl_group *group = zl_object_argument(L, 2, &zl_group_type, "z.accumulate", "group");
+  const int contributors =
+      (int)zl_bounded_argument(L, 3, 1, zl_group_ranks(group).size, "z.accumulate", "contributors");
+  zl_function_argument(L, 4, "z.accumulate", "the body");
+  if (runtime->round.group || runtime->in_backward)
+    zl_error(L, "z.accumulate cannot run inside %s", runtime->in_backward ? "backward" : "itself");
+  const zl_random outer = zl_random_enter(runtime, number);
+  runtime->round = (zl_round){group, contributors};
+  const zl_status status = zl_call_rest(binding, 4);
+  runtime->round = (zl_round){0};
+  zl_random_leave(runtime, &outer);
+  zl_raise_if(binding, status);
+  return lua_gettop(L) - 3;
+}
+
+// iteration(name, body, ...), with names numbered from 1.
+static int iteration(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_iterations *iterations = &binding->runtime->iterations;
+  const int name = (int)zl_bounded_argument(L, 1, 1, ZL_MAX_ITERATION_NAMES - 1, "z.iteration",
+                                            "the number of different names");
+  zl_function_argument(L, 2, "z.iteration", "the body");
+  const int outer = iterations->current;
+  iterations->current = name;
+  const zl_status status = zl_call_rest(binding, 2);
+  iterations->ended[name]++;
+  iterations->current = outer;
+  zl_raise_if(binding, status);
+  return lua_gettop(L) - 1;
+}
+
+static int memory_stats(lua_State *L) {
+  static const char *const kinds[] = {"parameter", "gradient", "optimizer", "activation"};
+  const zl_memory_stats stats = *zl_memory_get_stats(zl_enter(L)->runtime->memory);
+  lua_newtable(L);
+  lua_newtable(L);
+  set_number(L, "used", stats.used[ZL_TIER_RAM]);
+  set_number(L, "peak", stats.peak[ZL_TIER_RAM]);
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
+    set_number(L, kinds[kind], stats.bytes[ZL_TIER_RAM][kind]);
+  lua_setfield(L, -2, "ram");
+  set_number(L, "resident", zl_resident_bytes());
+  set_number(L, "peak_resident", zl_peak_resident_bytes());
+  return 1;
+}
+
+static int seconds(lua_State *L) {
+  lua_pushnumber(L, zl_seconds());
+  return 1;
+}
+
+static int fail(lua_State *L) {
+  zl_error(L, "%s", luaL_checkstring(L, 1));
+}
+
+// type_error(value, caller, what, expected)
+static int type_error(lua_State *L) {
+  zl_type_error(L, 1, luaL_checkstring(L, 2), luaL_checkstring(L, 3), luaL_checkstring(L, 4));
+}
+
+// check_options(options, caller, key...)
+static int check_options(lua_State *L) {
+  enum { MOST_KEYS = 64 };
+  const char *keys[MOST_KEYS];
+  const int count = (int)zl_min(zl_max(lua_gettop(L) - 2, 0), MOST_KEYS);
+  for (int i = 0; i < count; i++) keys[i] = luaL_checkstring(L, 3 + i);
+  zl_check_options(L, 1, luaL_checkstring(L, 2), keys, count);
+  return 0;
+}
+
+// size(value, caller, what)
+static int size(lua_State *L) {
+  lua_pushnumber(L, (double)zl_size_argument(L, 1, luaL_checkstring(L, 2), luaL_checkstring(L, 3)));
+  return 1;
+}
+
+static int size_text(lua_State *L) {
+  lua_pushstring(L, zl_size_text(zl_size_argument(L, 1, "z.memory.format", "the size")).chars);
+  return 1;
+}
+
+void zl_open_runtime(lua_State *L) {
+  zl_add_functions(L, (luaL_Reg[]){{"census", census},
+                                   {"machine", machine},
+                                   {"configure", configure},
+                                   {"seed", seed},
+                                   {"deal", deal},
+                                   {"micro_batch", micro_batch},
+                                   {"iteration", iteration},
+                                   {"memory_stats", memory_stats},
+                                   {"seconds", seconds},
+                                   {"fail", fail},
+                                   {"type_error", type_error},
+                                   {"check_options", check_options},
+                                   {"size", size},
+                                   {"size_text", size_text},
+                                   {0}});
+}
