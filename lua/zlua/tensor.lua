@@ -36,4 +36,39 @@ local functions = { tensor = native.tensor }
 for name, op in pairs(ops) do
   functions[name] = op
 end
+
+function Tensor:t() return self:transpose(1, 2) end
+
+function Tensor:split(sizes, dim)
+  dim = dim or 1
+  local parts, start, total = {}, 1, self:size(dim)
+  while start <= total do
+    local length = type(sizes) == "table" and sizes[#parts + 1] or math.min(sizes, total - start + 1)
+    parts[#parts + 1] = self:narrow(dim, start, length)
+    start = start + length
+  end
+  return parts
+end
+
+local function reduce(losses, labels, options)
+  if options.reduction == "none" then return losses end
+  if options.reduction == "sum" then return losses:sum() end
+  return losses:sum() / labels:ne(options.ignore_index or -100):sum()
+end
+
+function functions.cross_entropy(logits, labels, options)
+  options = options or {}
+  return reduce(ops.cross_entropy(logits, labels, { ignore_index = options.ignore_index }), labels, options)
+end
+
+function functions.linear_cross_entropy(x, weight, labels, options)
+  options = options or {}
+  return reduce(ops.linear_cross_entropy(x, weight, labels, { ignore_index = options.ignore_index }), labels, options)
+end
+
+function functions.mse_loss(x, target)
+  local difference = x - target
+  return (difference * difference):mean()
+end
+
 return functions

@@ -1,5 +1,14 @@
+-- Modules, parameters and the layers that zlua ships.
 local native = require "zlua.native"
 
-local nn = { Module = require("zlua.nn.module").Module, Parameter = native.parameter, Buffer = native.buffer }
+local nn = {
+  Module = require("zlua.nn.module").Module,
+  Parameter = native.parameter,
+  Buffer = native.buffer,
+}
+
+for name, class in pairs(require "zlua.nn.layers") do
+  nn[name] = class
+end
 
 return nn
