@@ -65,7 +65,7 @@ INLINE lookahead look_ahead(matrix values, int64_t rows, int64_t columns) {
 
 INLINE void fetch_line(lookahead *ahead) {
   if (ahead->runs == 0) return;
-  __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+  __builtin_prefetch(ahead->run + ahead->at);
   ahead->at += CACHE_LINE;
   if (ahead->at < ahead->length) return;
   ahead->at = 0;
@@ -237,6 +237,35 @@ static void multiply_nothing(const product *whole) {
   }
 }
 
+// One row times at most LANES contiguous columns of b, as in generation. Packing would cost more
+// than the product, so b is transposed in registers. The order of the sums is that of the patches.
+static void multiply_row(const product *whole, int64_t column, int64_t block_depth) {
+  int64_t width = whole->columns - column;
+  const matrix a = whole->a, b = matrix_from(whole->b, 0, column);
+  for (int64_t start = 0; start < whole->depth; start += block_depth) {
+    int64_t end = least(start + block_depth, whole->depth);
+    floats sum = {0};
+    for (int64_t inner = start; inner < end; inner += LANES) {
+      floats square[LANES];
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) {
+        const float *from = b.data + least(i, width - 1) * b.column_stride + inner;
+        if (width >= 2 * LANES) __builtin_prefetch(from + LANES * b.column_stride);
+        square[i] = load_left(from, end - inner);
+      }
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) {
+        if (inner + i == end) break;
+        sum = multiply_add(splat(a.data[(inner + i) * a.column_stride]), square[i], sum);
+      }
+    }
+    if (whole->bias && start == 0) sum += load_left(whole->bias + column, width);
+    if (whole->accumulate || start > 0) sum += load_left(whole->out.data + column, width);
+    store_left(whole->out.data + column, sum, width);
+  }
+}
+
 // The size of the fewest equal pieces of at most `limit`, in multiples of `unit`.
 static int64_t piece_size(int64_t size, int64_t limit, int64_t unit) {
   return divide_up(divide_up(size, divide_up(size, limit)), unit) * unit;
@@ -249,6 +278,11 @@ static void multiply(product whole, packing *scratch) {
     return;
   }
   int64_t depth = piece_size(whole.depth, BLOCK_DEPTH, 16);
+  if (whole.rows == 1 && whole.b.column_stride != 1) {
+    for (int64_t column = 0; column < whole.columns; column += LANES)
+      multiply_row(&whole, column, depth);
+    return;
+  }
   int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
   for (int64_t column = 0; column < whole.columns; column += columns) {
     for (int64_t inner = 0; inner < whole.depth; inner += depth) {
