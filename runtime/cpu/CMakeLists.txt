@@ -2,13 +2,19 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_library(SLEEF_LIBRARY sleef REQUIRED)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 
+if(ZLUA_SANITIZE)
+  set(level -O1) # the unrolled loops take a minute to instrument at -O3
+else()
+  set(level -O3)
+endif()
+
 # Compiles the kernels for one instruction set, with the flags that follow, as the table `table`.
 function(add_kernels table instruction_set)
   add_library(${table} OBJECT kernels/table.c)
   target_compile_definitions(${table} PRIVATE
     ZL_KERNEL_TABLE=${table} ZL_INSTRUCTION_SET="${instruction_set}")
   # Neither -fno flag changes a value: they let loops with sqrtf or a choice be vectorized.
-  target_compile_options(${table} PRIVATE -O3 -fno-math-errno -fno-trapping-math ${ARGN})
+  target_compile_options(${table} PRIVATE ${level} -fno-math-errno -fno-trapping-math ${ARGN})
   target_include_directories(${table} SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
   target_link_libraries(${table} PRIVATE OpenMP::OpenMP_C)
   target_sources(libzlua PRIVATE $<TARGET_OBJECTS:${table}>)
