@@ -46,10 +46,6 @@ target_link_libraries(libzlua PRIVATE
   MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
 add_subdirectory(runtime/cpu)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS runtime/bind/*.c)
-if(NOT binding_sources)
-  return()
-endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
 add_executable(zlua ${cli_sources})
 target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")

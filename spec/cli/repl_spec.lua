@@ -1,0 +1,78 @@
+local command = require "spec.support.command"
+
+local function session(lines, options)
+  options = options or {}
+  options.stdin = table.concat(lines, "\n") .. "\n"
+  return command.zlua({ "-i" }, options)
+end
+
+describe("the prompt", function()
+  it("prints the values of expressions, and nothing for statements", function()
+    local result = session { "x = 2", "x + 1, nil, 'text'", "", "print(x)", "nil" }
+    local stdout = "> > 3\tnil\ttext\n> > 2\n> nil\n> \n"
+    assert.same({ status = 0, stdout = stdout, stderr = "" }, result)
+  end)
+
+  it("reads on until a statement or an expression is complete", function()
+    local result = session { "for i = 1, 2 do -- twice", "print(i)", "end", "1 +", "2" }
+    assert.equal("> >> >> 1\n2\n> >> 3\n> \n", result.stdout)
+  end)
+
+  it("returns after errors with its state intact", function()
+    local unprintable = "setmetatable({}, { __tostring = function() error('unprintable', 0) end })"
+    local result = session { "x = 5", "error('boom', 0)", "x = = 1", unprintable, "x" }
+    assert.equal(0, result.status)
+    assert.equal("> > > > > 5\n> \n", result.stdout)
+    assert.matches("^zlua: boom\n.*zlua: stdin:1: unexpected.*zlua: unprintable\n", result.stderr)
+  end)
+
+  it(
+    "reports input that ends in the middle of a statement",
+    function() assert.matches("^zlua: stdin:%d: 'end' expected", session({ "do" }).stderr) end
+  )
+
+  it(
+    "follows the script after -i",
+    function()
+      assert.equal("> 7\n> \n", command.zlua({ "-i", "-e", "x = 7" }, { stdin = "x" }).stdout)
+    end
+  )
+
+  it("opens by itself on a terminal", function()
+    for _, ranks in ipairs { false, 2 } do
+      local options = { terminal = 80, ranks = ranks or nil, stdin = "6 * 7\nos.exit()\n" }
+      local result = command.zlua({}, options)
+      assert.equal(0, result.status)
+      assert.matches("> 42\r\n", result.stdout)
+    end
+  end)
+end)
+
+describe("the prompt on two ranks", function()
+  it("runs each line on both and shows equal values once", function()
+    local lines = { "z = require 'zlua'", "z.dist.all_reduce(", "z.dist.rank() + 1)" }
+    local result = session(lines, { ranks = 2 })
+    assert.same({ status = 0, stdout = "> > >> 3\n> \n", stderr = "" }, result)
+  end)
+
+  it("opens under bare mpirun, and labels values that differ", function()
+    local stdin = "require('zlua').dist.rank() + 10\n"
+    local result = command.zlua({}, { ranks = 2, mpirun = true, stdin = stdin })
+    assert.matches("rank 0: 10\n", result.stdout)
+    assert.matches("rank 1: 11\n", result.stdout)
+  end)
+
+  it("shows an error once and goes on", function()
+    local result = session({ "error('boom', 0)", "1" }, { ranks = 2 })
+    assert.equal("> > 1\n> \n", result.stdout)
+    assert.matches("^zlua: boom\n", result.stderr)
+    assert.not_matches("boom.*boom", result.stderr)
+  end)
+
+  it("ends the job when an error strands the other rank", function()
+    local line = "assert(z.dist.rank() == 0, 'boom') z.dist.barrier()"
+    local result = session({ "z = require 'zlua'", line }, { ranks = 2 })
+    assert.equal(1, result.status)
+    assert.matches("^zlua: rank 1: [^\n]*boom\n", result.stderr)
+  end)
+end)
