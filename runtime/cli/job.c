@@ -25,6 +25,7 @@ enum {
 static struct {
   bool started;
   bool closing;
+  int closing_status;
   int rank;
   int size;
   MPI_Comm comm;
@@ -125,20 +126,18 @@ bool cli_job_show(const char *text, size_t size, bool failed) {
   return true;
 }
 
-// A finalizer may call os.exit while the state is closing.
 static void close_state(lua_State *L) {
-  if (!L || job.closing) return;
   job.closing = true;
-  lua_close(L);
+  if (L) lua_close(L);
 }
 
 void cli_job_finish(lua_State *L) {
-  const char *disagreement = job.closing ? NULL : zl_leave(L);
+  const char *disagreement = zl_leave(L);
   if (disagreement) cli_job_fail(L, EXIT_FAILURE, disagreement);
   close_state(L);
   if (job.started) MPI_Finalize();
   if (fflush(stdout) != 0 || ferror(stdout)) errx(EXIT_FAILURE, "cannot write to standard output");
-  exit(EXIT_SUCCESS);
+  exit(job.closing_status);
 }
 
 // What a failed rank tells the others. Those that have not failed never read it.
@@ -208,4 +207,14 @@ void cli_job_fail(lua_State *L, int status, const char *message) {
   }
   close_state(L);
   exit(status);
+}
+
+void cli_job_exit(lua_State *L, int status) {
+  if (job.closing) {
+    if (status != 0) job.closing_status = status;
+  } else if (status == 0) {
+    cli_job_finish(L);
+  } else {
+    cli_job_fail(L, status, NULL);
+  }
 }

@@ -21,3 +21,7 @@ _Noreturn void cli_job_finish(lua_State *L);
 
 // Ends the whole job. One of the ranks that fail together prints its message, which may be NULL.
 _Noreturn void cli_job_fail(lua_State *L, int status, const char *message);
+
+// Finishes or fails by `status`. Returns only to a finalizer that runs while L is being closed,
+// whose status is kept for the end.
+void cli_job_exit(lua_State *L, int status);

@@ -40,9 +40,9 @@ static void require_module(lua_State *L, const char *name) {
 // os.exit, which has to take the other ranks into account.
 static int exit_job(lua_State *L) {
   lua_Integer status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : luaL_optinteger(L, 1, 0);
-  if (status == 0) cli_job_finish(L);
   // Only the low byte reaches the shell, and 256 must not read as success.
-  cli_job_fail(L, (uint8_t)status ? (uint8_t)status : EXIT_FAILURE, NULL);
+  cli_job_exit(L, (uint8_t)status ? (uint8_t)status : status != 0);
+  return 0;
 }
 
 static void open_libraries(lua_State *L) {
