@@ -86,10 +86,9 @@ for _, launcher in ipairs { "zlua -n", "mpirun" } do
 
     it("stop when one fails while the others wait or loop", function()
       local others = "if rank == 0 then z.dist.barrier() else while true do end end"
-      local result =
-        run("if rank == 1 then io.write('last words') " .. mistake .. " end " .. others)
+      local result = run("if rank == 1 then print('last words') " .. mistake .. " end " .. others)
       local stderr = "zlua: rank 1: no such flag\n"
-      assert.same({ status = 1, stdout = "last words", stderr = stderr }, result)
+      assert.same({ status = 1, stdout = "last words\n", stderr = stderr }, result)
     end)
 
     it("show one error when two fail after the third has finished", function()

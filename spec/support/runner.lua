@@ -61,6 +61,7 @@ local function start(run, options)
     -- Jobs share the cores, so none may spin while it waits.
     OMP_WAIT_POLICY = "passive",
     OMPI_MCA_mpi_yield_when_idle = 1,
+    OMPI_MCA_btl = "self,vader", -- shared memory only: the machine's networks are not under test
     EVENT_NOEPOLL = 1, -- or bare mpirun sometimes adds a warning to a failed job's output
     -- A status of their own keeps a sanitizer's report from passing for an expected error.
     ASAN_OPTIONS = "exitcode=99:allocator_may_return_null=1",
