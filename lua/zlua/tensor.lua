@@ -1,74 +1,76 @@
--- A tensor's operators and methods, from the ops that C declares.
+-- A tensor's operators and methods, and the functions on tensors that `z` exports: the ops that C
+-- declares, and those composed from them under tensor/.
+local arguments = require "zlua.tensor.arguments"
+local check = require "zlua.check"
 local native = require "zlua.native"
 
 local ops = native.ops
 local Tensor = native.Tensor
 local metatable = native.metatables.Tensor
 
-local not_methods = {}
-for name in ("zeros ones full rand randn arange cat where argtopk embedding linear layer_norm attention cross_entropy linear_cross_entropy"):gmatch("%S+") do
-  not_methods[name] = true
-end
-for name, op in pairs(ops) do
-  if not not_methods[name] then Tensor[name] = op end
+---@type table<string, function>
+local functions = { tensor = native.tensor }
+
+local function finish(name, ok, ...)
+  if ok then return ... end
+  local failure = ...
+  if type(failure) ~= "string" then error(failure, 0) end
+  local place = failure:match("^.-:%d+: ") or ""
+  local inner, cause = failure:match("^([%w_]+)(: .*)", #place + 1)
+  local ours = inner and (ops[inner] or functions[inner] or Tensor[inner])
+  error(ours and place .. name .. cause or failure, 0)
 end
 
-function Tensor:copy_(source)
-  ops.copy_(self, source)
-  return self
+-- Errors name the function that the user called, not the op inside it that failed.
+local function public(name, fn, is_method)
+  local signature = debug.getinfo(fn, "u")
+  local most = signature.isvararg and math.huge or signature.nparams
+  return function(...)
+    if is_method then check.tensor(..., name, "input") end
+    if select("#", ...) > most then arguments.at_most(most, name, ...) end
+    return finish(name, pcall(fn, ...))
+  end
+end
+
+local function add(name, fn, is_method)
+  if is_method then Tensor[name] = fn end
+  if name:sub(-1) ~= "_" then functions[name] = fn end
+end
+
+local not_methods =
+  " zeros ones full rand randn arange cat where embedding linear layer_norm attention "
+local internal = { argtopk = true, cross_entropy = true, linear_cross_entropy = true, copy_ = true }
+for name, op in pairs(ops) do
+  if not internal[name] then add(name, op, not not_methods:find(" " .. name .. " ", 1, true)) end
+end
+
+for _, family in ipairs { "create", "shape", "pointwise", "reduce", "window", "loss" } do
+  local composed = require("zlua.tensor." .. family)
+  for name, fn in pairs(composed.methods or {}) do
+    add(name, public(name, fn, true), true)
+  end
+  for name, fn in pairs(composed.functions or {}) do
+    add(name, public(name, fn, false), false)
+  end
 end
 
 metatable.__add, metatable.__sub = ops.add, ops.sub
 metatable.__mul, metatable.__div, metatable.__pow = ops.mul, ops.div, ops.pow
 function metatable.__unm(tensor) return ops.neg(tensor) end
 function metatable.__len(tensor) return tensor:size(1) end
+metatable.__tostring = require "zlua.tensor.text"
+
+local function row(tensor, position) return ops.select(tensor, 1, position) end
+local get_row = public("t[i]", row)
 
 function metatable.__index(tensor, key)
-  if type(key) == "number" then return ops.select(tensor, 1, key) end
-  return Tensor[key]
+  if type(key) == "string" then return Tensor[key] end
+  return get_row(tensor, key)
 end
 
-function metatable.__newindex(tensor, position, value) ops.copy_(ops.select(tensor, 1, position), value) end
-
-function Tensor:mean() return self:sum() / self:numel() end
-
-local functions = { tensor = native.tensor }
-for name, op in pairs(ops) do
-  functions[name] = op
-end
-
-function Tensor:t() return self:transpose(1, 2) end
-
-function Tensor:split(sizes, dim)
-  dim = dim or 1
-  local parts, start, total = {}, 1, self:size(dim)
-  while start <= total do
-    local length = type(sizes) == "table" and sizes[#parts + 1] or math.min(sizes, total - start + 1)
-    parts[#parts + 1] = self:narrow(dim, start, length)
-    start = start + length
-  end
-  return parts
-end
-
-local function reduce(losses, labels, options)
-  if options.reduction == "none" then return losses end
-  if options.reduction == "sum" then return losses:sum() end
-  return losses:sum() / labels:ne(options.ignore_index or -100):sum()
-end
-
-function functions.cross_entropy(logits, labels, options)
-  options = options or {}
-  return reduce(ops.cross_entropy(logits, labels, { ignore_index = options.ignore_index }), labels, options)
-end
-
-function functions.linear_cross_entropy(x, weight, labels, options)
-  options = options or {}
-  return reduce(ops.linear_cross_entropy(x, weight, labels, { ignore_index = options.ignore_index }), labels, options)
-end
-
-function functions.mse_loss(x, target)
-  local difference = x - target
-  return (difference * difference):mean()
-end
+metatable.__newindex = public(
+  "t[i] = value",
+  function(tensor, position, value) ops.copy_(row(tensor, position), value) end
+)
 
 return functions

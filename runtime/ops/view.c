@@ -43,6 +43,21 @@ static const zl_op reshape = {"reshape",
                               reshape_forward,
                               .backward = reshape_backward};
 
+static zl_tensor *view_forward(zl_scope *scope, const zl_call *call) {
+  zl_tensor *view = zl_view_as(scope, call->inputs[0], call->shape);
+  if (!view) {
+    zl_refuse(scope, "the elements are not laid out as shape %s needs; reshape copies them",
+              zl_shape_text(&call->shape).chars);
+  }
+  return view;
+}
+
+static const zl_op view_op = {"view",
+                              {ZL_INPUT, {"shape", ZL_ARG_SHAPE, ZL_REQUIRED, ZL_FIELD(list), 0}},
+                              reshape_rule,
+                              view_forward,
+                              .backward = reshape_backward};
+
 static void permute_rule(zl_scope *scope, zl_call *call) {
   zl_shape *order = &call->attributes.list;
   const zl_shape *shape = &call->inputs[0]->shape;
@@ -239,5 +254,5 @@ static const zl_op unfold = {
     .backward = unfold_backward,
 };
 
-const zl_op *const zl_view_ops[] = {&reshape, &permute,   &transpose, &expand,
+const zl_op *const zl_view_ops[] = {&reshape, &view_op, &permute,   &transpose, &expand,
                                     &narrow,  &select_op, &unfold,    NULL};

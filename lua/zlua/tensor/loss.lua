@@ -1,0 +1,83 @@
+-- Losses. Each is the mean over its terms, unless `reduction` is "sum" or "none".
+local arguments = require "zlua.tensor.arguments"
+local ops = require("zlua.native").ops
+
+---@class zlua
+local functions = {}
+
+---@alias zlua.LossOptions { reduction: "mean"|"sum"|"none"? }
+---@alias zlua.LabelOptions { reduction: "mean"|"sum"|"none"?, ignore_index: integer? }
+
+local function checked(reduction)
+  local known = reduction == nil or reduction == "mean" or reduction == "sum" or reduction == "none"
+  return arguments.that(known, reduction, "reduction", '"mean", "sum" or "none"') or "mean"
+end
+
+local label_options = arguments.optional(0, "reduction", "ignore_index")
+
+local function label_loss(options, labels, per_label)
+  local reduction, ignored = label_options(options)
+  reduction, ignored = checked(reduction), ignored or -100
+  local losses = per_label { ignore_index = ignored }
+  if reduction == "none" then return losses end
+  return reduction == "sum" and losses:sum() or losses:sum() / labels:ne(ignored):sum()
+end
+
+---@param logits zlua.Tensor [..., classes]
+---@param labels zlua.Tensor int64 [...], from 0; `ignore_index` (-100) marks those left out
+---@param options zlua.LabelOptions?
+---@return zlua.Tensor
+function functions.cross_entropy(logits, labels, options)
+  return label_loss(options, labels, function(ignore) return ops.cross_entropy(logits, labels, ignore) end)
+end
+
+---The cross-entropy of `z.linear(x, weight)`, whose logits are never held in one piece.
+---@param x zlua.Tensor [..., width]
+---@param weight zlua.Tensor [classes, width]
+---@param labels zlua.Tensor
+---@param options zlua.LabelOptions?
+---@return zlua.Tensor
+function functions.linear_cross_entropy(x, weight, labels, options)
+  return label_loss(options, labels, function(ignore) return ops.linear_cross_entropy(x, weight, labels, ignore) end)
+end
+
+local reduction_option = arguments.optional(0, "reduction")
+
+-- Broadcasting [n, 1] against [n] would quietly compare every pair.
+local function pointwise_loss(x, target, options, per_element)
+  local reduction = checked(reduction_option(options))
+  local shape = arguments.shape_text(arguments.tensor(x, "the input"))
+  local target_shape = arguments.shape_text(arguments.tensor(target, "the target"))
+  if shape ~= target_shape then
+    arguments.fail("the input has shape %s and the target %s", shape, target_shape)
+  end
+  local losses = per_element(x, target)
+  if reduction == "none" then return losses end
+  return reduction == "sum" and losses:sum() or losses:mean()
+end
+
+local function squared_error(x, target) return (x - target):square() end
+local function absolute_error(x, target) return (x - target):abs() end
+local function logistic_error(x, target) return x:maximum(0) - x * target + (-x:abs()):exp():log1p() end
+
+---@param x zlua.Tensor
+---@param target zlua.Tensor of the same shape
+---@param options zlua.LossOptions?
+---@return zlua.Tensor
+function functions.mse_loss(x, target, options) return pointwise_loss(x, target, options, squared_error) end
+
+---@param x zlua.Tensor
+---@param target zlua.Tensor of the same shape
+---@param options zlua.LossOptions?
+---@return zlua.Tensor
+function functions.l1_loss(x, target, options) return pointwise_loss(x, target, options, absolute_error) end
+
+---@param logits zlua.Tensor
+---@param target zlua.Tensor probabilities, of the same shape
+---@param options zlua.LossOptions?
+---@return zlua.Tensor
+function functions.binary_cross_entropy_with_logits(logits, target, options)
+  return pointwise_loss(logits, target, options, logistic_error)
+end
+
+return { functions = functions }
