@@ -4,7 +4,13 @@ local native = require "zlua.native"
 
 local function run(fn, batch, index)
   local loss = fn(batch, index)
-  check.that(native.role(loss) and loss:numel() == 1, loss, "z.accumulate", "the function's result", "a loss of one element")
+  check.that(
+    native.role(loss) and loss:numel() == 1,
+    loss,
+    "z.accumulate",
+    "the function's result",
+    "a loss of one element"
+  )
   if native.is_recording() then loss:backward() end
   return loss:detach()
 end
@@ -27,13 +33,23 @@ local function accumulate(batches, fn, options)
   for dealt = 0, count - 1, size do
     local contributors = math.min(size, count - dealt)
     local j = dealt + rank % contributors
-    losses[#losses + 1] = native.micro_batch(first_number + j, group, contributors, run, fn, batches[j + 1], j + 1)
+    losses[#losses + 1] = native.micro_batch(
+      first_number + j,
+      group,
+      contributors,
+      dealt + size >= count,
+      run,
+      fn,
+      batches[j + 1],
+      j + 1
+    )
   end
   local rounds = #losses
   for round = 1, rounds do
     losses[round] = losses[round]:item()
   end
-  losses = native.gather_numbers(group, losses, ("sum the losses of %d micro-batches"):format(count))
+  losses =
+    native.gather_numbers(group, losses, ("sum the losses of %d micro-batches"):format(count))
   local total = 0
   for j = 0, count - 1 do
     total = total + losses[j % size * rounds + math.floor(j / size) + 1]

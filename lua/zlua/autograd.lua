@@ -38,7 +38,13 @@ function Context:save(...)
   self._saved = pack(...)
   for i = 1, self._saved.n do
     local value = self._saved[i]
-    check.that(value == nil or native.role(value), value, "ctx:save", "each value", "a tensor (keep others in fields of ctx)")
+    check.that(
+      value == nil or native.role(value),
+      value,
+      "ctx:save",
+      "each value",
+      "a tensor (keep others in fields of ctx)"
+    )
   end
 end
 
@@ -80,7 +86,13 @@ function autograd.Function(definition)
     check.tensor(outputs[1], name, "forward's result")
     local saved = ctx._saved
     ctx._saved = nothing
-    return native.record_function(name, backward_for(backward, ctx, #outputs), pack(...), saved, outputs)
+    return native.record_function(
+      name,
+      backward_for(backward, ctx, #outputs),
+      pack(...),
+      saved,
+      outputs
+    )
   end
 end
 

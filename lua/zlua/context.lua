@@ -13,7 +13,10 @@ local context = {}
 function context.init(options, fn)
   options = check.options(options, "z.init", "device")
   if options.device == nil then return check.callable(fn, "z.init", "the body")() end
-  return native.with_meta(check.choice(options.device, "z.init", "device", "cpu", "meta") == "meta", fn)
+  return native.with_meta(
+    check.choice(options.device, "z.init", "device", "cpu", "meta") == "meta",
+    fn
+  )
 end
 
 return context

@@ -34,7 +34,9 @@ function dist.all_reduce(value, options)
   if native.role(value) then
     total = native.all_reduce(group, value, op == "mean" and "sum" or op)
   else
-    for _, number in ipairs(gather_number(value, group, "all_reduce", ("all_reduce (%s) a number"):format(op))) do
+    for _, number in
+      ipairs(gather_number(value, group, "all_reduce", ("all_reduce (%s) a number"):format(op)))
+    do
       total = total and combine[op](total, number) or number
     end
   end
@@ -59,14 +61,19 @@ end
 function dist.broadcast(value, options)
   options = check.options(options, "broadcast", "root", "group")
   local group = options.group or world
-  local root = check.integer(options.root or 0, "broadcast", "root", 0, native.ProcessGroup.size(group) - 1)
+  local root =
+    check.integer(options.root or 0, "broadcast", "root", 0, native.ProcessGroup.size(group) - 1)
   if native.role(value) then return native.broadcast(group, value, root) end
   return gather_number(value, group, "broadcast", ("broadcast a number from rank %d"):format(root))[root + 1]
 end
 
 ---@param options { group: zlua.ProcessGroup? }?
 function dist.barrier(options)
-  native.gather_numbers(check.options(options, "barrier", "group").group or world, {}, "wait at a barrier")
+  native.gather_numbers(
+    check.options(options, "barrier", "group").group or world,
+    {},
+    "wait at a barrier"
+  )
 end
 
 return dist

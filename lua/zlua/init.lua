@@ -6,6 +6,7 @@ local native = require "zlua.native"
 local z = {
   version = native.version,
   accumulate = require "zlua.accumulate",
+  chunk = require "zlua.chunk",
   data = require "zlua.data",
   dist = require "zlua.dist",
   Function = autograd.Function,
@@ -16,9 +17,11 @@ local z = {
   models = require "zlua.models",
   nn = require "zlua.nn",
   no_grad = autograd.no_grad,
+  optim = require "zlua.optim",
   recompute = autograd.recompute,
   seconds = native.seconds,
   seed = native.seed,
+  shard = require("zlua.shard").shard,
 }
 
 for name, fn in pairs(require "zlua.tensor") do

@@ -6,7 +6,11 @@ local iteration = {}
 
 -- Weak, so that a model that was run but never stepped can still be collected.
 local function new_record()
-  return { count = 0, modules = setmetatable({}, { __mode = "v" }), begun = setmetatable({}, { __mode = "k" }) }
+  return {
+    count = 0,
+    modules = setmetatable({}, { __mode = "v" }),
+    begun = setmetatable({}, { __mode = "k" }),
+  }
 end
 
 local training = new_record()

@@ -1,5 +1,6 @@
 // The tape from Lua: gradients, and the functions that run a body with the tape in some state.
 #include "bind/arguments.h"
+#include "chunk/reduce.h"
 #include "tensor/backward.h"
 #include "tensor/recompute.h"
 
@@ -41,6 +42,9 @@ static int grad(lua_State *L) {
   zl_tensor *tensor = zl_tensor_argument(L, 1, "grad", "self");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_scope_open(binding->runtime);
+  zl_parameter *sharded = zl_parameter_of(tensor);
+  if (sharded)
+    return zl_return_tensor(binding, &scope, result, zl_parameter_gradient(&scope, sharded));
   return zl_return_tensor(binding, &scope, result,
                           tensor->grad ? zl_alias(&scope, tensor->grad) : NULL);
 }

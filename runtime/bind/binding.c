@@ -107,6 +107,15 @@ static int finalize_handle(lua_State *L) {
   return 0;
 }
 
+// One object may be reached through several handles.
+static int same_object(lua_State *L) {
+  const char *type = lua_tostring(L, lua_upvalueindex(1));
+  const zl_handle *a = luaL_checkudata(L, 1, type);
+  const zl_handle *b = luaL_checkudata(L, 2, type);
+  lua_pushboolean(L, a->object == b->object);
+  return 1;
+}
+
 // Finalizers run newest first when a state closes, so this one comes after every handle's.
 static int finalize_binding(lua_State *L) {
   zl_binding *binding = lua_touserdata(L, 1);
@@ -170,8 +179,16 @@ void zl_add_type(lua_State *L, const zl_type *type, const luaL_Reg *methods) {
   lua_pushcclosure(L, finalize_handle, 2);
   lua_setfield(L, METATABLE, "__gc");
   lua_pushstring(L, type->name);
+  lua_pushcclosure(L, same_object, 1);
+  lua_setfield(L, METATABLE, "__eq");
+  lua_pushstring(L, type->name);
   lua_setfield(L, METATABLE, "__metatable");
   lua_setfield(L, METATABLES, short_name);
+}
+
+void zl_set_number(lua_State *L, const char *key, int64_t value) {
+  lua_pushnumber(L, (double)value);
+  lua_setfield(L, -2, key);
 }
 
 zl_handle *zl_push_handle(lua_State *L, const zl_type *type) {

@@ -69,6 +69,15 @@ int zl_return_tensor(zl_binding *binding, zl_scope *scope, zl_handle *handle, zl
 // ZL_CALLBACK, and zl_raise_if raises the same error again.
 zl_status zl_protect(zl_binding *binding, lua_CFunction body, void *context);
 
+// Likewise for a scheduler or policy, which may not run ops meanwhile. zl_message has its error.
+zl_status zl_ask_advisor(zl_binding *binding, const char *kind, lua_CFunction body, void *context);
+
+// Pops a value into the registry, and allocates the C object that will own the reference.
+void *zl_anchor(lua_State *L, size_t size, int *reference);
+
+// Sets a field of the table on top of the stack.
+void zl_set_number(lua_State *L, const char *key, int64_t value);
+
 // Calls the function at `index` with all the values after it, which its results replace.
 zl_status zl_call_rest(zl_binding *binding, int index);
 
@@ -81,4 +90,6 @@ void zl_open_ops(lua_State *L);
 void zl_open_autograd(lua_State *L);
 void zl_open_runtime(lua_State *L);
 void zl_open_dist(lua_State *L);
+void zl_open_chunk(lua_State *L);
+void zl_open_optimizer(lua_State *L);
 void zl_open_io(lua_State *L);

@@ -42,6 +42,14 @@ zl_status zl_protect(zl_binding *binding, lua_CFunction body, void *context) {
   return guarded(binding, body, context, 0);
 }
 
+zl_status zl_ask_advisor(zl_binding *binding, const char *kind, lua_CFunction body, void *context) {
+  const char *outer = binding->runtime->advisor;
+  binding->runtime->advisor = kind;
+  const zl_status status = zl_protect(binding, body, context);
+  binding->runtime->advisor = outer;
+  return status;
+}
+
 zl_status zl_call_rest(zl_binding *binding, int index) {
   return guarded(binding, NULL, NULL, lua_gettop(binding->L) - index);
 }
@@ -80,15 +88,18 @@ static void release(zl_callback *callback) {
   free(callback);
 }
 
+void *zl_anchor(lua_State *L, size_t size, int *reference) {
+  *reference = luaL_ref(L, LUA_REGISTRYINDEX);
+  void *owner = zl_allocate(1, size);
+  if (owner) return owner;
+  luaL_unref(L, LUA_REGISTRYINDEX, *reference);
+  zl_error(L, "%s", zl_message());
+}
+
 zl_callback *zl_new_callback(zl_binding *binding, int index) {
-  lua_State *L = binding->L;
-  lua_pushvalue(L, index);
-  const int function = luaL_ref(L, LUA_REGISTRYINDEX);
-  lua_callback *self = zl_allocate(1, sizeof *self);
-  if (!self) {
-    luaL_unref(L, LUA_REGISTRYINDEX, function);
-    zl_error(L, "%s", zl_message());
-  }
+  lua_pushvalue(binding->L, index);
+  int function = 0;
+  lua_callback *self = zl_anchor(binding->L, sizeof *self, &function);
   *self = (lua_callback){{call_lua, release}, binding, function};
   return &self->callback;
 }

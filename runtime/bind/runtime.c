@@ -5,27 +5,22 @@
 #include "cpu/backend.h"
 #include "tensor/random.h"
 
-static void set_number(lua_State *L, const char *key, int64_t value) {
-  lua_pushnumber(L, (double)value);
-  lua_setfield(L, -2, key);
-}
-
 static int census(lua_State *L) {
   zl_runtime *runtime = zl_enter(L)->runtime;
   const zl_memory_stats *stats = zl_memory_get_stats(runtime->memory);
   lua_newtable(L);
-  set_number(L, "tensors", runtime->live_tensors);
-  set_number(L, "nodes", runtime->live_nodes);
-  set_number(L, "buffers", stats->buffers);
-  set_number(L, "pins", stats->pins);
+  zl_set_number(L, "tensors", runtime->live_tensors);
+  zl_set_number(L, "nodes", runtime->live_nodes);
+  zl_set_number(L, "buffers", stats->buffers);
+  zl_set_number(L, "pins", stats->pins);
   return 1;
 }
 
 static int machine(lua_State *L) {
   const zl_runtime *runtime = zl_look(L)->runtime;
   lua_newtable(L);
-  set_number(L, "threads", runtime->backend->threads);
-  set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
+  zl_set_number(L, "threads", runtime->backend->threads);
+  zl_set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
   lua_pushstring(L, runtime->backend->name);
   lua_setfield(L, -2, "device");
   lua_pushstring(L, runtime->backend->variant);
@@ -82,7 +77,7 @@ static int deal(lua_State *L) {
   return 1;
 }
 
-// micro_batch(number, group, contributors, body, ...)
+// micro_batch(number, group, contributors, last, body, ...)
 static int micro_batch(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_runtime *runtime = binding->runtime;
@@ -90,16 +85,16 @@ static int micro_batch(lua_State *L) {
   zl_group *group = zl_object_argument(L, 2, &zl_group_type, "z.accumulate", "group");
   const int contributors =
       (int)zl_bounded_argument(L, 3, 1, zl_group_ranks(group).size, "z.accumulate", "contributors");
-  zl_function_argument(L, 4, "z.accumulate", "the body");
+  zl_function_argument(L, 5, "z.accumulate", "the body");
   if (runtime->round.group || runtime->in_backward)
     zl_error(L, "z.accumulate cannot run inside %s", runtime->in_backward ? "backward" : "itself");
   const zl_random outer = zl_random_enter(runtime, number);
-  runtime->round = (zl_round){group, contributors};
-  const zl_status status = zl_call_rest(binding, 4);
+  runtime->round = (zl_round){group, contributors, lua_toboolean(L, 4)};
+  const zl_status status = zl_call_rest(binding, 5);
   runtime->round = (zl_round){0};
   zl_random_leave(runtime, &outer);
   zl_raise_if(binding, status);
-  return lua_gettop(L) - 3;
+  return lua_gettop(L) - 4;
 }
 
 // iteration(name, body, ...), with names numbered from 1.
@@ -123,13 +118,13 @@ static int memory_stats(lua_State *L) {
   const zl_memory_stats stats = *zl_memory_get_stats(zl_enter(L)->runtime->memory);
   lua_newtable(L);
   lua_newtable(L);
-  set_number(L, "used", stats.used[ZL_TIER_RAM]);
-  set_number(L, "peak", stats.peak[ZL_TIER_RAM]);
+  zl_set_number(L, "used", stats.used[ZL_TIER_RAM]);
+  zl_set_number(L, "peak", stats.peak[ZL_TIER_RAM]);
   for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
-    set_number(L, kinds[kind], stats.bytes[ZL_TIER_RAM][kind]);
+    zl_set_number(L, kinds[kind], stats.bytes[ZL_TIER_RAM][kind]);
   lua_setfield(L, -2, "ram");
-  set_number(L, "resident", zl_resident_bytes());
-  set_number(L, "peak_resident", zl_peak_resident_bytes());
+  zl_set_number(L, "resident", zl_resident_bytes());
+  zl_set_number(L, "peak_resident", zl_peak_resident_bytes());
   return 1;
 }
 

@@ -26,6 +26,7 @@ typedef struct zl_random {
 typedef struct zl_round {
   zl_group *group; // NULL outside z.accumulate, where gradients are averaged over ranks
   int contributors;
+  bool last;
 } zl_round;
 
 struct zl_runtime {

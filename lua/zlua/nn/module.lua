@@ -32,9 +32,14 @@ local function walk(value, name, visit, seen, unordered)
   seen[value] = true
   local role = native.role(value) or is_module(value) and "module"
   if role and role ~= "tensor" and unordered then
-    check.fail("a %s under %s is keyed by a %s, which ranks cannot put in one order; use strings or numbers", role, name, unordered)
+    check.fail(
+      "a %s under %s is keyed by a %s, which ranks cannot put in one order; use strings or numbers",
+      role,
+      name,
+      unordered
+    )
   end
-  if role then visit(role, name, value) end
+  if role and visit(role, name, value) == false then return end
   if type(value) ~= "table" or (getmetatable(value) and not role) then return end
   local keys = {}
   for key, field in next, value do
@@ -51,9 +56,23 @@ local function find(module, role)
   check.that(is_module(module), module, role .. "s", "self", "a module")
   local values, names = {}, {}
   walk(module, "", function(found, name, value)
-    if found == role then values[#values + 1], names[#names + 1] = value, name end
+    if found == role then
+      values[#values + 1], names[#names + 1] = value, name
+    end
   end, {})
   return values, names
+end
+
+---The parameters in a module's fields and plain tables, without those of the modules inside it.
+---@param module zlua.Module
+---@return zlua.Tensor[]
+local function own_parameters(module)
+  local parameters = {}
+  walk(module, "", function(role, _, value)
+    if role == "parameter" then parameters[#parameters + 1] = value end
+    return value == module
+  end, {})
+  return parameters
 end
 
 local function named(module, role)
@@ -104,7 +123,14 @@ function Module:eval() return Module.train(self, false) end
 ---@field pre_iteration? fun(module: zlua.Module)
 ---@field post_iteration? fun(module: zlua.Module)
 
-local events = { "pre_forward", "post_forward", "pre_backward", "post_backward", "pre_iteration", "post_iteration" }
+local events = {
+  "pre_forward",
+  "post_forward",
+  "pre_backward",
+  "post_backward",
+  "pre_iteration",
+  "post_iteration",
+}
 
 ---@param functions zlua.ModuleHooks
 ---@return zlua.Hook
@@ -129,7 +155,9 @@ end
 
 -- Apart from the call, whose tensors these closures would otherwise keep alive.
 local function backward_events(module)
-  return function() iteration.fire(module, "pre_backward") end, function() iteration.fire(module, "post_backward") end
+  return function() iteration.fire(module, "pre_backward") end, function()
+    iteration.fire(module, "post_backward")
+  end
 end
 
 local function call_with_hooks(module, ...)
@@ -165,7 +193,11 @@ end
 local function call(module, ...)
   local outer = outermost
   outermost = outer or module
-  return finish_call(module, outer, pcall(module._hooks and call_with_hooks or module.forward, module, ...))
+  return finish_call(
+    module,
+    outer,
+    pcall(module._hooks and call_with_hooks or module.forward, module, ...)
+  )
 end
 
 local function describe(module)
@@ -206,4 +238,4 @@ function Module:forward(...) check.fail("%s has no forward method", self._class_
 
 make_class(Module)
 
-return { Module = Module, is_module = is_module }
+return { Module = Module, is_module = is_module, own_parameters = own_parameters }

@@ -1,0 +1,90 @@
+-- Packing parameters into chunks, from their shapes alone.
+local native = require "zlua.native"
+
+local layout = {}
+
+---@class zlua.Piece one slab of a parameter
+---@field [1] zlua.Tensor
+---@field [2] integer
+---@field bytes integer
+---@field family string only pieces of one family share a chunk
+
+---@class zlua.ChunkLayout
+---@field [integer] zlua.Piece
+---@field bytes integer
+
+---@param parameters zlua.Tensor[]
+---@return zlua.Piece[]
+function layout.pieces(parameters)
+  local pieces = {}
+  for _, parameter in ipairs(parameters) do
+    local count, elements = native.slabs(parameter)
+    -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
+    local family = parameter:dtype() .. tostring(parameter:requires_grad())
+    for slab = 1, count do
+      local bytes = math.min(elements, parameter:numel() - (slab - 1) * elements)
+        * parameter:element_size()
+      pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family }
+    end
+  end
+  return pieces
+end
+
+---Fills chunks of up to `size` bytes in order. A larger piece gets a chunk to itself.
+---@param pieces zlua.Piece[]
+---@param size number
+---@return zlua.ChunkLayout[]
+function layout.pack(pieces, size)
+  local chunks, open = {}, {}
+  for _, piece in ipairs(pieces) do
+    local chunk = open[piece.family]
+    if not chunk or size == 0 or chunk.bytes + piece.bytes > size then
+      chunk = { bytes = 0 }
+      chunks[#chunks + 1], open[piece.family] = chunk, chunk
+    end
+    chunk[#chunk + 1], chunk.bytes = piece, chunk.bytes + piece.bytes
+  end
+  return chunks
+end
+
+---@param items { bytes: integer }[]
+---@return integer largest
+---@return integer total
+function layout.measure(items)
+  local largest, total = 0, 0
+  for _, item in ipairs(items) do
+    largest, total = math.max(largest, item.bytes), total + item.bytes
+  end
+  return largest, total
+end
+
+---The chunk size from `least` to `most` that leaves the least of its blocks unused.
+---@param pieces zlua.Piece[]
+---@param least number
+---@param most number
+---@return integer
+function layout.search(pieces, least, most)
+  local steps = 64
+  local best, least_held = 0, math.huge
+  for step = 0, steps do
+    local chunks = layout.pack(pieces, least + (most - least) * step / steps)
+    local size = layout.measure(chunks)
+    if size * #chunks < least_held then
+      best, least_held = size, size * #chunks
+    end
+  end
+  return best
+end
+
+---The range worth searching: smaller chunks cost more collectives, and larger ones more memory and
+---less overlap.
+---@param pieces zlua.Piece[]
+---@return number least
+---@return number most
+function layout.default_range(pieces)
+  local largest, total = layout.measure(pieces)
+  local least = math.max(largest, math.min(total / 8, 8 * 2 ^ 20))
+  return least, 1.25 * least
+end
+
+return layout

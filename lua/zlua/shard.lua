@@ -1,0 +1,137 @@
+-- z.shard: lays a model's parameters out in chunks over the ranks.
+local check = require "zlua.check"
+local chunk = require "zlua.chunk"
+local layout = require "zlua.chunk.layout"
+local modules = require "zlua.nn.module"
+local native = require "zlua.native"
+
+local shard = {}
+
+-- For each sharded parameter, a weak reference to its model, and whether it was frozen.
+local records = setmetatable({}, { __mode = "k" })
+
+---@param parameter zlua.Tensor
+---@return zlua.Module? model
+---@return boolean? was_frozen
+function shard.origin(parameter)
+  local record = records[parameter]
+  if record then return record.model, record.frozen end
+end
+
+local function unsharded_parameters(model)
+  local parameters = {}
+  for name, parameter in model:named_parameters() do
+    if not native.is_sharded(parameter) then
+      native.set_name(parameter, name)
+      parameters[#parameters + 1] = parameter
+    end
+  end
+  if not parameters[1] then
+    check.fail(
+      "z.shard: the model has no parameters%s",
+      model:parameters()[1] and " that are not already sharded" or ""
+    )
+  end
+  return parameters
+end
+
+-- Ranks that were seeded or loaded differently all start from rank 0's values.
+local function synchronize(tensor, group)
+  if group:size() == 1 or tensor:device() == "meta" then return end
+  native.no_grad(native.ops.copy_, tensor, native.broadcast(group, tensor, 0))
+end
+
+local function is_floating(packed) return packed[1][1]:dtype():find("float") ~= nil end
+
+-- Enough for an op's operands and the chunks gathered ahead; or more, up to 64 MiB, when they are
+-- small. One rank gathers without copying, so it may as well keep them all.
+local function default_blocks(chunks, block_size, ranks)
+  return ranks == 1 and #chunks
+    or math.min(#chunks, math.max(6, math.floor(64 * 2 ^ 20 / block_size)))
+end
+
+local function make_pool(chunks, blocks, ranks)
+  local block_size, private = math.max(1, (layout.measure(chunks))), {}
+  for _, packed in ipairs(chunks) do
+    if not is_floating(packed) then
+      private[#private + 1] = { size = packed.bytes, dtype = packed[1][1]:dtype() }
+    end
+  end
+  return chunk.Pool {
+    block_size = block_size,
+    blocks = blocks or default_blocks(chunks, block_size, ranks),
+    private = private,
+  }
+end
+
+---@class zlua.ShardOptions
+---@field stage integer? 0 replicates everything, 1 shards optimizer state, 2 gradients too, and 3 (the default) parameters too
+---@field chunk_size integer|string|nil searched for the least padding by default
+---@field blocks integer? how many chunks may be gathered at once, at stage 3
+---@field strategy "bucketed"|"per_tensor"|nil
+---@field scheduler zlua.Scheduler|"fifo"|"prefetch"|nil
+---@field group zlua.ProcessGroup?
+
+---Collective. Shards the model's parameters that are not sharded yet, filling in meta ones.
+---@param model zlua.Module
+---@param options zlua.ShardOptions?
+---@return zlua.ChunkGroup
+function shard.shard(model, options)
+  check.that(modules.is_module(model), model, "z.shard", "the model", "a module")
+  options = check.options(
+    options,
+    "z.shard",
+    "stage",
+    "chunk_size",
+    "blocks",
+    "strategy",
+    "scheduler",
+    "group"
+  )
+  local stage = check.integer(options.stage or 3, "z.shard", "stage", 0, 3)
+  local strategy =
+    check.choice(options.strategy or "bucketed", "z.shard", "strategy", "bucketed", "per_tensor")
+  local size = options.chunk_size and native.size(options.chunk_size, "z.shard", "chunk_size")
+  local blocks = options.blocks and check.integer(options.blocks, "z.shard", "blocks", 1)
+  local ranks = options.group or native.process_group()
+
+  local parameters = unsharded_parameters(model)
+  local pieces = layout.pieces(parameters)
+  size = strategy == "per_tensor" and 0
+    or size
+    or layout.search(pieces, layout.default_range(pieces))
+  local chunks = layout.pack(pieces, size)
+  local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
+  local group = chunk.Group(pool, { group = ranks, stage = stage })
+  local fetcher = chunk.Fetcher(group, options.scheduler)
+  local _, total = layout.measure(chunks)
+  native.gather_numbers(
+    ranks,
+    {},
+    ("shard %d parameters, %.0f bytes, into %d chunks at stage %d"):format(
+      #parameters,
+      total,
+      #chunks,
+      stage
+    )
+  )
+
+  for _, buffer in model:named_buffers() do
+    synchronize(buffer, ranks)
+    native.materialize(buffer)
+  end
+  for _, parameter in ipairs(parameters) do
+    synchronize(parameter, ranks)
+    records[parameter] = setmetatable(
+      { model = model, frozen = not parameter:requires_grad() },
+      { __mode = "v" }
+    )
+  end
+  for _, packed in ipairs(chunks) do
+    group:allocate(packed, { size = packed.bytes, fused = not is_floating(packed) })
+  end
+  fetcher:attach(model)
+  return group
+end
+
+return shard

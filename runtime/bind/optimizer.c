@@ -1,0 +1,87 @@
+// The optimizer userdata, which lua/zlua/optim wraps and checks the options of.
+#include "chunk/optimizer.h"
+
+#include "bind/arguments.h"
+
+static void release_optimizer(void *optimizer) {
+  zl_optimizer_release(optimizer);
+}
+
+static const zl_type optimizer_type = {"zlua.Stepper", release_optimizer};
+
+static double number_field(lua_State *L, int index, const char *key) {
+  const double value =
+      zl_push_option(L, index, key) ? zl_number_argument(L, -1, "optimizer", key) : 0;
+  lua_pop(L, 1);
+  return value;
+}
+
+// stepper{ adam, beta1, beta2, eps, nesterov, clip }
+static int new_optimizer(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  const bool adam = zl_push_option(L, 1, "adam");
+  const zl_update_rule rule = {
+      .beta1 = number_field(L, 1, "beta1"),
+      .beta2 = number_field(L, 1, "beta2"),
+      .eps = number_field(L, 1, "eps"),
+      .nesterov = zl_push_option(L, 1, "nesterov") && lua_toboolean(L, -1),
+  };
+  const double clip = number_field(L, 1, "clip");
+  zl_handle *handle = zl_push_handle(L, &optimizer_type);
+  zl_optimizer *optimizer = NULL;
+  zl_raise_if(binding,
+              zl_optimizer_create(adam ? ZL_KERNEL_ADAMW : ZL_KERNEL_SGD, &rule, clip, &optimizer));
+  handle->object = optimizer;
+  return 1;
+}
+
+static zl_optimizer *self_of(lua_State *L) {
+  return zl_object_argument(L, 1, &optimizer_type, "optimizer", "self");
+}
+
+// add(parameter, group)
+static int add(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_tensor *parameter = zl_tensor_argument(L, 2, "optimizer", "each parameter");
+  const int group = (int)zl_bounded_argument(L, 3, 1, INT32_MAX, "optimizer", "the group");
+  zl_raise_if(binding, zl_optimizer_add(self_of(L), parameter, group - 1));
+  return 0;
+}
+
+// step(list of { lr, weight_decay }) returns the norm, and the position of a parameter if it
+// skipped.
+static int step(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_optimizer *optimizer = self_of(L);
+  luaL_checktype(L, 2, LUA_TTABLE);
+  const int count = (int)lua_objlen(L, 2);
+  zl_rates *rates = lua_newuserdata(L, count * sizeof *rates);
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 2, i + 1);
+    rates[i] = (zl_rates){number_field(L, lua_gettop(L), "lr"),
+                          number_field(L, lua_gettop(L), "weight_decay")};
+    lua_pop(L, 1);
+  }
+  zl_scope scope = zl_scope_open(binding->runtime);
+  const zl_step_result result = zl_optimizer_step(&scope, optimizer, rates, count);
+  zl_finish(binding, &scope);
+  lua_pushnumber(L, result.norm);
+  if (result.not_finite < 0) return 1;
+  lua_pushnumber(L, (double)result.not_finite + 1);
+  return 2;
+}
+
+static int zero_grad(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_optimizer *optimizer = self_of(L);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_optimizer_zero_grad(&scope, optimizer);
+  zl_finish(binding, &scope);
+  return 0;
+}
+
+void zl_open_optimizer(lua_State *L) {
+  zl_add_type(L, &optimizer_type,
+              (luaL_Reg[]){{"add", add}, {"step", step}, {"zero_grad", zero_grad}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"stepper", new_optimizer}, {0}});
+}

@@ -1,0 +1,92 @@
+#include "chunk/chunk.h"
+
+#include <stdio.h>
+
+#include "chunk/update.h"
+#include "dist/collectives.h"
+
+const char *const zl_state_names[] = {
+    "free", "hold", "compute", "hold_after_backward", "ready_for_reduce", NULL};
+
+zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
+                         zl_range range) {
+  if (!zl_ok(scope)) return NULL;
+  const int64_t start = array->shape.size[0] == chunk->size ? 0 : zl_chunk_share(chunk).first;
+  return zl_slice(scope, array, 0, range.first - start, range.count);
+}
+
+zl_tensor *zl_chunk_array(zl_scope *scope, zl_dtype dtype, int64_t count, zl_kind kind) {
+  zl_tensor *array = zl_empty(scope, dtype, ZL_SHAPE(count));
+  if (array) zl_buffer_set_kind(array->storage->buffer, kind);
+  return array;
+}
+
+void zl_chunk_keep(zl_tensor **field, zl_tensor *tensor) {
+  zl_tensor_retain(tensor);
+  zl_tensor_release(*field);
+  *field = tensor;
+}
+
+zl_text zl_chunk_purpose(const zl_chunk *chunk, const char *verb) {
+  char others[32] = "";
+  if (chunk->members.count > 1)
+    snprintf(others, sizeof others, " and %lld more", (long long)chunk->members.count - 1);
+  zl_text text;
+  snprintf(text.chars, sizeof text.chars, "%.40s chunk %lld (%.60s%s)", verb, (long long)chunk->id,
+           chunk->members.count ? chunk->members.items[0]->parameter->name.chars : "empty", others);
+  return text;
+}
+
+static void move_members(zl_chunk *chunk, zl_state from, zl_state to) {
+  for (int64_t i = 0; i < chunk->members.count; i++) {
+    if (chunk->members.items[i]->state == from) chunk->members.items[i]->state = to;
+  }
+}
+
+void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_group *group = chunk->group;
+  const int64_t mark = zl_scope_mark(scope);
+  zl_update_settle(scope, &chunk->owed);
+  const bool whole = chunk->weights->shape.size[0] == chunk->size;
+  zl_tensor *replica =
+      whole ? chunk->weights : zl_chunk_array(scope, chunk->dtype, chunk->size, ZL_KIND_PARAMETER);
+  if (!whole || chunk->weights_stale) {
+    zl_collect(scope, group->process_group, ZL_ALL_GATHER,
+               zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_share(chunk)), replica, 0,
+               zl_chunk_purpose(chunk, "gather").chars);
+  }
+  if (zl_ok(scope)) {
+    zl_chunk_keep(&chunk->replica, replica);
+    chunk->weights_stale = false;
+    group->pool->blocks_used += zl_chunk_takes_public_block(chunk);
+    group->stats.gathers++;
+    move_members(chunk, ZL_FREE, ZL_HOLD);
+  }
+  zl_scope_unwind(scope, mark, NULL);
+}
+
+void zl_chunk_drop(zl_chunk *chunk) {
+  if (!chunk->replica) return;
+  zl_chunk_keep(&chunk->replica, NULL);
+  chunk->group->pool->blocks_used -= zl_chunk_takes_public_block(chunk);
+  move_members(chunk, ZL_HOLD, ZL_FREE);
+}
+
+zl_parameter *zl_parameter_of(const zl_tensor *tensor) {
+  return zl_tensor_is_sharded(tensor) ? (zl_parameter *)tensor->storage->source : NULL;
+}
+
+zl_state zl_parameter_state(const zl_parameter *parameter) {
+  zl_state state = parameter->members[0].state;
+  for (int64_t slab = 0; slab < parameter->slab_count; slab++) {
+    if (parameter->members[slab].pins > 0) return ZL_COMPUTE;
+    if (parameter->members[slab].state < state) state = parameter->members[slab].state;
+  }
+  return state;
+}
+
+void zl_parameter_require_placed(zl_scope *scope, const zl_parameter *parameter) {
+  if (parameter->placed == parameter->slab_count) return;
+  zl_refuse(scope, "only %lld of the %lld slabs of %s are in a chunk", (long long)parameter->placed,
+            (long long)parameter->slab_count, parameter->name.chars);
+}

@@ -1,0 +1,158 @@
+// Chunks, the parameters in them, and the chunk group that owns both.
+//
+// A chunk packs slabs of parameters end to end, and rank r owns the r-th share of it. The stage
+// says which of a chunk's arrays are kept as that share alone: optimizer state from 1, the gradient
+// from 2, the weights from 3. An array that is kept whole is stale once only its own share has been
+// brought up to date, and is then gathered in place before it is read.
+//
+// All that decides a collective here follows from the sequence of ops, and so is the same on every
+// rank. The exception is whether a parameter got a gradient, which the ranks agree on before use.
+#pragma once
+
+#include "chunk/pool.h"
+#include "tensor/tensor.h"
+
+// A slab is in `compute` while an op has it. Otherwise it rests in one of these.
+typedef enum zl_state {
+  ZL_FREE,                // its chunk is not gathered
+  ZL_HOLD,                // gathered, by zl_chunk_gather
+  ZL_COMPUTE,             // rested in only by hand
+  ZL_HOLD_AFTER_BACKWARD, // backward has used it, and will again or is not done with its gradient
+  ZL_READY_FOR_REDUCE,    // its local gradient is complete; the reduce moves it on
+  ZL_STATE_COUNT,
+} zl_state;
+
+extern const char *const zl_state_names[ZL_STATE_COUNT + 1];
+
+typedef struct zl_chunk zl_chunk;
+typedef struct zl_chunk_group zl_chunk_group;
+typedef struct zl_parameter zl_parameter;
+
+// One slab in its chunk.
+typedef struct zl_member {
+  zl_parameter *parameter;
+  zl_chunk *chunk; // NULL until it is placed
+  int64_t index;   // among the chunk's members
+  int64_t offset, count;
+  int pins;
+  zl_state state;
+  bool written; // in the chunk's gradient block
+} zl_member;
+
+struct zl_parameter {
+  zl_source weights, gradients;
+  zl_chunk_group *group;
+  zl_storage *storage; // NULL once the parameter is gone; its place in the chunk stays
+  zl_text name;
+  zl_shape shape;
+  uint64_t identity;
+  bool has_gradient;
+  bool kept; // gathered by the user
+  int64_t slab_count, placed;
+  zl_member members[];
+};
+
+struct zl_chunk {
+  zl_chunk_group *group;
+  int64_t id; // from 1
+  zl_dtype dtype;
+  int64_t size, used; // in elements; the size is a multiple of the ranks
+  bool fused;
+  ZL_ARRAY(zl_member *) members;
+
+  zl_tensor *weights;
+  bool weights_stale;
+  struct zl_update *owed; // settled before the weights are next read or written
+  zl_tensor *replica;     // NULL unless gathered; may be `weights` itself
+
+  int64_t users;   // members in compute or kept, any of which holds the replica
+  int64_t hints;   // modules that would like it kept
+  bool releasable; // as the scheduler was last told
+
+  zl_tensor *block;    // the local gradient of one backward pass
+  int64_t expected;    // members whose gradient the running pass has yet to complete
+  bool unreduced;      // a pass has reached it since its last reduce
+  zl_round round;      // of that pass
+  zl_tensor *gradient; // the sum of the reduced blocks, or NULL
+  bool gradient_stale;
+  zl_tensor *squares; // for each member, the exact sum of squares of its share of that, or NULL
+
+  int64_t mark; // free for an optimizer to use within one call
+};
+
+// A reduce whose pieces are on their way.
+typedef struct zl_reduce {
+  zl_chunk *chunk;
+  zl_tensor *parts;
+  zl_round round;
+} zl_reduce;
+
+typedef struct zl_chunk_stats {
+  int64_t gathers, prefetched, evictions, reduces;
+} zl_chunk_stats;
+
+struct zl_chunk_group {
+  int64_t references;
+  zl_runtime *runtime;
+  zl_group *process_group;
+  zl_ranks ranks;
+  int stage;
+  zl_pool *pool;
+  ZL_ARRAY(zl_chunk *) chunks;
+  ZL_ARRAY(zl_parameter *) parameters;
+
+  struct zl_scheduler *scheduler; // NULL while the group is driven by hand
+  zl_trace trace;                 // of chunk ids
+  ZL_ARRAY(zl_reduce) reduces;    // oldest first
+  bool in_pass;
+  bool agreed; // on every parameter's has_gradient
+  zl_chunk_stats stats;
+};
+
+// Elements [first, first + count) of a chunk.
+typedef struct zl_range {
+  int64_t first, count;
+} zl_range;
+
+static inline zl_range zl_chunk_share(const zl_chunk *chunk) {
+  const int64_t count = chunk->size / chunk->group->ranks.size;
+  return (zl_range){chunk->group->ranks.rank * count, count};
+}
+
+// What this rank keeps of an array that is sharded from `stage` on.
+static inline zl_range zl_chunk_extent(const zl_chunk *chunk, int stage) {
+  return chunk->group->stage >= stage ? zl_chunk_share(chunk) : (zl_range){0, chunk->size};
+}
+
+enum { ZL_STAGE_OF_STATE = 1, ZL_STAGE_OF_GRADIENT = 2, ZL_STAGE_OF_WEIGHTS = 3 };
+
+// The part of a member inside a range. If there is none, it is empty and lies within the range.
+static inline zl_range zl_member_within(const zl_member *member, zl_range range) {
+  const int64_t end = range.first + range.count;
+  const int64_t first = zl_min(zl_max(member->offset, range.first), end);
+  return (zl_range){first, zl_max(0, zl_min(member->offset + member->count, end) - first)};
+}
+
+// Views a range in one of the chunk's arrays, whole or share.
+zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
+                         zl_range range);
+zl_tensor *zl_chunk_array(zl_scope *scope, zl_dtype dtype, int64_t count, zl_kind kind);
+// Stores a reference to `tensor`, which may be NULL, in place of the one there.
+void zl_chunk_keep(zl_tensor **field, zl_tensor *tensor);
+
+// "verb chunk 3 (blocks.1.weight and 2 more)"
+zl_text zl_chunk_purpose(const zl_chunk *chunk, const char *verb);
+
+static inline bool zl_chunk_takes_public_block(const zl_chunk *chunk) {
+  return !chunk->fused && chunk->group->stage >= ZL_STAGE_OF_WEIGHTS;
+}
+
+// Starts gathering the replica. The caller has seen to a block.
+void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk);
+void zl_chunk_drop(zl_chunk *chunk);
+
+// NULL unless the tensor is a parameter with a slab in some chunk.
+zl_parameter *zl_parameter_of(const zl_tensor *tensor);
+zl_state zl_parameter_state(const zl_parameter *parameter);
+// Refuses a parameter that has a slab in no chunk.
+void zl_parameter_require_placed(zl_scope *scope, const zl_parameter *parameter);

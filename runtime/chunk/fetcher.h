@@ -1,0 +1,47 @@
+// The fetcher decides which chunks are gathered: around each op, on a module's hint, ahead of time
+// from the trace, or as a user says by hand.
+#pragma once
+
+#include "chunk/chunk.h"
+
+enum { ZL_LOOKAHEAD = 8 };
+
+// Gives advice on chunks, by id. It hears of each that becomes, or stops being, releasable.
+typedef struct zl_scheduler zl_scheduler;
+struct zl_scheduler {
+  zl_status (*notify)(zl_scheduler *scheduler, int64_t id, bool releasable);
+  // Leaves `*id` 0 if it has no victim.
+  zl_status (*victim)(zl_scheduler *scheduler, const zl_trace *trace, int64_t *id);
+  // Replaces the upcoming chunks, at most ZL_LOOKAHEAD, with those to gather now.
+  zl_status (*prefetch)(zl_scheduler *scheduler, int64_t *ids, int *count);
+  void (*release)(zl_scheduler *scheduler);
+};
+
+// Takes over the scheduler. From then on the group moves states and reduces by itself.
+void zl_fetcher_attach(zl_scope *scope, zl_chunk_group *group, zl_scheduler *scheduler);
+
+// A parameter's source, for the dispatcher.
+zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
+void zl_fetcher_release(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
+
+// Gathers a parameter if there is room, and keeps it unless an op needs the block. One of several
+// slabs is left to the ops, which need only a slab at a time.
+void zl_fetcher_hint(zl_scope *scope, zl_parameter *parameter, bool wanted);
+void zl_fetcher_clear_hints(zl_scope *scope, zl_chunk_group *group);
+
+// Gathers a parameter and keeps it whatever happens, or lets it go.
+void zl_fetcher_keep(zl_scope *scope, zl_parameter *parameter, bool kept);
+
+// Drops the replica, because the weights are about to change.
+void zl_fetcher_invalidate(zl_scope *scope, zl_chunk *chunk);
+// Drops it unless it is in use. Returns whether the chunk is left without one.
+bool zl_fetcher_let_go(zl_scope *scope, zl_chunk *chunk);
+
+// Sets where a slab rests. It may be called after a failure.
+void zl_fetcher_rest(zl_scope *scope, zl_member *member, zl_state state);
+
+// By hand.
+void zl_fetcher_access(zl_scope *scope, zl_chunk *chunk);
+void zl_fetcher_transition(zl_scope *scope, zl_parameter *parameter, zl_state to);
+// Refuses a chunk with a parameter in compute.
+void zl_fetcher_require_idle(zl_scope *scope, const zl_chunk *chunk, const char *verb);

@@ -1,0 +1,253 @@
+#include "chunk/group.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+#include "chunk/fetcher.h"
+#include "chunk/reduce.h"
+#include "chunk/update.h"
+#include "tensor/initializer.h"
+#include "tensor/launch.h"
+
+zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group *process_group,
+                                int stage, zl_chunk_group **group) {
+  if (pool->has_group) return zl_fail(ZL_INVALID, "this pool already belongs to a chunk group");
+  *group = zl_allocate(1, sizeof **group);
+  if (!*group) return ZL_NO_MEMORY;
+  **group = (zl_chunk_group){
+      .references = 1,
+      .runtime = runtime,
+      .process_group = process_group,
+      .ranks = zl_group_ranks(process_group),
+      .stage = stage,
+      .pool = pool,
+      .trace.iterations = &runtime->iterations,
+      .agreed = true,
+  };
+  pool->references++;
+  pool->has_group = true;
+  return ZL_OK;
+}
+
+static void destroy_chunk(zl_chunk *chunk) {
+  zl_update_release(chunk->owed);
+  zl_tensor *const arrays[] = {chunk->weights, chunk->replica, chunk->block, chunk->gradient,
+                               chunk->squares};
+  for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
+  free(chunk->members.items);
+  free(chunk);
+}
+
+void zl_chunk_group_release(zl_chunk_group *group) {
+  if (--group->references > 0) return;
+  for (int64_t i = 0; i < group->reduces.count; i++)
+    zl_tensor_release(group->reduces.items[i].parts);
+  for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
+  for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
+  if (group->scheduler) group->scheduler->release(group->scheduler);
+  zl_trace_close(&group->trace);
+  zl_pool_release(group->pool);
+  free(group->reduces.items);
+  free(group->chunks.items);
+  free(group->parameters.items);
+  free(group);
+}
+
+static void detach(zl_source *source) {
+  zl_parameter *parameter = (zl_parameter *)source;
+  parameter->storage = NULL;
+  zl_chunk_group_release(parameter->group);
+}
+
+static const zl_source_methods weight_methods = {
+    .acquire = zl_fetcher_acquire,
+    .release = zl_fetcher_release,
+    .gradient_begin = zl_reduce_begin,
+    .gradient_done = zl_reduce_done,
+    .gradient_end = zl_reduce_end,
+    .detach = detach,
+};
+
+typedef struct slab_span {
+  int64_t first, end, elements;
+} slab_span;
+
+static slab_span span_of(const zl_runtime *runtime, zl_placement placement) {
+  const zl_slabs slabs = zl_slabs_of(runtime, &placement.parameter->shape);
+  const int64_t count = zl_tensor_count(placement.parameter);
+  if (placement.slab == ZL_ALL_SLABS) return (slab_span){0, slabs.count, count};
+  return (slab_span){placement.slab, placement.slab + 1,
+                     zl_min(slabs.elements, count - placement.slab * slabs.elements)};
+}
+
+static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_placement placement,
+                            zl_dtype dtype) {
+  const zl_tensor *tensor = placement.parameter;
+  const zl_text label = zl_tensor_label(tensor);
+  const zl_parameter *parameter = zl_parameter_of(tensor);
+  if (scope->runtime->in_backward) zl_refuse(scope, "parameters cannot be placed during backward");
+  if (tensor->role != ZL_PARAMETER)
+    zl_refuse(scope, "%s is not a parameter; wrap it in nn.Parameter", label.chars);
+  if (tensor->dtype != dtype)
+    zl_refuse(scope, "%s is %s, and the chunk holds %s", label.chars, zl_dtype_name(tensor->dtype),
+              zl_dtype_name(dtype));
+  if (tensor->grad)
+    zl_refuse(scope, "%s has a gradient, which would be lost; shard before backward", label.chars);
+  if (placement.slab >= zl_slabs_of(scope->runtime, &tensor->shape).count)
+    zl_refuse(scope, "%s has no slab %lld", label.chars, (long long)placement.slab + 1);
+  if (!parameter || !zl_ok(scope)) return;
+  if (parameter->group != group)
+    zl_refuse(scope, "%s is already in a chunk of another group", label.chars);
+  const slab_span span = span_of(scope->runtime, placement);
+  for (int64_t slab = span.first; slab < span.end; slab++) {
+    const zl_chunk *chunk = parameter->members[slab].chunk;
+    if (chunk) zl_refuse(scope, "%s is already in chunk %lld", label.chars, (long long)chunk->id);
+  }
+}
+
+static int compare_placements(const void *a, const void *b) {
+  const zl_placement *left = a;
+  const zl_placement *right = b;
+  if (left->parameter != right->parameter) return left->parameter < right->parameter ? -1 : 1;
+  return (left->slab > right->slab) - (left->slab < right->slab);
+}
+
+static void check_distinct(zl_scope *scope, const zl_placement *placements, int count) {
+  zl_placement *sorted = zl_scope_allocate(scope, count, sizeof *sorted);
+  if (!sorted) return;
+  memcpy(sorted, placements, count * sizeof *sorted);
+  qsort(sorted, count, sizeof *sorted, compare_placements);
+  for (int i = 1; i < count; i++) {
+    const zl_placement *before = &sorted[i - 1];
+    if (before->parameter == sorted[i].parameter &&
+        (before->slab == ZL_ALL_SLABS || before->slab == sorted[i].slab)) {
+      zl_refuse(scope, "%s is listed twice", zl_tensor_label(before->parameter).chars);
+    }
+  }
+  free(sorted);
+}
+
+static zl_parameter *enrol(zl_scope *scope, zl_chunk_group *group, zl_tensor *tensor) {
+  if (zl_parameter_of(tensor)) return zl_parameter_of(tensor);
+  const zl_slabs slabs = zl_slabs_of(scope->runtime, &tensor->shape);
+  zl_check(scope, ZL_RESERVE(group->parameters, 1));
+  zl_parameter *parameter =
+      zl_scope_allocate(scope, 1, sizeof *parameter + slabs.count * sizeof(zl_member));
+  if (!parameter) return NULL;
+  parameter->weights = (zl_source){&weight_methods, zl_max(slabs.elements, 1)};
+  parameter->group = group;
+  parameter->storage = tensor->storage;
+  parameter->name = zl_tensor_label(tensor);
+  parameter->shape = tensor->shape;
+  parameter->identity = XXH3_64bits_withSeed(parameter->name.chars, strlen(parameter->name.chars),
+                                             group->parameters.count);
+  parameter->slab_count = slabs.count;
+  ZL_PUSH(group->parameters) = parameter;
+  group->references++;
+  tensor->storage->source = &parameter->weights;
+  return parameter;
+}
+
+static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int64_t slab) {
+  zl_member member = {.chunk = chunk, .index = chunk->members.count, .offset = chunk->used};
+  member.count = span_of(scope->runtime, (zl_placement){tensor, slab}).elements;
+  const zl_range own = zl_member_within(&member, zl_chunk_extent(chunk, ZL_STAGE_OF_WEIGHTS));
+  const int64_t first =
+      slab * zl_slabs_of(scope->runtime, &tensor->shape).elements + own.first - member.offset;
+  if (own.count > 0)
+    zl_storage_export(scope, tensor, first, zl_chunk_view(scope, chunk, chunk->weights, own));
+  zl_check(scope, ZL_RESERVE(chunk->members, 1));
+  member.parameter = zl_ok(scope) ? enrol(scope, chunk->group, tensor) : NULL;
+  if (!member.parameter) return;
+  member.parameter->members[slab] = member;
+  ZL_PUSH(chunk->members) = &member.parameter->members[slab];
+  chunk->used += member.count;
+  if (++member.parameter->placed < member.parameter->slab_count) return;
+  zl_storage *storage = tensor->storage;
+  zl_buffer_release(storage->buffer);
+  zl_initializer_release(storage->initializer);
+  storage->buffer = NULL;
+  storage->initializer = NULL;
+}
+
+static void place(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
+  const int64_t mark = zl_scope_mark(scope);
+  const slab_span span = span_of(scope->runtime, placement);
+  for (int64_t slab = span.first; slab < span.end && zl_ok(scope); slab++) {
+    place_slab(scope, chunk, placement.parameter, slab);
+    zl_scope_unwind(scope, mark, NULL);
+  }
+}
+
+void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
+  check_placement(scope, chunk->group, placement, chunk->dtype);
+  if (!zl_ok(scope)) return;
+  const int64_t elements = span_of(scope->runtime, placement).elements;
+  if (elements > chunk->size - chunk->used) {
+    zl_refuse(scope, "chunk %lld is full: it has room for %lld more elements, and %s has %lld",
+              (long long)chunk->id, (long long)(chunk->size - chunk->used),
+              zl_tensor_label(placement.parameter).chars, (long long)elements);
+    return;
+  }
+  zl_update_settle(scope, &chunk->owed);
+  zl_fetcher_invalidate(scope, chunk);
+  zl_chunk_keep(&chunk->squares, NULL);
+  place(scope, chunk, placement);
+}
+
+// The bytes of the block that the chunk will be gathered into. With whole weights it needs none.
+static int64_t find_block(zl_scope *scope, const zl_chunk_group *group, zl_dtype dtype,
+                          int64_t bytes, bool fused, zl_private_block **block) {
+  const zl_pool *pool = group->pool;
+  if (group->stage < ZL_STAGE_OF_WEIGHTS) return zl_max(bytes, pool->block_bytes);
+  if (fused) {
+    *block = zl_pool_find_private(pool, bytes, dtype);
+    if (!*block)
+      zl_refuse(scope, "the pool has no free private block for %lld bytes of %s", (long long)bytes,
+                zl_dtype_name(dtype));
+    return *block ? (*block)->bytes : 0;
+  }
+  if (!zl_dtype_is_floating(dtype))
+    zl_refuse(scope, "a chunk of %s must be fused: public blocks hold only floats",
+              zl_dtype_name(dtype));
+  if (pool->blocks == 0)
+    zl_refuse(scope, "the pool has no public blocks, so every chunk must be fused");
+  if (bytes > pool->block_bytes)
+    zl_refuse(scope, "%lld bytes do not fit in a public block of %lld", (long long)bytes,
+              (long long)pool->block_bytes);
+  return pool->block_bytes;
+}
+
+zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_placement *placements,
+                            int count, int64_t bytes, bool fused) {
+  const zl_dtype dtype = count > 0 ? placements[0].parameter->dtype : ZL_FLOAT32;
+  const int64_t element = zl_dtype_size(dtype);
+  int64_t needed = 0;
+  for (int i = 0; i < count && zl_ok(scope); i++) {
+    check_placement(scope, group, placements[i], dtype);
+    if (zl_ok(scope))
+      needed =
+          zl_min(needed + span_of(scope->runtime, placements[i]).elements * element, ZL_MAX_SIZE);
+  }
+  check_distinct(scope, placements, count);
+  if (bytes >= 0 && needed > bytes)
+    zl_refuse(scope, "%lld bytes of parameters do not fit in a chunk of %lld", (long long)needed,
+              (long long)bytes);
+  zl_private_block *block = NULL;
+  const int64_t block_bytes = find_block(scope, group, dtype, zl_max(bytes, needed), fused, &block);
+  zl_chunk shape = {.group = group, .id = group->chunks.count + 1, .dtype = dtype, .fused = fused};
+  shape.size =
+      zl_round_up(zl_max(1, (bytes >= 0 ? bytes : block_bytes) / element), group->ranks.size);
+  zl_tensor *weights = zl_chunk_array(
+      scope, dtype, zl_chunk_extent(&shape, ZL_STAGE_OF_WEIGHTS).count, ZL_KIND_PARAMETER);
+  zl_fill(scope, weights, 0);
+  if (zl_ok(scope)) zl_check(scope, ZL_RESERVE(group->chunks, 1));
+  zl_chunk *chunk = zl_scope_allocate(scope, 1, sizeof *chunk);
+  if (!chunk) return NULL;
+  *chunk = shape;
+  chunk->weights = zl_tensor_retain(weights);
+  ZL_PUSH(group->chunks) = chunk;
+  if (block) block->taken = true;
+  for (int i = 0; i < count; i++) place(scope, chunk, placements[i]);
+  return chunk;
+}

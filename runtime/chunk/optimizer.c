@@ -1,0 +1,287 @@
+#include "chunk/optimizer.h"
+
+#include "backend/exact_sum.h"
+#include "chunk/fetcher.h"
+#include "chunk/reduce.h"
+#include "chunk/update.h"
+#include "tensor/launch.h"
+#include "tensor/random.h"
+
+typedef struct trained {
+  zl_tensor *tensor;
+  int group;
+  int64_t steps;
+  zl_tensor *state; // unless it is sharded
+} trained;
+
+// The parameters keep the chunk alive.
+typedef struct chunk_state {
+  zl_chunk *chunk;
+  zl_tensor *state;
+  zl_update *update; // while a step builds it
+} chunk_state;
+
+struct zl_optimizer {
+  zl_kernel kernel;
+  zl_update_rule rule;
+  double clip;
+  ZL_ARRAY(trained) parameters;
+  ZL_ARRAY(chunk_state) chunks;
+};
+
+// What ranks swap to find the norm.
+typedef struct norm_part {
+  int64_t squares[ZL_EXACT_WORDS];
+  int64_t not_finite;
+} norm_part;
+
+zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule, double clip,
+                              zl_optimizer **optimizer) {
+  *optimizer = zl_allocate(1, sizeof **optimizer);
+  if (!*optimizer) return ZL_NO_MEMORY;
+  **optimizer = (zl_optimizer){.kernel = kernel, .rule = *rule, .clip = clip};
+  return ZL_OK;
+}
+
+void zl_optimizer_release(zl_optimizer *optimizer) {
+  for (int64_t i = 0; i < optimizer->chunks.count; i++)
+    zl_tensor_release(optimizer->chunks.items[i].state);
+  for (int64_t i = 0; i < optimizer->parameters.count; i++) {
+    zl_tensor_release(optimizer->parameters.items[i].state);
+    zl_tensor_release(optimizer->parameters.items[i].tensor);
+  }
+  free(optimizer->chunks.items);
+  free(optimizer->parameters.items);
+  free(optimizer);
+}
+
+zl_status zl_optimizer_add(zl_optimizer *optimizer, zl_tensor *parameter, int group) {
+  if (parameter->node || !zl_tensor_is_contiguous(parameter) ||
+      (parameter->storage->source && !zl_tensor_is_sharded(parameter))) {
+    return zl_fail(
+        ZL_INVALID,
+        "%s is a view or an op's result, so it cannot be trained; wrap it in nn.Parameter",
+        zl_tensor_label(parameter).chars);
+  }
+  ZL_TRY(ZL_RESERVE(optimizer->parameters, 1));
+  ZL_PUSH(optimizer->parameters) = (trained){.tensor = zl_tensor_retain(parameter), .group = group};
+  return ZL_OK;
+}
+
+static bool has_gradient(const trained *parameter) {
+  const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+  return sharded ? sharded->has_gradient : parameter->tensor->grad != NULL;
+}
+
+// Finishes the reduces, and marks each chunk with its place in `chunks`.
+static void prepare(zl_scope *scope, zl_optimizer *optimizer) {
+  if (scope->runtime->in_backward || scope->runtime->round.group || scope->runtime->segment_run) {
+    zl_refuse(scope, "an optimizer cannot run inside backward, z.accumulate or z.recompute");
+  }
+  for (int64_t i = 0; i < optimizer->chunks.count; i++) optimizer->chunks.items[i].chunk->mark = i;
+  const zl_chunk_group *finished = NULL;
+  for (int64_t i = 0; i < optimizer->parameters.count && zl_ok(scope); i++) {
+    zl_parameter *sharded = zl_parameter_of(optimizer->parameters.items[i].tensor);
+    if (!sharded) continue;
+    zl_parameter_require_placed(scope, sharded);
+    if (sharded->group != finished) zl_gradients_finish(scope, sharded->group);
+    finished = sharded->group;
+    for (int64_t slab = 0; slab < sharded->slab_count && zl_ok(scope); slab++) {
+      zl_chunk *chunk = sharded->members[slab].chunk;
+      const bool known = chunk->mark < optimizer->chunks.count &&
+                         optimizer->chunks.items[chunk->mark].chunk == chunk;
+      if (known || !zl_check(scope, ZL_RESERVE(optimizer->chunks, 1))) continue;
+      chunk->mark = optimizer->chunks.count;
+      ZL_PUSH(optimizer->chunks) = (chunk_state){.chunk = chunk};
+    }
+  }
+}
+
+// Returns the process group that the sharded parameters share, or NULL if there are none.
+static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer, int group_count) {
+  zl_group *group =
+      optimizer->chunks.count ? optimizer->chunks.items[0].chunk->group->process_group : NULL;
+  for (int64_t i = 0; i < optimizer->parameters.count && zl_ok(scope); i++) {
+    const trained *parameter = &optimizer->parameters.items[i];
+    const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+    const char *problem = NULL;
+    if (parameter->group >= group_count) problem = "is in a group that has been removed";
+    if (sharded && sharded->group->process_group != group)
+      problem = "is sharded over another process group than the optimizer's other parameters";
+    if (sharded && parameter->state)
+      problem =
+          "was sharded after it had been stepped, which would lose its state; call z.shard first, "
+          "or make a new optimizer";
+    if (has_gradient(parameter) && parameter->tensor->dtype != ZL_FLOAT32)
+      problem = "is not float32, and so cannot be trained";
+    if (has_gradient(parameter) && !sharded && group && zl_group_ranks(group).size > 1) {
+      problem =
+          "is not sharded as the others are, so the ranks would drift apart; call z.shard on its "
+          "model again";
+    }
+    if (problem) zl_refuse(scope, "%s %s", zl_tensor_label(parameter->tensor).chars, problem);
+  }
+  return group;
+}
+
+static zl_tensor *flat(zl_scope *scope, const zl_tensor *tensor) {
+  return zl_view_as(scope, tensor, ZL_SHAPE(zl_tensor_count(tensor)));
+}
+
+static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer) {
+  const int64_t count = optimizer->parameters.count;
+  zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(count * ZL_EXACT_WORDS), 0);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t i = 0; i < count; i++) {
+    const trained *parameter = &optimizer->parameters.items[i];
+    const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+    if (!has_gradient(parameter)) continue;
+    zl_tensor *row = zl_slice(scope, squares, 0, i * ZL_EXACT_WORDS, ZL_EXACT_WORDS);
+    if (!sharded)
+      ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL, row, flat(scope, parameter->tensor->grad));
+    for (int64_t slab = 0; sharded && slab < sharded->slab_count; slab++)
+      zl_store(scope, row, zl_member_squares(scope, &sharded->members[slab]), true);
+    zl_scope_unwind(scope, mark, NULL);
+  }
+  norm_part part = {.not_finite = count};
+  int64_t *words = zl_scope_allocate(scope, count * ZL_EXACT_WORDS, sizeof *words);
+  zl_tensor_read(scope, squares, words);
+  for (int64_t i = count - 1; i >= 0 && words; i--) {
+    zl_exact_merge(part.squares, &words[i * ZL_EXACT_WORDS]);
+    if (words[i * ZL_EXACT_WORDS + ZL_EXACT_NOT_FINITE]) part.not_finite = i;
+  }
+  free(words);
+  return part;
+}
+
+static zl_step_result find_norm(zl_scope *scope, const zl_optimizer *optimizer, zl_group *group) {
+  norm_part total = measure(scope, optimizer);
+  const zl_ranks ranks = group ? zl_group_ranks(group) : (zl_ranks){0};
+  norm_part *parts = zl_scope_allocate(scope, ranks.size, sizeof *parts);
+  if (parts && group)
+    zl_check(scope,
+             zl_group_gather_values(group, &total, parts, sizeof total, "step the optimizer"));
+  for (int rank = 0; rank < ranks.size && parts; rank++) {
+    if (rank != ranks.rank) zl_exact_merge(total.squares, parts[rank].squares);
+    total.not_finite = zl_min(total.not_finite, parts[rank].not_finite);
+  }
+  free(parts);
+  return (zl_step_result){sqrt(zl_exact_value(total.squares)),
+                          total.not_finite < optimizer->parameters.count ? total.not_finite : -1};
+}
+
+static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer, zl_tensor **state,
+                               zl_tensor *weights, zl_tensor *gradient) {
+  const int moments = optimizer->kernel == ZL_KERNEL_ADAMW ? 2 : optimizer->rule.beta1 != 0;
+  if (zl_ok(scope) && moments > 0 && !*state)
+    zl_chunk_keep(state, zl_chunk_array(scope, ZL_FLOAT32, moments * zl_tensor_count(weights),
+                                        ZL_KIND_OPTIMIZER));
+  return zl_update_create(scope, optimizer->kernel, weights, gradient, *state);
+}
+
+static void add_piece(zl_scope *scope, zl_update *update, zl_update_piece piece) {
+  if (zl_ok(scope) && zl_check(scope, ZL_RESERVE(update->pieces, 1)))
+    ZL_PUSH(update->pieces) = piece;
+}
+
+static void update_plain(zl_scope *scope, const zl_optimizer *optimizer, trained *parameter,
+                         const zl_update_rule *rule) {
+  zl_update *update =
+      begin_update(scope, optimizer, &parameter->state, flat(scope, parameter->tensor),
+                   flat(scope, parameter->tensor->grad));
+  add_piece(scope, update, (zl_update_piece){0, zl_tensor_count(parameter->tensor), *rule});
+  zl_update_settle(scope, &update);
+  zl_update_release(update);
+}
+
+static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member *member,
+                      const zl_update_rule *rule) {
+  zl_chunk *chunk = member->chunk;
+  chunk_state *own = &optimizer->chunks.items[chunk->mark];
+  const zl_range extent = zl_chunk_extent(chunk, ZL_STAGE_OF_STATE);
+  if (!chunk->gradient) return;
+  if (!own->update) {
+    zl_update_settle(scope, &chunk->owed);
+    if (extent.count == chunk->size) zl_chunk_refresh_gradient(scope, chunk);
+    own->update = begin_update(scope, optimizer, &own->state,
+                               zl_chunk_view(scope, chunk, chunk->weights, extent),
+                               zl_chunk_view(scope, chunk, chunk->gradient, extent));
+  }
+  const zl_range piece = zl_member_within(member, extent);
+  add_piece(scope, own->update, (zl_update_piece){piece.first - extent.first, piece.count, *rule});
+}
+
+// Hands each chunk the update that was built for it.
+static void issue_updates(zl_scope *scope, zl_optimizer *optimizer) {
+  const bool complete = zl_ok(scope);
+  for (int64_t i = 0; i < optimizer->chunks.count; i++) {
+    chunk_state *own = &optimizer->chunks.items[i];
+    zl_chunk *chunk = own->chunk;
+    if (own->update && complete) {
+      chunk->owed = own->update;
+      chunk->weights_stale |= zl_chunk_extent(chunk, ZL_STAGE_OF_STATE).count <
+                              zl_chunk_extent(chunk, ZL_STAGE_OF_WEIGHTS).count;
+      zl_fetcher_invalidate(scope, chunk);
+    } else {
+      zl_update_release(own->update);
+    }
+    own->update = NULL;
+  }
+}
+
+static void update_all(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
+                       double norm) {
+  zl_update_rule rule = optimizer->rule;
+  rule.gradient_scale = optimizer->clip > 0 ? fmin(1, optimizer->clip / (norm + 1e-6)) : 1;
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t i = 0; i < optimizer->parameters.count && zl_ok(scope); i++) {
+    trained *parameter = &optimizer->parameters.items[i];
+    const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+    if (!has_gradient(parameter)) continue;
+    rule.lr = rates[parameter->group].lr;
+    rule.weight_decay = rates[parameter->group].weight_decay;
+    rule.fresh = parameter->steps == 0;
+    rule.step = ++parameter->steps;
+    parameter->tensor->storage->version = ++scope->runtime->clock;
+    if (!sharded) update_plain(scope, optimizer, parameter, &rule);
+    for (int64_t slab = 0; sharded && slab < sharded->slab_count; slab++)
+      plan_slab(scope, optimizer, &sharded->members[slab], &rule);
+    zl_scope_unwind(scope, mark, NULL);
+  }
+  issue_updates(scope, optimizer);
+}
+
+static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
+  if (!zl_ok(scope)) return;
+  for (int64_t i = 0; i < optimizer->parameters.count; i++) {
+    zl_tensor *tensor = optimizer->parameters.items[i].tensor;
+    zl_chunk_keep(&tensor->grad, NULL);
+    if (zl_parameter_of(tensor)) zl_parameter_of(tensor)->has_gradient = false;
+  }
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t i = 0; i < optimizer->chunks.count; i++) {
+    zl_chunk *chunk = optimizer->chunks.items[i].chunk;
+    zl_update_settle(scope, &chunk->owed);
+    zl_chunk_clear_gradients(scope, chunk);
+    zl_scope_unwind(scope, mark, NULL);
+  }
+}
+
+zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
+                                 int group_count) {
+  prepare(scope, optimizer);
+  const zl_step_result result =
+      find_norm(scope, optimizer, check_parameters(scope, optimizer, group_count));
+  if (!zl_ok(scope)) return result;
+  if (result.not_finite < 0) update_all(scope, optimizer, rates, result.norm);
+  clear_gradients(scope, optimizer);
+  zl_runtime *runtime = scope->runtime;
+  zl_random_next_step(runtime);
+  if (runtime->iterations.current == 0) runtime->iterations.ended[0]++;
+  return result;
+}
+
+void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer) {
+  prepare(scope, optimizer);
+  clear_gradients(scope, optimizer);
+}

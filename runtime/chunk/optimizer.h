@@ -1,0 +1,29 @@
+// The optimizer step, on sharded and on plain parameters. Each rank updates what it keeps state
+// for.
+#pragma once
+
+#include "tensor/tensor.h"
+
+typedef struct zl_optimizer zl_optimizer;
+
+// `rule` gives the betas, eps and Nesterov; `clip` is the largest gradient norm, or 0 for any.
+zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule, double clip,
+                              zl_optimizer **optimizer);
+void zl_optimizer_release(zl_optimizer *optimizer);
+
+// `group` indexes the rates that each step is given. The caller adds no parameter twice.
+zl_status zl_optimizer_add(zl_optimizer *optimizer, zl_tensor *parameter, int group);
+
+typedef struct zl_rates {
+  double lr, weight_decay;
+} zl_rates;
+
+typedef struct zl_step_result {
+  double norm;
+  int64_t not_finite; // the first parameter with such a gradient, which skips the step; or -1
+} zl_step_result;
+
+// Both are collective, and clear the gradients.
+zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
+                                 int group_count);
+void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer);

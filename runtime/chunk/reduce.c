@@ -1,0 +1,262 @@
+#include "chunk/reduce.h"
+
+#include <stddef.h>
+#include <string.h>
+
+#include "backend/exact_sum.h"
+#include "chunk/fetcher.h"
+#include "chunk/group.h"
+#include "dist/collectives.h"
+#include "tensor/launch.h"
+
+// Reduces left to travel while backward goes on. Each holds a block and its pieces meanwhile.
+enum { REDUCES_IN_FLIGHT = 2 };
+
+static zl_parameter *owner(zl_source *gradients) {
+  return (zl_parameter *)((char *)gradients - offsetof(zl_parameter, gradients));
+}
+
+static void make_block(zl_scope *scope, zl_chunk *chunk) {
+  if (!chunk->block)
+    zl_chunk_keep(&chunk->block, zl_chunk_array(scope, ZL_FLOAT32, chunk->size, ZL_KIND_GRADIENT));
+}
+
+static zl_place acquire_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
+  (void)access;
+  const zl_member *member = &owner(source)->members[slab];
+  make_block(scope, member->chunk);
+  if (!zl_ok(scope)) return (zl_place){0};
+  return (zl_place){member->chunk->block->storage->buffer,
+                    member->offset * zl_dtype_size(ZL_FLOAT32)};
+}
+
+static void release_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
+  (void)source, (void)scope, (void)slab, (void)access;
+}
+
+static void detach_block(zl_source *source) {
+  zl_chunk_group_release(owner(source)->group);
+}
+
+static const zl_source_methods block_methods = {
+    .acquire = acquire_block, .release = release_block, .detach = detach_block};
+
+static void measure(zl_scope *scope, zl_chunk *chunk) {
+  zl_tensor *squares =
+      zl_filled(scope, ZL_INT64, ZL_SHAPE(chunk->members.count * ZL_EXACT_WORDS), 0);
+  for (int64_t i = 0; i < chunk->members.count && chunk->gradient; i++) {
+    const zl_range own = zl_member_within(chunk->members.items[i], zl_chunk_share(chunk));
+    if (own.count == 0) continue;
+    ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL,
+           zl_slice(scope, squares, 0, i * ZL_EXACT_WORDS, ZL_EXACT_WORDS),
+           zl_chunk_view(scope, chunk, chunk->gradient, own));
+  }
+  if (zl_ok(scope)) zl_chunk_keep(&chunk->squares, squares);
+}
+
+zl_tensor *zl_member_squares(zl_scope *scope, const zl_member *member) {
+  if (!member->chunk->squares) measure(scope, member->chunk);
+  return zl_slice(scope, member->chunk->squares, 0, member->index * ZL_EXACT_WORDS, ZL_EXACT_WORDS);
+}
+
+static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
+  zl_chunk *chunk = reduce->chunk;
+  const int ranks = chunk->group->ranks.size;
+  const zl_range share = zl_chunk_share(chunk);
+  if (ranks == 1 && !chunk->gradient) {
+    zl_chunk_keep(&chunk->gradient, reduce->parts);
+  } else {
+    const zl_settings settings = {.accumulate = chunk->gradient != NULL,
+                                  .value = reduce->round.group ? 1 : ranks};
+    zl_tensor *total =
+        chunk->gradient
+            ? chunk->gradient
+            : zl_chunk_array(scope, ZL_FLOAT32, zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count,
+                             ZL_KIND_GRADIENT);
+    zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(ranks, share.count));
+    if (reduce->round.group) parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
+    ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings, zl_chunk_view(scope, chunk, total, share),
+           parts);
+    if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
+  }
+  chunk->gradient_stale = zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
+  zl_chunk_keep(&chunk->squares, NULL);
+  // The step will want the norm, and by then the gradient may have left the cache, or RAM.
+  if (reduce->round.last) measure(scope, chunk);
+}
+
+static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t keep) {
+  const int64_t mark = zl_scope_mark(scope);
+  while (group->reduces.count > keep && zl_ok(scope)) {
+    const zl_reduce oldest = group->reduces.items[0];
+    memmove(group->reduces.items, group->reduces.items + 1, --group->reduces.count * sizeof oldest);
+    if (zl_scope_adopt(scope, oldest.parts)) add_parts(scope, &oldest);
+    zl_scope_unwind(scope, mark, NULL);
+  }
+}
+
+static void forget_pass(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_keep(&chunk->block, NULL);
+  chunk->expected = 0;
+  chunk->unreduced = false;
+  for (int64_t i = 0; i < chunk->members.count; i++) {
+    zl_member *member = chunk->members.items[i];
+    member->written = false;
+    if (member->state > ZL_COMPUTE)
+      zl_fetcher_rest(scope, member, chunk->replica ? ZL_HOLD : ZL_FREE);
+  }
+}
+
+void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_group *group = chunk->group;
+  if (!chunk->unreduced || !zl_ok(scope) || !zl_check(scope, ZL_RESERVE(group->reduces, 1))) return;
+  const int64_t mark = zl_scope_mark(scope);
+  make_block(scope, chunk);
+  zl_fill(scope, zl_slice(scope, chunk->block, 0, chunk->used, chunk->size - chunk->used), 0);
+  for (int64_t i = 0; i < chunk->members.count; i++) {
+    const zl_member *member = chunk->members.items[i];
+    if (!member->written)
+      zl_fill(scope, zl_slice(scope, chunk->block, 0, member->offset, member->count), 0);
+    member->parameter->has_gradient |= member->written;
+  }
+  zl_tensor *parts = chunk->block;
+  if (group->ranks.size > 1) {
+    parts = zl_chunk_array(scope, ZL_FLOAT32, chunk->size, ZL_KIND_GRADIENT);
+    zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, chunk->block, parts, 0,
+               zl_chunk_purpose(chunk, "reduce").chars);
+  }
+  if (zl_ok(scope))
+    ZL_PUSH(group->reduces) = (zl_reduce){chunk, zl_tensor_retain(parts), chunk->round};
+  group->agreed = false;
+  group->stats.reduces++;
+  forget_pass(scope, chunk);
+  if (chunk->fused) zl_fetcher_let_go(scope, chunk);
+  zl_scope_unwind(scope, mark, NULL);
+  complete_reduces(scope, group, group->ranks.size > 1 ? REDUCES_IN_FLIGHT : 0);
+}
+
+static void reduce_all(zl_scope *scope, zl_chunk_group *group) {
+  for (int64_t i = 0; i < group->chunks.count; i++) zl_chunk_reduce(scope, group->chunks.items[i]);
+  complete_reduces(scope, group, 0);
+}
+
+zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope) {
+  zl_parameter *parameter = (zl_parameter *)source;
+  zl_chunk_group *group = parameter->group;
+  const zl_round round = scope->runtime->round;
+  zl_parameter_require_placed(scope, parameter);
+  if (round.group && round.group != group->process_group) {
+    zl_refuse(scope,
+              "%s is sharded over another process group than z.accumulate deals to; give both the "
+              "same group",
+              parameter->name.chars);
+  }
+  if (!group->in_pass) reduce_all(scope, group); // what was left unreduced by hand
+  zl_tensor *gradient = zl_hollow(scope, ZL_FLOAT32, parameter->shape);
+  if (!gradient) return NULL;
+  group->in_pass = true;
+  for (int64_t slab = 0; slab < parameter->slab_count; slab++) {
+    zl_chunk *chunk = parameter->members[slab].chunk;
+    chunk->expected++;
+    chunk->unreduced = true;
+    chunk->round = round;
+  }
+  parameter->gradients = (zl_source){&block_methods, source->slab_elements};
+  gradient->storage->source = &parameter->gradients;
+  group->references++;
+  return gradient;
+}
+
+void zl_reduce_done(zl_source *source, zl_scope *scope, int64_t slab, bool written) {
+  zl_member *member = &((zl_parameter *)source)->members[slab];
+  zl_chunk *chunk = member->chunk;
+  member->written = written;
+  chunk->expected--;
+  if (!chunk->group->scheduler) return;
+  zl_fetcher_rest(scope, member, ZL_READY_FOR_REDUCE);
+  if (chunk->expected == 0) zl_chunk_reduce(scope, chunk);
+}
+
+void zl_reduce_end(zl_source *source, zl_scope *scope) {
+  zl_chunk_group *group = ((zl_parameter *)source)->group;
+  if (!group->in_pass) return;
+  group->in_pass = false;
+  if (group->scheduler) reduce_all(scope, group);
+  for (int64_t i = 0; i < group->chunks.count && (group->scheduler || !zl_ok(scope)); i++)
+    forget_pass(scope, group->chunks.items[i]);
+}
+
+void zl_gradients_finish(zl_scope *scope, zl_chunk_group *group) {
+  if (group->in_pass)
+    zl_refuse(scope, "the gradients of a sharded model are not complete until backward returns");
+  reduce_all(scope, group);
+  if (group->agreed) return;
+  const int64_t count = group->parameters.count;
+  bool *flags = zl_scope_allocate(scope, count * (1 + group->ranks.size), sizeof *flags);
+  if (!flags) return;
+  for (int64_t i = 0; i < count; i++) flags[i] = group->parameters.items[i]->has_gradient;
+  group->agreed =
+      zl_check(scope, zl_group_gather_values(group->process_group, flags, flags + count, count,
+                                             "agree on which parameters have gradients"));
+  for (int64_t i = 0; i < count * group->ranks.size; i++)
+    group->parameters.items[i % count]->has_gradient |= flags[count + i];
+  free(flags);
+}
+
+void zl_chunk_refresh_gradient(zl_scope *scope, zl_chunk *chunk) {
+  if (!chunk->gradient_stale) return;
+  zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER,
+             zl_chunk_view(scope, chunk, chunk->gradient, zl_chunk_share(chunk)), chunk->gradient,
+             0, zl_chunk_purpose(chunk, "gather the gradient of").chars);
+  chunk->gradient_stale = !zl_ok(scope);
+}
+
+zl_tensor *zl_parameter_gradient(zl_scope *scope, zl_parameter *parameter) {
+  zl_gradients_finish(scope, parameter->group);
+  if (!parameter->has_gradient) return NULL;
+  zl_tensor *gradient = zl_empty(scope, ZL_FLOAT32, parameter->shape);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t slab = 0; slab < parameter->slab_count && zl_ok(scope); slab++) {
+    const zl_member *member = &parameter->members[slab];
+    zl_chunk *chunk = member->chunk;
+    zl_tensor *whole = chunk->gradient;
+    zl_chunk_refresh_gradient(scope, chunk);
+    if (whole && whole->shape.size[0] < chunk->size) {
+      whole = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(chunk->size));
+      zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, chunk->gradient, whole, 0,
+                 zl_chunk_purpose(chunk, "gather the gradient of").chars);
+    }
+    zl_tensor *target =
+        zl_storage_range(scope, gradient, slab * parameter->weights.slab_elements, member->count);
+    if (whole) {
+      zl_store(scope, target, zl_slice(scope, whole, 0, member->offset, member->count), false);
+    } else { // a pass failed before it reached this slab
+      zl_fill(scope, target, 0);
+    }
+    zl_scope_unwind(scope, mark, NULL);
+  }
+  return gradient;
+}
+
+bool zl_chunk_has_gradients(const zl_chunk *chunk) {
+  for (int64_t i = 0; i < chunk->members.count; i++) {
+    if (chunk->members.items[i]->parameter->has_gradient) return true;
+  }
+  return false;
+}
+
+void zl_chunk_clear_gradients(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_keep(&chunk->squares, NULL);
+  if (!zl_chunk_has_gradients(chunk)) {
+    zl_chunk_keep(&chunk->gradient, NULL);
+    chunk->gradient_stale = false;
+  }
+  for (int64_t i = 0; i < chunk->members.count && chunk->gradient; i++) {
+    const zl_member *member = chunk->members.items[i];
+    if (member->parameter->has_gradient) continue;
+    zl_fill(scope,
+            zl_chunk_view(scope, chunk, chunk->gradient,
+                          zl_member_within(member, zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT))),
+            0);
+  }
+}
