@@ -1,6 +1,95 @@
-// Files from Lua.
-#include "bind/arguments.h"
+// The file-system calls that Lua lacks.
+#include "bind/io.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "io/file.h"
+
+int zl_return_failure(zl_binding *binding, zl_status status) {
+  if (status != ZL_INVALID && status != ZL_IO) zl_raise_if(binding, status);
+  char message[ZL_MESSAGE_SIZE]; // a finalizer may replace it while the string is made
+  snprintf(message, sizeof message, "%s", zl_message());
+  lua_pushnil(binding->L);
+  lua_pushstring(binding->L, message);
+  return 2;
+}
+
+const char *zl_path_argument(lua_State *L, int index, const char *caller) {
+  const char *path = zl_string_argument(L, index, caller, "the path");
+  if (strlen(path) != lua_objlen(L, index)) zl_error(L, "%s: the path has a NUL in it", caller);
+  return path;
+}
+
+static int return_status(zl_binding *binding, zl_status status) {
+  if (status != ZL_OK) return zl_return_failure(binding, status);
+  lua_pushboolean(binding->L, true);
+  return 1;
+}
+
+// Returns "folder" or "file", and a name that all links to it share.
+static int path_kind(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  const char *path = zl_path_argument(L, 1, "path_kind");
+  struct stat about;
+  if (stat(path, &about) != 0) return zl_return_failure(binding, zl_path_fail("read", path));
+  char identity[48];
+  snprintf(identity, sizeof identity, "%llx:%llx", (unsigned long long)about.st_dev,
+           (unsigned long long)about.st_ino);
+  lua_pushstring(L, S_ISDIR(about.st_mode) ? "folder" : "file");
+  lua_pushstring(L, identity);
+  return 2;
+}
+
+static void close_folder(void *folder) {
+  closedir(folder);
+}
+
+static const zl_type folder_type = {"zlua.Folder", close_folder};
+
+static int list_folder(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  const char *path = zl_path_argument(L, 1, "list_folder");
+  zl_handle *folder = zl_push_handle(L, &folder_type);
+  lua_newtable(L);
+  folder->object = opendir(path);
+  if (!folder->object) return zl_return_failure(binding, zl_path_fail("read", path));
+  for (int count = 1;; count++) {
+    errno = 0;
+    const struct dirent *entry = readdir(folder->object);
+    if (!entry) break;
+    lua_pushstring(L, entry->d_name);
+    lua_rawseti(L, -2, count);
+  }
+  const zl_status status = errno ? zl_path_fail("read", path) : ZL_OK;
+  closedir(folder->object);
+  folder->object = NULL;
+  return status == ZL_OK ? 1 : zl_return_failure(binding, status);
+}
+
+static int make_folder(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  const char *path = zl_path_argument(L, 1, "make_folder");
+  return return_status(binding,
+                       mkdir(path, 0777) == 0 ? ZL_OK : zl_path_fail("make the folder", path));
+}
+
+static int sync_path(lua_State *L) {
+  zl_binding *binding = zl_look(L);
+  return return_status(binding, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
+}
 
 void zl_open_io(lua_State *L) {
-  zl_add_functions(L, (luaL_Reg[]){{0}});
+  zl_add_type(L, &folder_type, (luaL_Reg[]){{0}});
+  zl_add_functions(L, (luaL_Reg[]){{"path_kind", path_kind},
+                                   {"list_folder", list_folder},
+                                   {"make_folder", make_folder},
+                                   {"sync_path", sync_path},
+                                   {0}});
+  zl_open_json(L);
+  zl_open_safetensors(L);
+  zl_open_tokens(L);
 }

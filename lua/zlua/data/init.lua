@@ -1,1 +1,1 @@
-return {}
+return { Loader = require "zlua.data.loader" }

@@ -1,1 +1,1 @@
-return {}
+return { load = require "zlua.models.load", export = require "zlua.models.export" }

@@ -1,0 +1,93 @@
+---@meta
+-- What runtime/bind adds to zlua.native for files. A bad or unreadable file gives nil and a message.
+
+---@class zlua.native
+local native = {}
+
+---@param path string
+---@return "file"|"folder"|nil kind
+---@return string identity the same for all links to it, or else the message
+function native.path_kind(path) end
+
+---@param path string
+---@return string[]? names in no order
+---@return string? message
+function native.list_folder(path) end
+
+---@param path string
+---@return true? made
+---@return string? message
+function native.make_folder(path) end
+
+---Waits until a file's bytes, or a folder's names, are on the disk.
+---@param path string
+---@return true? done
+---@return string? message
+function native.sync_path(path) end
+
+---@param text string an object or a list
+---@return table? value
+---@return string? message
+function native.json_decode(text) end
+
+---@param value any
+---@param indent integer?
+---@return string? text
+---@return string? message
+function native.json_encode(value, indent) end
+
+---@class zlua.Safetensors
+local Safetensors = {}
+
+---A meta tensor in meta mode, which is read when it is filled.
+---@param entry integer
+---@param transposed boolean?
+---@param dtype string? the stored one by default
+---@return zlua.Tensor? tensor
+---@return string? message
+function Safetensors:load(entry, transposed, dtype) end
+
+---@param a integer
+---@param b integer
+---@return boolean
+function Safetensors:equal(a, b) end
+
+---@param path string
+---@return zlua.Safetensors? archive
+---@return { name: string, shape: integer[] }[]|string entries or the message
+function native.open_safetensors(path) end
+
+---Collective if a tensor is sharded.
+---@param path string|false false on ranks that do not write
+---@param names string[]
+---@param tensors zlua.Tensor[]
+---@param transposed boolean[]
+---@return true? saved
+---@return string? message
+function native.save_safetensors(path, names, tensors, transposed) end
+
+---@class zlua.Tokens
+local Tokens = {}
+
+---@param path string
+---@param is_text boolean
+---@return integer? count of all the tokens so far
+---@return string? message
+function Tokens:add(path, is_text) end
+
+---@param firsts integer[] from 0
+---@param length integer
+---@return zlua.Tensor? rows
+---@return string? message
+function Tokens:read(firsts, length) end
+
+---@param vocabulary integer
+---@return zlua.Tokens
+function native.tokens(vocabulary) end
+
+---@param index integer from 0
+---@param count integer
+---@param seed integer
+---@param epoch integer
+---@return integer
+function native.shuffle(index, count, seed, epoch) end

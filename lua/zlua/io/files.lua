@@ -1,0 +1,139 @@
+-- Files and folders for the jobs, and how they refuse bad input.
+local native = require "zlua.native"
+
+local files = {}
+
+local function message_of(refusal) return refusal.message end
+
+local Refusal = {
+  __tostring = message_of,
+  __concat = function(a, b) return tostring(a) .. tostring(b) end,
+}
+
+---Raises an error about the user's input. The executable shows it with no traceback.
+---@param format string
+---@param ... any
+function files.refuse(format, ...) error(setmetatable({ message = format:format(...) }, Refusal)) end
+
+---Like `assert`, for calls that return nil and a message.
+---@generic T
+---@param value T?
+---@param ... any
+---@return T, any
+function files.need(value, ...)
+  if value == nil then files.refuse("%s", ...) end
+  return value, ...
+end
+
+---Collective. Raises on every rank the message that rank 0 has, if it has one.
+---@param message string?
+function files.share_failure(message)
+  local world = native.process_group()
+  local purpose = "learn whether rank 0 could write its files"
+  local bytes = { (world:rank() == 0 and message or ""):byte(1, 4096) }
+  local length = native.gather_numbers(world, { #bytes }, purpose)[1]
+  if length == 0 then return end
+  for i = #bytes + 1, length do
+    bytes[i] = 0
+  end
+  files.refuse("%s", string.char(unpack(native.gather_numbers(world, bytes, purpose), 1, length)))
+end
+
+---Collective. Runs `fn` on rank 0, and fails on every rank if it does.
+---@param fn function
+function files.on_first_rank(fn)
+  local ok, failure = true, nil
+  if native.process_group():rank() == 0 then ok, failure = pcall(fn) end
+  files.share_failure(not ok and tostring(failure) or nil)
+end
+
+---@param path string
+---@return boolean
+function files.exists(path) return native.path_kind(path) ~= nil end
+
+---Makes a folder, and those above it.
+---@param path string
+function files.make_folder(path)
+  local kind = native.path_kind(path)
+  if kind == "folder" then return end
+  if kind then files.refuse("%s is a file, and a folder is needed there", path) end
+  local parent = path:match("^(.*[^/])/+[^/]+/*$")
+  if parent then files.make_folder(parent) end
+  local made, message = native.make_folder(path)
+  if not made and native.path_kind(path) ~= "folder" then files.refuse("%s", message) end
+end
+
+local function collect(path, found, seen)
+  local kind, identity = files.need(native.path_kind(path))
+  if kind == "file" then
+    found[#found + 1] = path
+  elseif not seen[identity] then
+    seen[identity] = true
+    local names = files.need(native.list_folder(path))
+    table.sort(names)
+    for _, name in ipairs(names) do
+      if name:sub(1, 1) ~= "." then collect(path:gsub("/$", "") .. "/" .. name, found, seen) end
+    end
+  end
+  return found
+end
+
+---The file itself, or all the files under a folder, but hidden ones, in order of name.
+---@param path string
+---@return string[]
+function files.under(path) return collect(path, {}, {}) end
+
+local function open(path, mode, action)
+  local file, message = io.open(path, mode)
+  return files.need(file, ("cannot %s %s"):format(action, message))
+end
+
+local largest_json = 2 ^ 20
+
+---@param path string
+---@return table
+function files.read_json(path)
+  local file = open(path, "rb", "read")
+  local text, failure = file:read(largest_json + 1)
+  file:close()
+  if failure then files.refuse("cannot read %s: %s", path, failure) end
+  if text and #text > largest_json then files.refuse("%s is past the limit of 1 MiB", path) end
+  local value, message = native.json_decode(((text or ""):gsub("^\239\187\191", "")))
+  if not value then files.refuse("%s is not a JSON object: %s", path, message) end
+  return value
+end
+
+---Writes what `next_text` returns, until that is nil.
+---@param path string
+---@param next_text fun(): string?
+local function write_all(path, next_text)
+  local file = open(path, "wb", "write")
+  local failure
+  for text in next_text do
+    failure = failure or select(2, file:write(text))
+  end
+  local closed, message = file:close()
+  if failure or not closed then files.refuse("cannot write %s: %s", path, failure or message) end
+end
+
+---@param path string
+---@param value table
+function files.write_json(path, value)
+  local texts = { files.need(native.json_encode(value, 2)), "\n" }
+  write_all(path, function() return table.remove(texts, 1) end)
+end
+
+---@param from string
+---@param to string
+function files.copy(from, to)
+  local source = open(from, "rb", "read")
+  local text, failure
+  write_all(to, function()
+    text, failure = source:read(2 ^ 16)
+    return text
+  end)
+  source:close()
+  if failure then files.refuse("cannot read %s: %s", from, failure) end
+end
+
+return files

@@ -1,0 +1,49 @@
+-- The kinds of model that can be loaded and exported.
+
+---@class zlua.Family
+---@field model_type string as in config.json
+---@field Model fun(config: table): zlua.Module
+---@field presets table<string, table>
+---@field configure fun(values: table, origin: string): table checks them, and adds the defaults
+---@field dropouts string[] keys of the config
+---@field prefix string of every stored name, though some files leave it out
+---@field stored_as fun(name: string): string, boolean a parameter's name, and if it is transposed
+---@field is_ignored fun(stored_name: string): boolean
+---@field tied { head: string, embedding: string } stored names
+
+---@type zlua.Family[]
+local all = { (require "zlua.models.gpt2_format") }
+
+local families = {}
+
+---@param model_type any
+---@return zlua.Family?
+function families.of_type(model_type)
+  for _, family in ipairs(all) do
+    if family.model_type == model_type then return family end
+  end
+end
+
+---@param name string
+---@return zlua.Family?
+function families.of_preset(name)
+  for _, family in ipairs(all) do
+    if family.presets[name] then return family end
+  end
+end
+
+---@return string types
+---@return string presets
+function families.names()
+  local types, presets = {}, {}
+  for i, family in ipairs(all) do
+    types[i] = family.model_type
+    for name in pairs(family.presets) do
+      presets[#presets + 1] = name
+    end
+  end
+  table.sort(presets)
+  return table.concat(types, ", "), table.concat(presets, ", ")
+end
+
+return families

@@ -1,0 +1,59 @@
+-- Reading a config.json by rules. A rule's test returns what a wrong value should have been.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local settings = {}
+
+---@alias zlua.SettingTest fun(value: any): string?
+
+---@param most integer
+---@return zlua.SettingTest
+function settings.count(most)
+  return function(value)
+    if type(value) == "number" and value % 1 == 0 and value >= 1 and value <= most then return end
+    return ("a whole number from 1 to %d"):format(most)
+  end
+end
+
+---@type zlua.SettingTest
+function settings.fraction(value)
+  if type(value) ~= "number" or value < 0 or value > 1 then return "a number from 0 to 1" end
+end
+
+---@type zlua.SettingTest
+function settings.anything() end
+
+---@param ... string|boolean
+---@return zlua.SettingTest
+function settings.one_of(...)
+  local choices = { ... }
+  return function(value)
+    local names = {}
+    for i, choice in ipairs(choices) do
+      if value == choice then return end
+      names[i] = native.json_encode(choice)
+    end
+    return table.concat(names, " or ")
+  end
+end
+
+---@param values table
+---@param rules { [1]: string, [2]: zlua.SettingTest, [3]: any }[] a key, its test and its default
+---@param origin string for messages
+---@return table config with the rules' keys only
+function settings.read(values, rules, origin)
+  local config = {}
+  for _, rule in ipairs(rules) do
+    local key, value = rule[1], values[rule[1]]
+    local expected = value ~= nil and rule[2](value)
+    if expected then
+      local shown = native.json_encode(value) or type(value)
+      files.refuse("%s: %s is %.60s, and zlua needs %s", origin, key, shown, expected)
+    end
+    if value == nil then value = rule[3] end
+    config[key] = value
+  end
+  return config
+end
+
+return settings

@@ -1,0 +1,23 @@
+local accumulate = require "zlua.accumulate"
+local check = require "zlua.check"
+local inference = require "zlua.trainer.inference"
+
+---Collective. The mean loss over all of a loader's labelled tokens.
+---@param model zlua.Module with a `loss` method
+---@param data zlua.Loader made with `epochs = 1`, to count each sample once
+---@return number
+return function(model, data)
+  local caller = "z.trainer.evaluate"
+  check.that(type(data) == "table" and data.steps, data, caller, "the data", "a loader with epochs")
+  local function summed_loss(micro_batch)
+    local ids, labels = micro_batch:read()
+    return model:loss(ids, labels, { reduction = "sum" })
+  end
+  local total, count = 0, 0
+  for step = 1, data.steps do
+    local micro_batches, labelled = data:micro_batches(step)
+    total = total + inference(caller, model, accumulate, micro_batches, summed_loss)
+    count = count + labelled
+  end
+  return total / count
+end

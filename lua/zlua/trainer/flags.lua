@@ -1,0 +1,57 @@
+-- lua-argparse for a job of several ranks, with options that check their numbers.
+local check = require "zlua.check"
+local dist = require "zlua.dist"
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local flags = {}
+
+local function checked_option(parser, name, description, default, expected, convert)
+  local function checked(text)
+    local value = convert(text)
+    return value or files.refuse("%s must be %s, not '%s'", name, expected, text)
+  end
+  return parser:option(name, description, default and tostring(default), checked)
+end
+
+local function number_option(whole)
+  return function(parser, name, description, default, least, most)
+    least = least or 0
+    local range = most and ("from %.14g to %.14g"):format(least, most) or ("of at least %.14g"):format(least)
+    local expected = (whole and "a whole number " or "a number ") .. range
+    return checked_option(parser, name, description, default, expected, function(text)
+      local value = tonumber(text)
+      local fits = value and value >= least and value <= (most or 2 ^ 52)
+      return fits and (not whole or value % 1 == 0) and value
+    end):argname(whole and "N" or "X")
+  end
+end
+
+local function size_option(parser, name, description, default)
+  return checked_option(parser, name, description, default, "a size, such as 4MiB", function(text)
+    local ok, bytes = pcall(native.size, text, name, "the size")
+    return ok and bytes > 0 and bytes
+  end):argname("SIZE")
+end
+
+---A parser whose errors are one line, and which prints help on rank 0 only. It also has
+---`:integer(name, description, default, least, most)`, `:number(...)` and `:size(name, description,
+---default)`, which add options.
+---@param name string
+---@param description string?
+---@return any
+function flags.parser(name, description)
+  check.that(type(name) == "string", name, "z.trainer.parser", "the name", "a string")
+  local parser = require "argparse"(name, description):add_help(false):usage("Usage: zlua " .. name .. " [options]")
+  parser:flag("-h --help", "Show this help."):action(function()
+    if dist.rank() == 0 then print(parser:get_help()) end
+    os.exit(0)
+  end)
+  function parser.error(_, message)
+    files.refuse("%s (see --help)", (message:gsub("%s*\n%s*", "; ")))
+  end
+  parser.integer, parser.number, parser.size = number_option(true), number_option(false), size_option
+  return parser
+end
+
+return flags

@@ -1,0 +1,24 @@
+local check = require "zlua.check"
+local is_module = require("zlua.nn.module").is_module
+local iteration = require "zlua.iteration"
+local native = require "zlua.native"
+
+---Runs `fn(...)` as an iteration named `caller`, with no gradients and the model in evaluation mode.
+---@param caller string
+---@param model zlua.Module
+---@param fn function
+---@param ... any
+---@return any result
+return function(caller, model, fn, ...)
+  check.that(is_module(model), model, caller, "the model", "a module")
+  local modes = {}
+  for _, module in model:named_modules() do
+    modes[module], module.training = module.training, false
+  end
+  local ok, result = pcall(iteration.run, caller, native.no_grad, fn, ...)
+  for module, training in pairs(modes) do
+    module.training = training
+  end
+  if not ok then error(result, 0) end
+  return result
+end

@@ -1,0 +1,10 @@
+-- The parts of a training script that are the same in all of them.
+local flags = require "zlua.trainer.flags"
+
+return {
+  evaluate = require "zlua.trainer.evaluate",
+  parser = flags.parser,
+  refuse = require("zlua.io.files").refuse,
+  Report = require "zlua.trainer.report",
+  sample = require "zlua.trainer.sample",
+}

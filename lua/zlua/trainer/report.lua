@@ -1,0 +1,140 @@
+-- What a run tells its user: progress on standard output, and metrics.jsonl. Only rank 0 writes.
+local check = require "zlua.check"
+local dist = require "zlua.dist"
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local most_lines, longest_silence, redraw_seconds = 20, 10, 0.1
+local erase_line = "\r\27[K"
+
+---@class zlua.Report
+---@field package steps integer
+---@field package width number? of the terminal
+---@field package path string?
+---@field package file file*?
+---@field package started number
+---@field package shown number when progress was last shown
+---@field package has_bar boolean
+local Report = {}
+Report.__index = Report
+
+local function show(report, text, is_bar)
+  if dist.rank() ~= 0 then return end
+  io.stdout:write((report.has_bar and erase_line or "") .. text .. (is_bar and "" or "\n"))
+  io.stdout:flush()
+  report.has_bar = is_bar
+end
+
+---Prints a line.
+---@param format string
+---@param ... any
+function Report:say(format, ...) show(self, format:format(...), false) end
+
+local function duration(seconds)
+  seconds = math.floor(seconds + 0.5)
+  local minutes = math.floor(seconds / 60)
+  if minutes < 60 then return ("%d:%02d"):format(minutes, seconds % 60) end
+  return ("%d:%02d:%02d"):format(math.floor(minutes / 60), minutes % 60, seconds % 60)
+end
+
+local function progress(report, metrics, now)
+  local left = (now - report.started) / metrics.step * (report.steps - metrics.step)
+  return ("step %" .. #tostring(report.steps) .. "d/%d  loss %.4f  %.0f tokens/s  %s  %s left"):format(
+    metrics.step,
+    report.steps,
+    metrics.loss,
+    metrics.tokens_per_second,
+    native.size_text(native.memory_stats().resident),
+    duration(left)
+  )
+end
+
+local function with_bar(text, fraction, width)
+  local room = math.min(30, width - #text - 4)
+  if room < 5 then return text:sub(1, width - 1) end
+  local done = math.floor(room * math.min(fraction, 1))
+  return ("[%s%s] %s"):format(("="):rep(done), (" "):rep(room - done), text)
+end
+
+local keys = { "step", "loss", "grad_norm", "lr", "seconds", "tokens_per_second", "val_loss" }
+
+local function record(report, metrics)
+  local fields = {}
+  for _, key in ipairs(keys) do
+    if metrics[key] then
+      fields[#fields + 1] = ('"%s": %s'):format(key, native.json_encode(metrics[key]))
+    end
+  end
+  local _, failure = report.file:write("{" .. table.concat(fields, ", ") .. "}\n")
+  failure = failure or select(2, report.file:flush())
+  if failure then files.refuse("cannot write %s: %s", report.path, failure) end
+end
+
+---@class zlua.Metrics
+---@field step integer from 1
+---@field loss number
+---@field grad_norm number?
+---@field lr number?
+---@field seconds number?
+---@field tokens_per_second number
+---@field val_loss number?
+
+---Records a step that has ended.
+---@param metrics zlua.Metrics
+function Report:step(metrics)
+  metrics = check.options(metrics, "report:step", unpack(keys))
+  if self.file then record(self, metrics) end
+  local step, now = metrics.step, native.seconds()
+  local is_due = step == 1 or step % math.ceil(self.steps / most_lines) == 0
+  if metrics.val_loss then
+    self:say("%s  validation loss %.4f", progress(self, metrics, now), metrics.val_loss)
+  elseif step == 1 or step == self.steps or not self.width and (is_due or now - self.shown >= longest_silence) then
+    self:say("%s", progress(self, metrics, now))
+  elseif self.width and now - self.shown >= redraw_seconds then
+    show(self, with_bar(progress(self, metrics, now), step / self.steps, self.width), true)
+  else
+    return
+  end
+  self.shown = now
+end
+
+local function claim(report, folder)
+  files.make_folder(folder)
+  for _, name in ipairs { "metrics.jsonl", "model", "checkpoints" } do
+    if files.exists(folder .. "/" .. name) then
+      files.refuse("%s already has %s from an earlier run; choose another folder", folder, name)
+    end
+  end
+  report.path = folder .. "/metrics.jsonl"
+  -- With "x", only one of two runs that start together gets the folder.
+  local file, message = io.open(report.path, "wx")
+  report.file = files.need(file, ("cannot write %s"):format(message))
+end
+
+local function plural(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
+
+---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
+---@param options { steps: integer, out: string? }
+---@return zlua.Report
+return function(options)
+  local caller = "z.trainer.Report"
+  options = check.options(options, caller, "steps", "out")
+  local out = options.out
+  check.that(out == nil or type(out) == "string" and out ~= "", out, caller, "out", "a path")
+  local report = setmetatable({
+    steps = check.integer(options.steps, caller, "steps", 0),
+    width = tonumber(os.getenv("ZLUA_TERMINAL") or ""),
+    has_bar = false,
+    shown = 0,
+  }, Report)
+  if out then files.on_first_rank(function() claim(report, out) end) end
+  local machine = native.machine()
+  local ranks, threads = plural(dist.size(), "rank"), plural(machine.threads, "thread")
+  report:say("%s of %s on the %s (%s)", ranks, threads, machine.device, machine.instruction_set)
+  if machine.idle_cores > 0 then
+    local format = "the ranks are bound so as to leave %s idle; `zlua -n` or `mpirun --bind-to none` uses all"
+    report:say(format, plural(machine.idle_cores, "core"))
+  end
+  report.started = native.seconds()
+  return report
+end

@@ -1,0 +1,87 @@
+#include "io/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/allocate.h"
+
+zl_status zl_path_fail(const char *action, const char *path) {
+  return zl_fail(ZL_IO, "cannot %s %s: %s", action, path, strerror(errno));
+}
+
+static zl_status open_file(const char *path, int flags, const char *action, zl_file **result) {
+  zl_file *file = zl_allocate(1, sizeof *file);
+  if (!file) return ZL_NO_MEMORY;
+  // Without O_NONBLOCK, opening a pipe would wait for its other end.
+  *file = (zl_file){.references = 1, .descriptor = open(path, flags | O_CLOEXEC | O_NONBLOCK, 0666)};
+  struct stat about;
+  zl_status status = ZL_OK;
+  if (file->descriptor < 0 || fstat(file->descriptor, &about) != 0) {
+    status = ZL_IO;
+    zl_path_fail(action, path);
+  } else if (!S_ISREG(about.st_mode)) {
+    status = zl_fail(ZL_IO, "cannot %s %s: it is not a regular file", action, path);
+  } else {
+    file->size = about.st_size;
+    file->path = zl_copy_string(path);
+    if (!file->path) status = ZL_NO_MEMORY;
+  }
+  if (status == ZL_OK) {
+    *result = file;
+  } else {
+    zl_file_release(file);
+  }
+  return status;
+}
+
+zl_status zl_file_open(const char *path, zl_file **file) {
+  return open_file(path, O_RDONLY, "read", file);
+}
+
+zl_status zl_file_create(const char *path, zl_file **file) {
+  return open_file(path, O_WRONLY | O_CREAT | O_TRUNC, "write", file);
+}
+
+zl_file *zl_file_retain(zl_file *file) {
+  file->references++;
+  return file;
+}
+
+void zl_file_release(zl_file *file) {
+  if (!file || --file->references > 0) return;
+  if (file->descriptor >= 0) close(file->descriptor);
+  free(file->path);
+  free(file);
+}
+
+zl_status zl_file_read(const zl_file *file, int64_t offset, int64_t size, void *bytes) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t count = pread(file->descriptor, (char *)bytes + done, size - done, offset + done);
+    if (count == 0)
+      return zl_fail(ZL_IO, "cannot read %s: it has shrunk since it was opened", file->path);
+    if (count < 0 && errno != EINTR) return zl_path_fail("read", file->path);
+    if (count > 0) done += count;
+  }
+  return ZL_OK;
+}
+
+zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const void *bytes) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t count =
+        pwrite(file->descriptor, (const char *)bytes + done, size - done, offset + done);
+    if (count < 0 && errno != EINTR) return zl_path_fail("write", file->path);
+    if (count > 0) done += count;
+  }
+  return ZL_OK;
+}
+
+zl_status zl_path_sync(const char *path) {
+  const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return zl_path_fail("write", path);
+  const zl_status status = fsync(descriptor) == 0 ? ZL_OK : zl_path_fail("write", path);
+  close(descriptor);
+  return status;
+}

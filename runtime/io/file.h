@@ -1,0 +1,31 @@
+// Files and folders. Every failure is ZL_IO, and its message has the path and the system's error.
+#pragma once
+
+#include <stdint.h>
+
+#include "base/status.h"
+
+typedef struct zl_file {
+  int64_t references;
+  int descriptor;
+  int64_t size; // when it was opened
+  char *path;
+} zl_file;
+
+// Opens a regular file for reading. The caller owns one reference.
+zl_status zl_file_open(const char *path, zl_file **file);
+// Makes or empties a file for writing.
+zl_status zl_file_create(const char *path, zl_file **file);
+zl_file *zl_file_retain(zl_file *file);
+// NULL is harmless.
+void zl_file_release(zl_file *file);
+
+// These two move all the bytes, or fail.
+zl_status zl_file_read(const zl_file *file, int64_t offset, int64_t size, void *bytes);
+zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const void *bytes);
+
+// Returns once a file's bytes, or a folder's names, are on the disk.
+zl_status zl_path_sync(const char *path);
+
+// Fails with "cannot `action` `path`" and errno's text.
+zl_status zl_path_fail(const char *action, const char *path);

@@ -1,0 +1,264 @@
+#include "io/safetensors.h"
+
+#include <jansson.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endian");
+
+enum { LENGTH_BYTES = 8, LARGEST_HEADER = 100000000, COMPARED_BYTES = 1 << 14 };
+
+#define OTHER ZL_DTYPE_COUNT
+
+// A file may hold any of these, as long as we are not asked to load the others.
+static const struct {
+  const char *name;
+  int bits;
+  zl_dtype dtype;
+} types[] = {
+    {"F32", 32, ZL_FLOAT32},   {"F16", 16, ZL_FLOAT16},   {"BF16", 16, ZL_BFLOAT16},
+    {"I64", 64, ZL_INT64},     {"F4", 4, OTHER},          {"F6_E2M3", 6, OTHER},
+    {"F6_E3M2", 6, OTHER},     {"BOOL", 8, OTHER},        {"U8", 8, OTHER},
+    {"I8", 8, OTHER},          {"F8_E5M2", 8, OTHER},     {"F8_E4M3", 8, OTHER},
+    {"F8_E8M0", 8, OTHER},     {"F8_E4M3FNUZ", 8, OTHER}, {"F8_E5M2FNUZ", 8, OTHER},
+    {"I16", 16, OTHER},        {"U16", 16, OTHER},        {"I32", 32, OTHER},
+    {"U32", 32, OTHER},        {"C64", 64, OTHER},        {"F64", 64, OTHER},
+    {"U64", 64, OTHER},
+};
+
+static zl_status read_header(const zl_file *file, json_t **header, int64_t *data_offset) {
+  static const char lfs_pointer[] = "version "; // how its first line starts
+  uint64_t length;
+  if (file->size < LENGTH_BYTES) return zl_fail(ZL_INVALID, "it is too short to have a header");
+  ZL_TRY(zl_file_read(file, 0, LENGTH_BYTES, &length));
+  if (!memcmp(&length, lfs_pointer, LENGTH_BYTES))
+    return zl_fail(ZL_INVALID, "it is a Git LFS pointer; `git lfs pull` fetches the weights");
+  if (length > LARGEST_HEADER) {
+    return zl_fail(ZL_INVALID, "its header would be %llu bytes, and the limit is %d",
+                   (unsigned long long)length, LARGEST_HEADER);
+  }
+  *data_offset = LENGTH_BYTES + (int64_t)length;
+  if (*data_offset > file->size) return zl_fail(ZL_INVALID, "it is cut short inside its header");
+  char *text = zl_allocate((int64_t)length + 1, 1);
+  if (!text) return ZL_NO_MEMORY;
+  json_error_t error;
+  zl_status status = zl_file_read(file, LENGTH_BYTES, (int64_t)length, text);
+  if (status == ZL_OK) {
+    *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
+    if (!json_is_object(*header)) {
+      status = zl_fail(ZL_INVALID, "its header is not a JSON object: %s",
+                       *header ? "it is a list" : error.text);
+    }
+  }
+  free(text);
+  return status;
+}
+
+static zl_status check_metadata(json_t *metadata) {
+  bool sound = json_is_object(metadata) || json_is_null(metadata);
+  const char *key;
+  json_t *value;
+  json_object_foreach(metadata, key, value) sound &= json_is_string(value);
+  return sound ? ZL_OK : zl_fail(ZL_INVALID, "__metadata__ must map strings to strings");
+}
+
+static zl_status parse_shape(const json_t *sizes, zl_shape *shape) {
+  if (!json_is_array(sizes) || json_array_size(sizes) > ZL_MAX_DIMS)
+    return zl_fail(ZL_INVALID, "the shape must be a list of at most %d sizes", ZL_MAX_DIMS);
+  shape->rank = (int)json_array_size(sizes);
+  for (int dim = 0; dim < shape->rank; dim++) {
+    const json_t *size = json_array_get(sizes, dim);
+    if (!json_is_integer(size)) return zl_fail(ZL_INVALID, "a size is not a whole number");
+    shape->size[dim] = json_integer_value(size);
+  }
+  return zl_shape_check(shape);
+}
+
+static zl_status parse_entry(json_t *fields, int64_t data_offset, zl_safetensors_entry *entry) {
+  const char *type_name;
+  json_t *sizes;
+  json_int_t begin, end;
+  json_error_t error;
+  if (json_unpack_ex(fields, &error, 0, "{s:s, s:o, s:[II!]}", "dtype", &type_name, "shape", &sizes,
+                     "data_offsets", &begin, &end) != 0)
+    return zl_fail(ZL_INVALID, "%s", error.text);
+  int type = 0;
+  while (type < ZL_COUNT(types) && strcmp(types[type].name, type_name) != 0) type++;
+  if (type == ZL_COUNT(types)) return zl_fail(ZL_INVALID, "%s is not a dtype", type_name);
+  ZL_TRY(parse_shape(sizes, &entry->shape));
+  if (begin < 0 || end < begin || end > ZL_MAX_SIZE)
+    return zl_fail(ZL_INVALID, "%lld to %lld is not a range of bytes", begin, end);
+  if (zl_shape_count(&entry->shape) * types[type].bits != (end - begin) * 8) {
+    return zl_fail(ZL_INVALID, "%lld bytes are the wrong size for %s of shape %s", end - begin,
+                   type_name, zl_shape_text(&entry->shape).chars);
+  }
+  entry->type = types[type].name;
+  entry->dtype = types[type].dtype;
+  entry->offset = data_offset + begin;
+  entry->bytes = end - begin;
+  return ZL_OK;
+}
+
+static zl_status parse_entries(zl_safetensors *archive, json_t *header, int64_t data_offset) {
+  archive->entries = zl_allocate((int64_t)json_object_size(header) + 1, sizeof *archive->entries);
+  if (!archive->entries) return ZL_NO_MEMORY;
+  const char *name;
+  json_t *fields;
+  json_object_foreach(header, name, fields) {
+    if (!strcmp(name, "__metadata__")) {
+      ZL_TRY(check_metadata(fields));
+      continue;
+    }
+    zl_safetensors_entry *entry = &archive->entries[archive->count++];
+    entry->name = zl_copy_string(name);
+    if (!entry->name) return ZL_NO_MEMORY;
+    if (parse_entry(fields, data_offset, entry) != ZL_OK)
+      return zl_fail(ZL_INVALID, "tensor %s: %s", name, zl_message());
+  }
+  return ZL_OK;
+}
+
+static int by_position(const void *left, const void *right) {
+  const zl_safetensors_entry *a = left;
+  const zl_safetensors_entry *b = right;
+  if (a->offset != b->offset) return a->offset < b->offset ? -1 : 1;
+  return a->bytes != b->bytes ? (a->bytes < b->bytes ? -1 : 1) : strcmp(a->name, b->name);
+}
+
+static zl_status check_layout(zl_safetensors *archive, int64_t data_offset) {
+  qsort(archive->entries, archive->count, sizeof *archive->entries, by_position);
+  int64_t end = data_offset;
+  for (int64_t i = 0; i < archive->count; i++) {
+    const zl_safetensors_entry *entry = &archive->entries[i];
+    if (entry->offset > end)
+      return zl_fail(ZL_INVALID, "there is a gap before tensor %s", entry->name);
+    if (entry->offset < end)
+      return zl_fail(ZL_INVALID, "tensors %s and %s overlap", entry[-1].name, entry->name);
+    end += entry->bytes;
+  }
+  const long long size = archive->file->size;
+  if (end > size)
+    return zl_fail(ZL_INVALID, "it is cut short, at %lld of %lld bytes", size, (long long)end);
+  if (end < size) return zl_fail(ZL_INVALID, "%lld bytes follow the last tensor", size - end);
+  return ZL_OK;
+}
+
+zl_status zl_safetensors_open(const char *path, zl_safetensors **result) {
+  zl_safetensors *archive = zl_allocate(1, sizeof *archive);
+  if (!archive) return ZL_NO_MEMORY;
+  json_t *header = NULL;
+  int64_t data_offset = 0;
+  zl_status status = zl_file_open(path, &archive->file);
+  if (status == ZL_OK) status = read_header(archive->file, &header, &data_offset);
+  if (status == ZL_OK) status = parse_entries(archive, header, data_offset);
+  if (status == ZL_OK) status = check_layout(archive, data_offset);
+  json_decref(header);
+  if (status == ZL_INVALID) zl_set_message("%s is not a safetensors file: %s", path, zl_message());
+  if (status == ZL_OK) {
+    *result = archive;
+  } else {
+    zl_safetensors_close(archive);
+  }
+  return status;
+}
+
+void zl_safetensors_close(zl_safetensors *archive) {
+  if (!archive) return;
+  for (int64_t i = 0; i < archive->count; i++) free(archive->entries[i].name);
+  free(archive->entries);
+  zl_file_release(archive->file);
+  free(archive);
+}
+
+static zl_shape flipped(zl_scope *scope, zl_shape shape, bool transposed, const char *name) {
+  if (!transposed) return shape;
+  if (shape.rank != 2) zl_refuse(scope, "%s is not a matrix, so it has no transpose", name);
+  return ZL_SHAPE(shape.size[1], shape.size[0]);
+}
+
+zl_tensor *zl_safetensors_load(zl_scope *scope, const zl_safetensors *archive, int64_t index,
+                               bool transposed, zl_dtype dtype) {
+  const zl_safetensors_entry *entry = &archive->entries[index];
+  if (dtype == OTHER) dtype = entry->dtype;
+  if (entry->dtype == OTHER || zl_dtype_is_floating(entry->dtype) != zl_dtype_is_floating(dtype)) {
+    zl_refuse(scope, "%s: tensor %s is %s, and weights must be F32, F16 or BF16",
+              archive->file->path, entry->name, entry->type);
+  }
+  const zl_stored stored = {archive->file, entry->offset, entry->dtype,
+                            flipped(scope, entry->shape, transposed, entry->name), transposed};
+  return zl_stored_load(scope, &stored, dtype);
+}
+
+zl_status zl_safetensors_compare(const zl_safetensors *archive, int64_t a, int64_t b, bool *equal) {
+  const zl_safetensors_entry *left = &archive->entries[a];
+  const zl_safetensors_entry *right = &archive->entries[b];
+  *equal = left->type == right->type && zl_shape_equal(&left->shape, &right->shape);
+  char bytes[2][COMPARED_BYTES];
+  for (int64_t done = 0; done < left->bytes && *equal; done += COMPARED_BYTES) {
+    const int64_t size = zl_min(COMPARED_BYTES, left->bytes - done);
+    ZL_TRY(zl_file_read(archive->file, left->offset + done, size, bytes[0]));
+    ZL_TRY(zl_file_read(archive->file, right->offset + done, size, bytes[1]));
+    *equal = !memcmp(bytes[0], bytes[1], size);
+  }
+  return ZL_OK;
+}
+
+static int64_t bytes_of(const zl_tensor *tensor) {
+  return zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype);
+}
+
+static void describe(zl_scope *scope, json_t *header, const zl_named_tensor *named, int64_t begin) {
+  int type = 0;
+  while (type < ZL_COUNT(types) && types[type].dtype != named->tensor->dtype) type++;
+  if (type == ZL_COUNT(types))
+    zl_refuse(scope, "%s is %s, which cannot be saved", named->name,
+              zl_dtype_name(named->tensor->dtype));
+  if (json_object_get(header, named->name)) zl_refuse(scope, "the name %s is taken", named->name);
+  const zl_shape shape = flipped(scope, named->tensor->shape, named->transposed, named->name);
+  if (!zl_ok(scope)) return;
+  json_t *sizes = json_array();
+  int failed = 0;
+  for (int dim = 0; dim < shape.rank; dim++)
+    failed |= json_array_append_new(sizes, json_integer(shape.size[dim]));
+  json_t *fields = json_pack("{s:s, s:o, s:[II]}", "dtype", types[type].name, "shape", sizes,
+                             "data_offsets", (json_int_t)begin,
+                             (json_int_t)begin + bytes_of(named->tensor));
+  if (json_object_set_new(header, named->name, fields) != 0 || failed)
+    zl_refuse(scope, "%s cannot go in a header: is the name UTF-8?", named->name);
+}
+
+// The file's first `*size` bytes, padded so that the data is aligned. The caller frees them.
+static char *make_header(zl_scope *scope, const zl_named_tensor *tensors, int64_t count,
+                         int64_t *size) {
+  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+  for (int64_t i = 0, begin = 0; i < count; begin += bytes_of(tensors[i++].tensor))
+    describe(scope, header, &tensors[i], begin);
+  const int64_t length = zl_round_up((int64_t)json_dumpb(header, NULL, 0, JSON_COMPACT), 8);
+  *size = LENGTH_BYTES + length;
+  char *bytes = zl_scope_allocate(scope, *size, 1);
+  if (bytes) {
+    memset(bytes, ' ', *size);
+    memcpy(bytes, &length, LENGTH_BYTES);
+    if (json_dumpb(header, bytes + LENGTH_BYTES, length, JSON_COMPACT) == 0)
+      zl_check(scope, zl_fail(ZL_NO_MEMORY, "no memory for a safetensors header"));
+  }
+  json_decref(header);
+  return bytes;
+}
+
+zl_status zl_safetensors_save(zl_scope *scope, const char *path, const zl_named_tensor *tensors,
+                              int64_t count) {
+  zl_file *file = NULL;
+  int64_t offset;
+  char *header = make_header(scope, tensors, count, &offset);
+  zl_status written = path && zl_ok(scope) ? zl_file_create(path, &file) : ZL_OK;
+  if (file) written = zl_file_write(file, 0, offset, header);
+  free(header);
+  for (int64_t i = 0; i < count; i++) {
+    zl_tensor *tensor = tensors[i].tensor;
+    const zl_stored stored = {file, offset, tensor->dtype, tensor->shape, tensors[i].transposed};
+    zl_stored_save(scope, &stored, tensor, &written);
+    offset += bytes_of(tensor);
+  }
+  zl_file_release(file);
+  return written;
+}

@@ -1,0 +1,113 @@
+#include "io/stored.h"
+
+#include "tensor/initializer.h"
+#include "tensor/launch.h"
+
+// A piece is held three times over: as bytes, as a tensor, and transposed.
+enum { PIECE_ELEMENTS = 1 << 19 };
+
+// Whole rows of the tensor, as the runs of bytes that they make in the file.
+typedef struct piece {
+  int64_t offset, runs, run_bytes, stride;
+} piece;
+
+// A tensor that is not transposed is taken as rows of one element.
+static int64_t row_width(const zl_stored *stored) {
+  return stored->transposed ? stored->shape.size[1] : 1;
+}
+
+static int64_t piece_rows(const zl_scope *scope, const zl_stored *stored) {
+  return zl_max(1, zl_min(PIECE_ELEMENTS, scope->runtime->slab_elements) / row_width(stored));
+}
+
+static piece piece_at(const zl_stored *stored, int64_t row, int64_t rows) {
+  const int64_t size = zl_dtype_size(stored->dtype);
+  const int64_t width = row_width(stored);
+  const int64_t all_rows = zl_shape_count(&stored->shape) / width;
+  if (rows == all_rows) return (piece){stored->offset, 1, rows * width * size, 0};
+  return (piece){stored->offset + row * size, width, rows * size, all_rows * size};
+}
+
+static zl_tensor *read_rows(zl_scope *scope, const zl_stored *stored, int64_t row, int64_t rows) {
+  const piece at = piece_at(stored, row, rows);
+  char *bytes = zl_scope_allocate(scope, at.runs * at.run_bytes, 1);
+  for (int64_t run = 0; run < at.runs && zl_ok(scope); run++) {
+    zl_check(scope, zl_file_read(stored->file, at.offset + run * at.stride, at.run_bytes,
+                                 bytes + run * at.run_bytes));
+  }
+  zl_tensor *columns = zl_empty(scope, stored->dtype, ZL_SHAPE(row_width(stored), rows));
+  zl_tensor_write(scope, columns, bytes);
+  free(bytes);
+  return zl_packed_as(scope, zl_swap_dims(scope, columns, 0, 1),
+                      ZL_SHAPE(rows * row_width(stored)));
+}
+
+typedef struct stored_initializer {
+  zl_initializer initializer;
+  zl_stored stored;
+} stored_initializer;
+
+static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                 int64_t first) {
+  if (!zl_ok(scope)) return;
+  const zl_stored *stored = &((const stored_initializer *)initializer)->stored;
+  const int64_t width = row_width(stored);
+  const int64_t end = first + zl_tensor_count(vector);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t next = first; next < end && zl_ok(scope);) {
+    const int64_t row = next / width;
+    const int64_t rows = zl_min(piece_rows(scope, stored), zl_divide_up(end, width) - row);
+    const int64_t count = zl_min(end, (row + rows) * width) - next;
+    zl_tensor *values = zl_slice(scope, read_rows(scope, stored, row, rows), 0, next % width, count);
+    zl_store(scope, zl_slice(scope, vector, 0, next - first, count), values, false);
+    zl_scope_unwind(scope, mark, NULL);
+    next += count;
+  }
+}
+
+static void destroy(zl_initializer *initializer) {
+  zl_file_release(((stored_initializer *)initializer)->stored.file);
+  free(initializer);
+}
+
+zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype) {
+  stored_initializer *self = zl_scope_allocate(scope, 1, sizeof *self);
+  if (!self) return NULL;
+  *self = (stored_initializer){{.references = 1, .fill = fill, .destroy = destroy}, *stored};
+  zl_file_retain(stored->file);
+  return zl_initialized(scope, dtype, stored->shape, &self->initializer);
+}
+
+static void write_rows(zl_scope *scope, const zl_stored *stored, const zl_tensor *values,
+                       int64_t row, zl_status *written) {
+  if (!zl_ok(scope)) return;
+  const piece at = piece_at(stored, row, values->shape.size[0]);
+  char *bytes = zl_scope_allocate(scope, at.runs * at.run_bytes, 1);
+  zl_tensor_read(scope, zl_swap_dims(scope, values, 0, 1), bytes);
+  for (int64_t run = 0; run < at.runs && zl_ok(scope) && stored->file && *written == ZL_OK; run++) {
+    *written = zl_file_write(stored->file, at.offset + run * at.stride, at.run_bytes,
+                             bytes + run * at.run_bytes);
+  }
+  free(bytes);
+}
+
+void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor,
+                    zl_status *written) {
+  if (!zl_ok(scope) || zl_tensor_count(tensor) == 0) return;
+  const zl_slabs slabs = zl_slabs_of(scope->runtime, &tensor->shape);
+  const int64_t width = row_width(stored);
+  const int64_t most = piece_rows(scope, stored);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t slab = 0; slab < slabs.count && zl_ok(scope); slab++) {
+    const int64_t first = slab * slabs.elements / width;
+    const int64_t rows = zl_min(slabs.elements / width, zl_tensor_count(tensor) / width - first);
+    zl_tensor *matrix = zl_packed_as(scope, zl_slab(scope, tensor, slab), ZL_SHAPE(rows, width));
+    const int64_t inner_mark = zl_scope_mark(scope);
+    for (int64_t row = 0; row < rows && zl_ok(scope); row += most) {
+      write_rows(scope, stored, zl_slice(scope, matrix, 0, row, zl_min(most, rows - row)),
+                 first + row, written);
+      zl_scope_unwind(scope, inner_mark, NULL);
+    }
+    zl_scope_unwind(scope, mark, NULL);
+  }
+}

@@ -1,0 +1,20 @@
+// A tensor's elements in a file, moved a piece at a time so that temporaries stay small.
+#pragma once
+
+#include "io/file.h"
+#include "tensor/tensor.h"
+
+typedef struct zl_stored {
+  zl_file *file;
+  int64_t offset; // in bytes
+  zl_dtype dtype;
+  zl_shape shape;  // of the tensor in memory
+  bool transposed; // the file holds the transpose of a matrix
+} zl_stored;
+
+// A tensor of `dtype`. In meta mode nothing is read yet, and the tensor keeps the file open.
+zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype);
+
+// Collective if the tensor is sharded. So that the ranks stay in step, one with no file, or whose
+// `*written` is a failure, still reads the tensor; a failed write goes there and not to the scope.
+void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor, zl_status *written);

@@ -1,0 +1,226 @@
+#include "io/tokens.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/allocate.h"
+#include "base/sizes.h"
+#include "io/file.h"
+
+enum {
+  BLOCK_BYTES = 1 << 14,
+  // So many ids are checked on opening, which finds a wrong file before any work is done.
+  CHECKED_AT_ONCE = 1 << 24,
+  LLMC_HEADER_BYTES = 1024,
+  LLMC_GPT2 = 20240520,
+  LLMC_LLAMA3 = 20240801,
+  LLMC_EVALUATION = 20240522,
+};
+
+typedef struct part {
+  char *path;
+  int64_t first, count; // among all the tokens
+  int64_t offset, size; // of its first token, and of the file, in bytes
+  int width;            // of a token; 1 is text
+  int64_t *starts;      // the first token of each block, if text has lost some CRs
+} part;
+
+struct zl_tokens {
+  int64_t vocabulary, count;
+  ZL_ARRAY(part) parts;
+};
+
+zl_status zl_tokens_create(int64_t vocabulary, zl_tokens **tokens) {
+  *tokens = zl_allocate(1, sizeof **tokens);
+  if (!*tokens) return ZL_NO_MEMORY;
+  (*tokens)->vocabulary = vocabulary;
+  return ZL_OK;
+}
+
+void zl_tokens_destroy(zl_tokens *tokens) {
+  for (int64_t i = 0; i < tokens->parts.count; i++) {
+    free(tokens->parts.items[i].path);
+    free(tokens->parts.items[i].starts);
+  }
+  free(tokens->parts.items);
+  free(tokens);
+}
+
+int64_t zl_tokens_count(const zl_tokens *tokens) {
+  return tokens->count;
+}
+
+static int64_t block_count(const part *from) {
+  return zl_divide_up(from->size - from->offset, BLOCK_BYTES);
+}
+
+typedef struct block {
+  int64_t count;                  // of tokens
+  uint8_t bytes[BLOCK_BYTES + 1]; // one more shows whether the last CR starts a CRLF
+} block;
+
+static zl_status read_block(const zl_file *file, const part *from, int64_t index, block *into) {
+  const int64_t offset = from->offset + index * BLOCK_BYTES;
+  const int64_t seen = zl_min(BLOCK_BYTES + 1, from->size - offset);
+  const int64_t size = zl_min(BLOCK_BYTES, seen);
+  ZL_TRY(zl_file_read(file, offset, seen, into->bytes));
+  into->count = size / from->width;
+  if (!from->starts || !memchr(into->bytes, '\r', size)) return ZL_OK;
+  into->count = 0;
+  for (int64_t i = 0; i < size; i++) {
+    if (into->bytes[i] != '\r' || i + 1 == seen || into->bytes[i + 1] != '\n')
+      into->bytes[into->count++] = into->bytes[i];
+  }
+  return ZL_OK;
+}
+
+static int64_t block_start(const part *from, int64_t index) {
+  return from->starts ? from->starts[index] : index * (BLOCK_BYTES / from->width);
+}
+
+// `ids` may be NULL, to check only.
+static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const part *from,
+                           int64_t first, int64_t end, int64_t *ids) {
+  int64_t index = first / (BLOCK_BYTES / from->width);
+  for (int64_t beyond = block_count(from); from->starts && index + 1 < beyond;) {
+    const int64_t middle = (index + beyond) / 2;
+    *(from->starts[middle] <= first ? &index : &beyond) = middle;
+  }
+  block piece;
+  for (int64_t next = first; next < end; index++) {
+    if (index == block_count(from) || next < block_start(from, index))
+      return zl_fail(ZL_IO, "cannot read %s: it has changed since it was opened", file->path);
+    ZL_TRY(read_block(file, from, index, &piece));
+    for (int64_t i = next - block_start(from, index); i < piece.count && next < end; i++, next++) {
+      int64_t id = 0;
+      for (int byte = 0; byte < from->width; byte++)
+        id |= (int64_t)piece.bytes[i * from->width + byte] << 8 * byte;
+      if (id >= tokens->vocabulary) {
+        return zl_fail(ZL_INVALID,
+                       "%s: token %lld (from 0) has id %lld, but the vocabulary is 0 to %lld",
+                       file->path, (long long)next, (long long)id,
+                       (long long)tokens->vocabulary - 1);
+      }
+      if (ids) ids[next - first] = id;
+    }
+  }
+  return ZL_OK;
+}
+
+static zl_status survey_text(const zl_file *file, part *text) {
+  char mark[3] = {0};
+  ZL_TRY(zl_file_read(file, 0, zl_min(sizeof mark, file->size), mark));
+  if (!memcmp(mark, "\xFF\xFE", 2) || !memcmp(mark, "\xFE\xFF", 2))
+    return zl_fail(ZL_INVALID, "%s is UTF-16 text; save it as UTF-8", file->path);
+  text->width = 1;
+  text->offset = memcmp(mark, "\xEF\xBB\xBF", sizeof mark) == 0 ? sizeof mark : 0;
+  text->starts = zl_allocate(block_count(text) + 1, sizeof *text->starts);
+  if (!text->starts) return ZL_NO_MEMORY;
+  block piece;
+  for (int64_t index = 0; index < block_count(text); index++) {
+    ZL_TRY(read_block(file, text, index, &piece));
+    text->starts[index] = text->count;
+    text->count += piece.count;
+  }
+  if (text->count == text->size - text->offset) {
+    free(text->starts);
+    text->starts = NULL;
+  }
+  return ZL_OK;
+}
+
+static zl_status survey_ids(const zl_file *file, part *ids) {
+  struct {
+    int32_t magic, version, count;
+  } header = {0};
+  ZL_TRY(zl_file_read(file, 0, zl_min(sizeof header, file->size), &header));
+  if (header.magic == LLMC_EVALUATION)
+    return zl_fail(ZL_INVALID, "%s is an llm.c evaluation file, not a token file", file->path);
+  ids->width = header.magic == LLMC_LLAMA3 ? 4 : 2;
+  if (header.magic != LLMC_GPT2 && header.magic != LLMC_LLAMA3) {
+    ids->count = file->size / ids->width;
+    if (file->size % ids->width == 0) return ZL_OK;
+    return zl_fail(ZL_INVALID, "%s is not a file of 16-bit tokens: its size is odd", file->path);
+  }
+  const int version = header.magic == LLMC_GPT2 ? 1 : 7;
+  if (header.version != version) {
+    return zl_fail(ZL_INVALID, "%s is an llm.c token file of version %d, and only %d is known",
+                   file->path, header.version, version);
+  }
+  ids->offset = LLMC_HEADER_BYTES;
+  ids->count = header.count;
+  if (ids->count >= 0 && file->size == ids->offset + ids->count * ids->width) return ZL_OK;
+  return zl_fail(ZL_INVALID, "%s has %lld bytes, but its header's %d tokens make %lld", file->path,
+                 (long long)file->size, header.count,
+                 (long long)ids->offset + ids->count * ids->width);
+}
+
+static zl_status add(zl_tokens *tokens, const char *path,
+                     zl_status (*survey)(const zl_file *, part *)) {
+  zl_file *file;
+  ZL_TRY(ZL_RESERVE(tokens->parts, 1));
+  ZL_TRY(zl_file_open(path, &file));
+  part added = {.path = zl_copy_string(path), .first = tokens->count, .size = file->size};
+  zl_status status = added.path ? survey(file, &added) : ZL_NO_MEMORY;
+  if (status == ZL_OK && tokens->vocabulary < (int64_t)1 << 8 * added.width)
+    status = read_part(tokens, file, &added, 0, zl_min(added.count, CHECKED_AT_ONCE), NULL);
+  zl_file_release(file);
+  if (status == ZL_OK && added.count > 0) {
+    ZL_PUSH(tokens->parts) = added;
+    tokens->count += added.count;
+  } else {
+    free(added.path);
+    free(added.starts);
+  }
+  return status;
+}
+
+zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path) {
+  return add(tokens, path, survey_text);
+}
+
+zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path) {
+  return add(tokens, path, survey_ids);
+}
+
+static int compare_position(const void *position, const void *candidate) {
+  const part *in = candidate;
+  const int64_t at = *(const int64_t *)position - in->first;
+  return at < 0 ? -1 : at >= in->count;
+}
+
+zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids) {
+  for (int64_t next = first; next < first + count;) {
+    const part *from =
+        bsearch(&next, tokens->parts.items, tokens->parts.count, sizeof *from, compare_position);
+    const int64_t end = zl_min(first + count, from->first + from->count);
+    zl_file *file;
+    ZL_TRY(zl_file_open(from->path, &file));
+    const zl_status status =
+        read_part(tokens, file, from, next - from->first, end - from->first, ids + (next - first));
+    zl_file_release(file);
+    ZL_TRY(status);
+    next = end;
+  }
+  return ZL_OK;
+}
+
+// A Feistel network permutes the next power of four; it is applied until the result is in range.
+int64_t zl_shuffle(int64_t index, int64_t count, uint64_t seed, uint64_t epoch) {
+  enum { ROUNDS = 8 };
+  int bits = 2; // of each half
+  while ((int64_t)1 << 2 * bits < count) bits++;
+  const uint64_t mask = ((uint64_t)1 << bits) - 1;
+  do {
+    uint64_t left = (uint64_t)index >> bits;
+    uint64_t right = index & mask;
+    for (uint64_t round = 0; round < ROUNDS; round++) {
+      const uint64_t key[] = {seed, epoch, round, right};
+      const uint64_t mixed = left ^ (XXH3_64bits(key, sizeof key) & mask);
+      left = right;
+      right = mixed;
+    }
+    index = (int64_t)(left << bits | right);
+  } while (index >= count);
+  return index;
+}

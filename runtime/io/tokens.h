@@ -1,0 +1,25 @@
+// Files of tokens, laid end to end and read at any position. None is kept open or in memory.
+#pragma once
+
+#include <stdint.h>
+
+#include "base/status.h"
+
+typedef struct zl_tokens zl_tokens;
+
+// Ids must be below `vocabulary`.
+zl_status zl_tokens_create(int64_t vocabulary, zl_tokens **tokens);
+void zl_tokens_destroy(zl_tokens *tokens);
+
+// Text, whose bytes are the tokens, less a byte-order mark and the CR of each CRLF.
+zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path);
+// One of llm.c's two kinds, or else nanoGPT's bare uint16.
+zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path);
+
+int64_t zl_tokens_count(const zl_tokens *tokens);
+
+// Reads a range that lies within the count. An id outside the vocabulary is refused, with its place.
+zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids);
+
+// Where `index` goes in the permutation of [0, count) that the seed and the epoch choose.
+int64_t zl_shuffle(int64_t index, int64_t count, uint64_t seed, uint64_t epoch);
