@@ -22,6 +22,7 @@ local z = {
   seconds = native.seconds,
   seed = native.seed,
   shard = require("zlua.shard").shard,
+  trainer = require "zlua.trainer",
 }
 
 for name, fn in pairs(require "zlua.tensor") do

@@ -44,7 +44,7 @@ function Attention:forward(x)
   local function by_head(t)
     return t:reshape(batch, positions, self.heads, width / self.heads):transpose(2, 3)
   end
-  local q, k, v = self.c_attn(x):split(width, 3)
+  local q, k, v = unpack(self.c_attn(x):split(width, 3))
   local dropout = self.training and self.attention_dropout or 0
   local y = z.attention(by_head(q), by_head(k), by_head(v), { causal = true, dropout = dropout })
   return self.dropout(self.c_proj(y:transpose(2, 3):reshape(batch, positions, width)))
