@@ -9,8 +9,8 @@ parser:mutex(
   parser:integer("--steps", "How many steps to take. (default: 400)"),
   parser:number("--epochs", "How many times to go through the data.", nil, 0, 1e6)
 )
-parser:integer("--seq", "Tokens in a sequence. (default: 128, or all the model's if fewer)", nil, 1)
-parser:integer("--batch", "Sequences in a step, over all ranks.", 8, 1, 2 ^ 24)
+parser:integer("--seq", "Tokens in a sequence. (default: 256, or all the model's if fewer)", nil, 1)
+parser:integer("--batch", "Sequences in a step, over all ranks.", 4, 1, 2 ^ 24)
 parser:integer("--micro-batch", "Sequences that a rank runs at once. (default: its share)", nil, 1)
 parser:number("--lr", "The peak learning rate. (default: 1e-3, or 1e-4 for a folder)")
 parser:option("--schedule", "How the rate changes.", "cosine"):choices { "cosine", "constant" }
@@ -39,7 +39,7 @@ local model = z.init({ device = "meta" }, function()
   return z.models.load(args.model, { dropout = args.dropout, recompute = args.recompute })
 end)
 
-local seq = args.seq or math.min(128, model.positions)
+local seq = args.seq or math.min(256, model.positions)
 if seq > model.positions then
   z.trainer.refuse("--seq is %d, but %s has %d positions", seq, args.model, model.positions)
 end

@@ -38,7 +38,14 @@ local function names_in(folder)
 end
 
 describe("a sharded model", function()
-  after_each(function() native.configure { slab_elements = false } end)
+  after_each(function()
+    -- Chunks, groups and pools hold one another, and each collection lets go of one layer.
+    for _ = 1, 5 do
+      collectgarbage()
+      native.census()
+    end
+    native.configure { slab_elements = false }
+  end)
 
   for _, elements in ipairs { 100, 10000 } do
     it(("loads and exports transformers' own tensors, in slabs of %d"):format(elements), function()

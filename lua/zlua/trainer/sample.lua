@@ -30,7 +30,7 @@ local function printable(text)
   return (text:gsub("[^\t\n -~\128-\255]", "?"))
 end
 
----Collective. Goes on from the first words of a step's first sample.
+---Collective. Goes on from the start of the first step's first sample.
 ---@param model zlua.Module
 ---@param data zlua.Loader of text
 ---@param length integer in bytes
