@@ -23,6 +23,13 @@ static void ones_rule(zl_scope *scope, zl_call *call) {
   call->attributes.value = 1;
 }
 
+static void full_rule(zl_scope *scope, zl_call *call) {
+  shape_rule(scope, call);
+  const double value = call->attributes.value;
+  if (call->dtype == ZL_INT64 && !(value == floor(value) && fabs(value) < 0x1p63))
+    zl_refuse(scope, "an int64 value must be a whole number, not %g", value);
+}
+
 static void random_rule(zl_scope *scope, zl_call *call) {
   call->shape = call->attributes.list;
   call->dtype = ZL_FLOAT32;
@@ -64,7 +71,7 @@ static const zl_op ones = {"ones", {SHAPE, DTYPE}, ones_rule, initialize, .kerne
 static const zl_op full = {
     "full",
     {SHAPE, {"value", ZL_ARG_NUMBER, ZL_REQUIRED, ZL_FIELD(value), 0}, DTYPE},
-    shape_rule,
+    full_rule,
     initialize,
     .kernel = ZL_KERNEL_FILL};
 static const zl_op uniform = {

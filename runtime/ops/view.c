@@ -254,5 +254,5 @@ static const zl_op unfold = {
     .backward = unfold_backward,
 };
 
-const zl_op *const zl_view_ops[] = {&reshape, &view_op, &permute,   &transpose, &expand,
-                                    &narrow,  &select_op, &unfold,    NULL};
+const zl_op *const zl_view_ops[] = {&reshape, &view_op,   &permute, &transpose, &expand,
+                                    &narrow,  &select_op, &unfold,  NULL};

@@ -84,7 +84,13 @@ local function convolution(name, rank, convolve)
   function class:init(inputs, outputs, size, options)
     options = check.options(options, caller, "stride", "padding", "dilation", "bias")
     local listed = type(size) == "table"
-    check.that(not listed or #size == rank, size, caller, "the size", "a number, or a list of " .. rank)
+    check.that(
+      not listed or #size == rank,
+      size,
+      caller,
+      "the size",
+      "a number, or a list of " .. rank
+    )
     local fan_in = check.integer(inputs, caller, "the number of inputs", 1)
     local shape = { check.integer(outputs, caller, "the number of outputs", 1), inputs }
     for i = 1, rank do
@@ -94,7 +100,8 @@ local function convolution(name, rank, convolve)
     local biased = check.boolean(options.bias, caller, "bias", true)
     self.weight = uniform_parameter(fan_in, shape)
     if biased then self.bias = uniform_parameter(fan_in, outputs) end
-    self.options = { stride = options.stride, padding = options.padding, dilation = options.dilation }
+    self.options =
+      { stride = options.stride, padding = options.padding, dilation = options.dilation }
   end
 
   ---@param x zlua.Tensor [batch, inputs, ...]
@@ -127,7 +134,11 @@ end
 function layers.BatchNorm:forward(x)
   local channels = self.weight:size(1)
   if check.tensor(x, "nn.BatchNorm", "the input"):dim() < 2 or x:size(2) ~= channels then
-    check.fail("nn.BatchNorm: the input must be [batch, %d, ...], not [%s]", channels, table.concat(x:shape(), ", "))
+    check.fail(
+      "nn.BatchNorm: the input must be [batch, %d, ...], not [%s]",
+      channels,
+      table.concat(x:shape(), ", ")
+    )
   end
   local by_channel = x:transpose(2, -1)
   local mean, variance = self.running_mean, self.running_var
@@ -180,6 +191,9 @@ layers.Tanh = stateless("Tanh", tensor.tanh)
 layers.Sigmoid = stateless("Sigmoid", tensor.sigmoid)
 layers.MaxPool2d = stateless("MaxPool2d", tensor.max_pool2d)
 layers.AvgPool2d = stateless("AvgPool2d", tensor.avg_pool2d)
-layers.Flatten = stateless("Flatten", function(x, first, ...) return tensor.flatten(x, first or 2, ...) end)
+layers.Flatten = stateless(
+  "Flatten",
+  function(x, first, ...) return tensor.flatten(x, first or 2, ...) end
+)
 
 return layers

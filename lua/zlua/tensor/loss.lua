@@ -28,7 +28,11 @@ end
 ---@param options zlua.LabelOptions?
 ---@return zlua.Tensor
 function functions.cross_entropy(logits, labels, options)
-  return label_loss(options, labels, function(ignore) return ops.cross_entropy(logits, labels, ignore) end)
+  return label_loss(
+    options,
+    labels,
+    function(ignore) return ops.cross_entropy(logits, labels, ignore) end
+  )
 end
 
 ---The cross-entropy of `z.linear(x, weight)`, whose logits are never held in one piece.
@@ -38,7 +42,11 @@ end
 ---@param options zlua.LabelOptions?
 ---@return zlua.Tensor
 function functions.linear_cross_entropy(x, weight, labels, options)
-  return label_loss(options, labels, function(ignore) return ops.linear_cross_entropy(x, weight, labels, ignore) end)
+  return label_loss(
+    options,
+    labels,
+    function(ignore) return ops.linear_cross_entropy(x, weight, labels, ignore) end
+  )
 end
 
 local reduction_option = arguments.optional(0, "reduction")
@@ -64,13 +72,17 @@ local function logistic_error(x, target) return x:maximum(0) - x * target + (-x:
 ---@param target zlua.Tensor of the same shape
 ---@param options zlua.LossOptions?
 ---@return zlua.Tensor
-function functions.mse_loss(x, target, options) return pointwise_loss(x, target, options, squared_error) end
+function functions.mse_loss(x, target, options)
+  return pointwise_loss(x, target, options, squared_error)
+end
 
 ---@param x zlua.Tensor
 ---@param target zlua.Tensor of the same shape
 ---@param options zlua.LossOptions?
 ---@return zlua.Tensor
-function functions.l1_loss(x, target, options) return pointwise_loss(x, target, options, absolute_error) end
+function functions.l1_loss(x, target, options)
+  return pointwise_loss(x, target, options, absolute_error)
+end
 
 ---@param logits zlua.Tensor
 ---@param target zlua.Tensor probabilities, of the same shape

@@ -44,8 +44,8 @@ local bound_options = arguments.optional(2, "min", "max")
 function methods:clamp(...)
   local x, low, high = self, bound_options(...)
   if not low and not high then arguments.fail("give min, max or both") end
-  if low then x = ops.where(x:lt(low), low, x) end
-  if high then x = ops.where(x:gt(high), high, x) end
+  if low then x = x:maximum(low) end
+  if high then x = x:minimum(high) end
   return x
 end
 

@@ -80,7 +80,8 @@ function methods:split(sizes, ...)
   local count = listed and #sizes or math.ceil(total / arguments.integer(sizes, "the size", 1))
   local pieces, used = {}, 0
   for i = 1, math.max(piece_count(count), 1) do
-    local size = listed and arguments.integer(sizes[i], "each size", 0) or math.min(sizes --[[@as integer]], total - used)
+    local size = listed and arguments.integer(sizes[i], "each size", 0)
+      or math.min(sizes --[[@as integer]], total - used)
     pieces[i] = self:narrow(dim, used + 1, size)
     used = used + size
   end

@@ -85,13 +85,17 @@ end
 ---@param size integer
 ---@param options zlua.PoolOptions? the stride is the size by default
 ---@return zlua.Tensor
-function functions.max_pool1d(x, size, options) return (pools(1, x, size, options, -math.huge):max(-1)) end
+function functions.max_pool1d(x, size, options)
+  return (pools(1, x, size, options, -math.huge):max(-1))
+end
 
 ---@param x zlua.Tensor [batch, channels, height, width]
 ---@param size zlua.Extent
 ---@param options zlua.PoolOptions?
 ---@return zlua.Tensor
-function functions.max_pool2d(x, size, options) return (pools(2, x, size, options, -math.huge):max(-1)) end
+function functions.max_pool2d(x, size, options)
+  return (pools(2, x, size, options, -math.huge):max(-1))
+end
 
 ---@param x zlua.Tensor [batch, channels, length]
 ---@param size integer

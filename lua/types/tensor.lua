@@ -1,0 +1,109 @@
+---@meta
+-- The tensor userdata and the ops that C declares. The composed ones are typed where they are
+-- written, under zlua/tensor/.
+
+---@alias zlua.Dtype "bool"|"int64"|"float16"|"bfloat16"|"float32"
+---@alias zlua.DtypeOption { dtype: zlua.Dtype? }
+---@alias zlua.Operand zlua.Tensor|number|boolean
+
+---@alias zlua.UnaryOp fun(x: zlua.Tensor): zlua.Tensor
+---@alias zlua.BinaryOp fun(a: zlua.Operand, b: zlua.Operand): zlua.Tensor
+---@alias zlua.ShapeOp fun(x: zlua.Tensor, ...: integer|integer[]): zlua.Tensor
+---@alias zlua.Maker fun(...: integer|integer[]|zlua.DtypeOption): zlua.Tensor
+
+---The ops that are both methods and functions.
+---@class zlua.SharedOps
+---@field clone zlua.UnaryOp
+---@field contiguous zlua.UnaryOp
+---@field detach zlua.UnaryOp
+---@field neg zlua.UnaryOp
+---@field abs zlua.UnaryOp
+---@field sign zlua.UnaryOp
+---@field floor zlua.UnaryOp
+---@field exp zlua.UnaryOp
+---@field log zlua.UnaryOp
+---@field sqrt zlua.UnaryOp
+---@field sin zlua.UnaryOp
+---@field cos zlua.UnaryOp
+---@field tanh zlua.UnaryOp
+---@field sigmoid zlua.UnaryOp
+---@field relu zlua.UnaryOp
+---@field silu zlua.UnaryOp
+---@field add zlua.BinaryOp
+---@field sub zlua.BinaryOp
+---@field mul zlua.BinaryOp
+---@field div zlua.BinaryOp
+---@field pow zlua.BinaryOp
+---@field maximum zlua.BinaryOp
+---@field minimum zlua.BinaryOp
+---@field eq zlua.BinaryOp
+---@field ne zlua.BinaryOp
+---@field lt zlua.BinaryOp
+---@field le zlua.BinaryOp
+---@field gt zlua.BinaryOp
+---@field ge zlua.BinaryOp
+---@field reshape zlua.ShapeOp
+---@field view zlua.ShapeOp
+---@field expand zlua.ShapeOp
+---@field permute zlua.ShapeOp
+---@field to fun(x: zlua.Tensor, dtype: zlua.Dtype): zlua.Tensor
+---@field gelu fun(x: zlua.Tensor, options: { approximate: "none"|"tanh"? }?): zlua.Tensor
+---@field dropout fun(x: zlua.Tensor, p: number?): zlua.Tensor
+---@field transpose fun(x: zlua.Tensor, dim: integer, other_dim: integer): zlua.Tensor
+---@field narrow fun(x: zlua.Tensor, dim: integer, start: integer, length: integer, step: integer?): zlua.Tensor
+---@field select fun(x: zlua.Tensor, dim: integer, position: integer): zlua.Tensor
+---@field unfold fun(x: zlua.Tensor, dim: integer, size: integer, step: integer?): zlua.Tensor
+---@field sum fun(x: zlua.Tensor, ...: zlua.Reduction): zlua.Tensor
+---@field cumsum fun(x: zlua.Tensor, dim: integer): zlua.Tensor
+---@field softmax fun(x: zlua.Tensor, dim: integer?): zlua.Tensor
+---@field log_softmax fun(x: zlua.Tensor, dim: integer?): zlua.Tensor
+---@field gather fun(x: zlua.Tensor, dim: integer, index: zlua.Tensor): zlua.Tensor
+---@field scatter_add fun(x: zlua.Tensor, dim: integer, index: zlua.Tensor, source: zlua.Tensor): zlua.Tensor
+---@field matmul fun(a: zlua.Tensor, b: zlua.Tensor): zlua.Tensor
+
+---The ops that are only functions.
+---@class zlua.FunctionOps: zlua.SharedOps
+---@field zeros zlua.Maker
+---@field ones zlua.Maker
+---@field rand fun(...: integer|integer[]): zlua.Tensor
+---@field randn fun(...: integer|integer[]): zlua.Tensor
+---@field full fun(shape: integer|integer[], value: number, options: zlua.DtypeOption?): zlua.Tensor
+---@field arange fun(...: number|zlua.DtypeOption): zlua.Tensor
+---@field cat fun(tensors: zlua.Tensor[], dim: integer?): zlua.Tensor
+---@field where fun(condition: zlua.Tensor, a: zlua.Operand, b: zlua.Operand): zlua.Tensor
+---@field embedding fun(ids: zlua.Tensor, weight: zlua.Tensor): zlua.Tensor
+---@field linear fun(x: zlua.Tensor, weight: zlua.Tensor, bias: zlua.Tensor?): zlua.Tensor
+---@field layer_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, bias: zlua.Tensor?, eps: number?): zlua.Tensor
+---@field attention fun(query: zlua.Tensor, key: zlua.Tensor, value: zlua.Tensor, options: { causal: boolean?, scale: number?, dropout: number? }?): zlua.Tensor
+
+---`native.ops`. Its cross-entropies give one loss for each label.
+---@class zlua.Ops: zlua.FunctionOps
+---@field copy_ fun(target: zlua.Tensor, source: zlua.Operand): zlua.Tensor
+---@field argtopk fun(x: zlua.Tensor, k: integer, dim: integer?, largest: boolean?, nan_first: boolean?): zlua.Tensor
+---@field cross_entropy fun(logits: zlua.Tensor, labels: zlua.Tensor, options: { ignore_index: integer? }?): zlua.Tensor
+---@field linear_cross_entropy fun(x: zlua.Tensor, weight: zlua.Tensor, labels: zlua.Tensor, options: { ignore_index: integer? }?): zlua.Tensor
+
+---@class zlua: zlua.FunctionOps
+---@field tensor fun(values: table|number|boolean, options: zlua.DtypeOption?): zlua.Tensor
+
+---@class zlua.Tensor: zlua.SharedOps
+---@field shape fun(self: zlua.Tensor): integer[]
+---@field size fun(self: zlua.Tensor, dim: integer): integer
+---@field dim fun(self: zlua.Tensor): integer
+---@field numel fun(self: zlua.Tensor): integer
+---@field dtype fun(self: zlua.Tensor): zlua.Dtype
+---@field element_size fun(self: zlua.Tensor): integer
+---@field device fun(self: zlua.Tensor): string
+---@field totable fun(self: zlua.Tensor): any
+---@field item fun(self: zlua.Tensor): any a number, or for a bool tensor a boolean
+---@field requires_grad fun(self: zlua.Tensor, wanted: boolean?): any with an argument, `self`
+---@field backward fun(self: zlua.Tensor, ...: zlua.Tensor|{ retain_graph: boolean? })
+---@field grad fun(self: zlua.Tensor): zlua.Tensor?
+---@field [integer] zlua.Tensor
+---@operator add(zlua.Operand): zlua.Tensor
+---@operator sub(zlua.Operand): zlua.Tensor
+---@operator mul(zlua.Operand): zlua.Tensor
+---@operator div(zlua.Operand): zlua.Tensor
+---@operator pow(zlua.Operand): zlua.Tensor
+---@operator unm: zlua.Tensor
+---@operator len: integer
