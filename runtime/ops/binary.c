@@ -77,10 +77,6 @@ static zl_tensor *winner_share(zl_scope *scope, zl_kernel kernel, zl_tensor *own
 static zl_tensor *input_gradient(zl_scope *scope, zl_kernel kernel, int input, zl_tensor *dy,
                                  zl_tensor *const saved[2]) {
   switch (kernel) {
-    case ZL_KERNEL_ADD:
-      return dy;
-    case ZL_KERNEL_SUB:
-      return input == 0 ? dy : zl_unary(scope, ZL_KERNEL_NEG, dy);
     case ZL_KERNEL_MUL:
       return zl_mul(scope, dy, saved[1 - input]);
     case ZL_KERNEL_DIV:
@@ -95,10 +91,16 @@ static zl_tensor *input_gradient(zl_scope *scope, zl_kernel kernel, int input, z
   }
 }
 
+static void add_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
+  if (zl_wants(call->node, 0)) zl_give_summed(scope, call, 0, gradient);
+  if (!zl_wants(call->node, 1)) return;
+  if (call->op->kernel == ZL_KERNEL_SUB) gradient = zl_unary(scope, ZL_KERNEL_NEG, gradient);
+  zl_give_summed(scope, call, 1, gradient);
+}
+
 static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
-  zl_tensor *saved[2] = {NULL, NULL};
-  for (int i = 0; i < call->node->saved.count && i < 2; i++)
-    saved[i] = zl_load(scope, call->node, i);
+  zl_tensor *saved[2];
+  for (int i = 0; i < 2; i++) saved[i] = zl_load(scope, call->node, i);
   for (int i = 0; i < 2; i++) {
     if (zl_wants(call->node, i))
       zl_give_summed(scope, call, i, input_gradient(scope, call->op->kernel, i, gradient, saved));
@@ -147,7 +149,7 @@ zl_tensor *zl_where(zl_scope *scope, zl_tensor *condition, zl_tensor *a, zl_tens
   return ZL_APPLY(scope, &where, NULL, condition, a, b);
 }
 
-#define BINARY(name, forward, kernel, meta)                                           \
+#define BINARY(name, forward, backward, kernel, meta)                                 \
   &(const zl_op) {                                                                    \
     name, {OPERAND("input"), OPERAND("other")}, rule, forward, backward, kernel, meta \
   }
@@ -157,13 +159,13 @@ zl_tensor *zl_where(zl_scope *scope, zl_tensor *condition, zl_tensor *a, zl_tens
   }
 
 const zl_op *const zl_binary_ops[] = {
-    BINARY("add", forward, ZL_KERNEL_ADD, true),
-    BINARY("sub", forward, ZL_KERNEL_SUB, true),
-    BINARY("mul", forward_saving, ZL_KERNEL_MUL, true),
-    BINARY("div", forward_saving, ZL_KERNEL_DIV, true),
-    BINARY("pow", forward_saving, ZL_KERNEL_POW, false),
-    BINARY("maximum", forward_saving, ZL_KERNEL_MAXIMUM, false),
-    BINARY("minimum", forward_saving, ZL_KERNEL_MINIMUM, false),
+    BINARY("add", forward, add_backward, ZL_KERNEL_ADD, true),
+    BINARY("sub", forward, add_backward, ZL_KERNEL_SUB, true),
+    BINARY("mul", forward_saving, backward, ZL_KERNEL_MUL, true),
+    BINARY("div", forward_saving, backward, ZL_KERNEL_DIV, true),
+    BINARY("pow", forward_saving, backward, ZL_KERNEL_POW, false),
+    BINARY("maximum", forward_saving, backward, ZL_KERNEL_MAXIMUM, false),
+    BINARY("minimum", forward_saving, backward, ZL_KERNEL_MINIMUM, false),
     COMPARISON("eq", ZL_KERNEL_EQ),
     COMPARISON("ne", ZL_KERNEL_NE),
     COMPARISON("lt", ZL_KERNEL_LT),

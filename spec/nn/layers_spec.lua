@@ -127,6 +127,18 @@ describe("nn", function()
     assert.same_bits(labels, model:eval()(images):argmax(2))
   end)
 
+  it("a convolutional network has the same gradients when it is sharded", function()
+    local gradients = {}
+    for i, device in ipairs { "cpu", "meta" } do
+      z.seed(1)
+      local model = z.init({ device = device }, small_network)
+      if device == "meta" then z.shard(model, { stage = 3 }) end
+      model(z.randn(5, 1, 4, 4)):square():mean():backward()
+      gradients[i] = { model[1].weight:grad(), model[2].weight:grad(), model[2].running_var }
+    end
+    assert.same_bits(gradients[1], gradients[2])
+  end)
+
   it("layers made without storage get the values that they would have had", function()
     local function build() return nn.Sequential(small_network(), nn.Embedding(3, 2)) end
     local eager = build():parameters()

@@ -107,14 +107,18 @@ local function incoming_gradient(output, i)
   return generate(kinds.c, output:shape(), GRADIENT_SLOT + i - 1)
 end
 
-function harness.run(case, sizes, layout)
-  layout = layout or as_is
+-- With `passes`, backward runs that many times on a kept graph, each with a share of the gradient.
+function harness.run(case, sizes, layout, passes)
+  layout, passes = layout or as_is, passes or 1
   local inputs = harness.inputs(case, sizes, layout)
   local outputs = harness.forward(case, sizes, inputs)
   local result = {}
   for i, output in ipairs(outputs) do
     result[i] = record_of(output)
-    if output:requires_grad() then output:backward(layout(incoming_gradient(output, i))) end
+    for pass = 1, output:requires_grad() and passes or 0 do
+      local gradient = layout(incoming_gradient(output, i) / passes)
+      output:backward(gradient, { retain_graph = pass < passes })
+    end
   end
   for slot, input in ipairs(inputs) do
     if input:grad() then

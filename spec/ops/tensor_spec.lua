@@ -81,6 +81,13 @@ describe("tostring", function()
     assert.is_true(#tostring(z.ones(1):expand(50, 50, 50, 50, 50, 50, 50, 50)) < 10000)
   end)
 
+  it("does not read a sharded parameter, or a view of one", function()
+    local layer = z.nn.Linear(2, 3)
+    z.shard(layer, { stage = 3 })
+    assert.equal("parameter float32 [3, 2] (sharded)", tostring(layer.weight))
+    assert.equal("tensor float32 [2] (sharded)", tostring(layer.weight[1]))
+  end)
+
   it("shows only the shape when there are no values", function()
     assert.equal("tensor float32 [2] (meta)", tostring(meta(function() return z.ones(2) end)))
     assert.equal("tensor float32 [0, 3]", tostring(z.ones(0, 3)))

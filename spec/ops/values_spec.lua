@@ -80,6 +80,7 @@ describe("an op", function()
           aspect(set .. " " .. size, function() check_empty(case, size) end)
         end
       end
+      aspect("two passes", function() assert.close(run(case, small), run(case, small, nil, 2)) end)
       aspect("finite differences", function() check_slopes(case) end)
     end)
   end

@@ -62,7 +62,7 @@ end
 
 ---@param index zlua.Tensor int64, from 0
 ---@param classes integer
----@return zlua.Tensor int64, with a new last dim
+---@return zlua.Tensor encoded int64 with a new last dim
 function functions.one_hot(index, classes)
   index = arguments.tensor(index, "the index"):unsqueeze(-1)
   local ones = arguments.valued(ops.ones, index:shape())

@@ -66,7 +66,9 @@ end
 
 local function squared_error(x, target) return (x - target):square() end
 local function absolute_error(x, target) return (x - target):abs() end
-local function logistic_error(x, target) return x:maximum(0) - x * target + (-x:abs()):exp():log1p() end
+local function logistic_error(x, target)
+  return x:maximum(0) - x * target + x:abs():neg():exp():log1p()
+end
 
 ---@param x zlua.Tensor
 ---@param target zlua.Tensor of the same shape

@@ -115,12 +115,12 @@ end
 ---The largest element; or along one dim, the largest ones and their indices, from 0.
 ---@param ... zlua.Reduction
 ---@return zlua.Tensor values
----@return zlua.Tensor indices
+---@return zlua.Tensor? indices
 function methods:max(...) return extreme_values(self, true, reduction(...)) end
 
 ---@param ... zlua.Reduction
 ---@return zlua.Tensor values
----@return zlua.Tensor indices
+---@return zlua.Tensor? indices
 function methods:min(...) return extreme_values(self, false, reduction(...)) end
 
 ---@param ... zlua.Reduction

@@ -42,7 +42,7 @@ local function text(x)
   local title = ("%s %s %s"):format(native.role(x), x:dtype(), arguments.shape_text(x))
   if x:device() == "meta" then return title .. " (meta)" end
   -- Reading its values is a collective, which a print on one rank must not start.
-  if native.is_sharded and native.is_sharded(x) then return title .. " (sharded)" end
+  if native.is_sharded(x) then return title .. " (sharded)" end
   if x:numel() == 0 then return title end
   local rank = x:dim()
   local edge = x:numel() <= MOST_SHOWN_WHOLE and MOST_SHOWN_WHOLE or rank <= 3 and 3 or 1
