@@ -35,9 +35,12 @@ if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
 if args.threads then z.set_threads(args.threads) end
 z.seed(args.seed)
-local model = z.init({ device = "meta" }, function()
-  return z.models.load(args.model, { dropout = args.dropout, recompute = args.recompute })
-end)
+local model = z.init(
+  { device = "meta" },
+  function()
+    return z.models.load(args.model, { dropout = args.dropout, recompute = args.recompute })
+  end
+)
 
 local seq = args.seq or math.min(256, model.positions)
 if seq > model.positions then
@@ -77,7 +80,13 @@ local schedule = args.schedule == "constant"
 
 local report = z.trainer.Report { steps = steps, out = args.out }
 report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
-report:say("%s: %d tokens, in steps of %d x %d", args.data or sample_text, data.tokens, args.batch, seq)
+report:say(
+  "%s: %d tokens, in steps of %d x %d",
+  args.data or sample_text,
+  data.tokens,
+  args.batch,
+  seq
+)
 
 for step = 1, steps do
   local started = z.seconds()

@@ -16,7 +16,8 @@ static zl_status open_file(const char *path, int flags, const char *action, zl_f
   zl_file *file = zl_allocate(1, sizeof *file);
   if (!file) return ZL_NO_MEMORY;
   // Without O_NONBLOCK, opening a pipe would wait for its other end.
-  *file = (zl_file){.references = 1, .descriptor = open(path, flags | O_CLOEXEC | O_NONBLOCK, 0666)};
+  *file =
+      (zl_file){.references = 1, .descriptor = open(path, flags | O_CLOEXEC | O_NONBLOCK, 0666)};
   struct stat about;
   zl_status status = ZL_OK;
   if (file->descriptor < 0 || fstat(file->descriptor, &about) != 0) {

@@ -15,13 +15,13 @@ static const struct {
   int bits;
   zl_dtype dtype;
 } types[] = {
-    {"F32", 32, ZL_FLOAT32},   {"F16", 16, ZL_FLOAT16},   {"BF16", 16, ZL_BFLOAT16},
-    {"I64", 64, ZL_INT64},     {"F4", 4, OTHER},          {"F6_E2M3", 6, OTHER},
-    {"F6_E3M2", 6, OTHER},     {"BOOL", 8, OTHER},        {"U8", 8, OTHER},
-    {"I8", 8, OTHER},          {"F8_E5M2", 8, OTHER},     {"F8_E4M3", 8, OTHER},
-    {"F8_E8M0", 8, OTHER},     {"F8_E4M3FNUZ", 8, OTHER}, {"F8_E5M2FNUZ", 8, OTHER},
-    {"I16", 16, OTHER},        {"U16", 16, OTHER},        {"I32", 32, OTHER},
-    {"U32", 32, OTHER},        {"C64", 64, OTHER},        {"F64", 64, OTHER},
+    {"F32", 32, ZL_FLOAT32}, {"F16", 16, ZL_FLOAT16},   {"BF16", 16, ZL_BFLOAT16},
+    {"I64", 64, ZL_INT64},   {"F4", 4, OTHER},          {"F6_E2M3", 6, OTHER},
+    {"F6_E3M2", 6, OTHER},   {"BOOL", 8, OTHER},        {"U8", 8, OTHER},
+    {"I8", 8, OTHER},        {"F8_E5M2", 8, OTHER},     {"F8_E4M3", 8, OTHER},
+    {"F8_E8M0", 8, OTHER},   {"F8_E4M3FNUZ", 8, OTHER}, {"F8_E5M2FNUZ", 8, OTHER},
+    {"I16", 16, OTHER},      {"U16", 16, OTHER},        {"I32", 32, OTHER},
+    {"U32", 32, OTHER},      {"C64", 64, OTHER},        {"F64", 64, OTHER},
     {"U64", 64, OTHER},
 };
 
@@ -219,9 +219,9 @@ static void describe(zl_scope *scope, json_t *header, const zl_named_tensor *nam
   int failed = 0;
   for (int dim = 0; dim < shape.rank; dim++)
     failed |= json_array_append_new(sizes, json_integer(shape.size[dim]));
-  json_t *fields = json_pack("{s:s, s:o, s:[II]}", "dtype", types[type].name, "shape", sizes,
-                             "data_offsets", (json_int_t)begin,
-                             (json_int_t)begin + bytes_of(named->tensor));
+  json_t *fields =
+      json_pack("{s:s, s:o, s:[II]}", "dtype", types[type].name, "shape", sizes, "data_offsets",
+                (json_int_t)begin, (json_int_t)begin + bytes_of(named->tensor));
   if (json_object_set_new(header, named->name, fields) != 0 || failed)
     zl_refuse(scope, "%s cannot go in a header: is the name UTF-8?", named->name);
 }

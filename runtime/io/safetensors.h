@@ -18,7 +18,7 @@ typedef struct zl_safetensors {
 } zl_safetensors;
 
 // Reads and checks the header. Failures name the file.
-zl_status zl_safetensors_open(const char *path, zl_safetensors **archive);
+zl_status zl_safetensors_open(const char *path, zl_safetensors **result);
 // NULL is harmless. Tensors that were loaded from it stay good.
 void zl_safetensors_close(zl_safetensors *archive);
 

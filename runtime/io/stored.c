@@ -58,7 +58,8 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
     const int64_t row = next / width;
     const int64_t rows = zl_min(piece_rows(scope, stored), zl_divide_up(end, width) - row);
     const int64_t count = zl_min(end, (row + rows) * width) - next;
-    zl_tensor *values = zl_slice(scope, read_rows(scope, stored, row, rows), 0, next % width, count);
+    zl_tensor *values =
+        zl_slice(scope, read_rows(scope, stored, row, rows), 0, next % width, count);
     zl_store(scope, zl_slice(scope, vector, 0, next - first, count), values, false);
     zl_scope_unwind(scope, mark, NULL);
     next += count;

@@ -17,4 +17,5 @@ zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dty
 
 // Collective if the tensor is sharded. So that the ranks stay in step, one with no file, or whose
 // `*written` is a failure, still reads the tensor; a failed write goes there and not to the scope.
-void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor, zl_status *written);
+void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor,
+                    zl_status *written);

@@ -96,10 +96,9 @@ static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const p
       for (int byte = 0; byte < from->width; byte++)
         id |= (int64_t)piece.bytes[i * from->width + byte] << 8 * byte;
       if (id >= tokens->vocabulary) {
-        return zl_fail(ZL_INVALID,
-                       "%s: token %lld (from 0) has id %lld, but the vocabulary is 0 to %lld",
-                       file->path, (long long)next, (long long)id,
-                       (long long)tokens->vocabulary - 1);
+        return zl_fail(
+            ZL_INVALID, "%s: token %lld (from 0) has id %lld, but the vocabulary is 0 to %lld",
+            file->path, (long long)next, (long long)id, (long long)tokens->vocabulary - 1);
       }
       if (ids) ids[next - first] = id;
     }

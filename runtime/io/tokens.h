@@ -18,7 +18,8 @@ zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path);
 
 int64_t zl_tokens_count(const zl_tokens *tokens);
 
-// Reads a range that lies within the count. An id outside the vocabulary is refused, with its place.
+// Reads a range that lies within the count. An id outside the vocabulary is refused, with its
+// place.
 zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids);
 
 // Where `index` goes in the permutation of [0, count) that the seed and the epoch choose.

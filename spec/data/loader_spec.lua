@@ -38,7 +38,8 @@ end
 
 describe("a loader", function()
   it("takes samples in order without shuffling, and wraps round", function()
-    local data = z.data.Loader(counting(17), { seq = 3, batch = 2, micro_batch = 2, shuffle = false })
+    local data =
+      z.data.Loader(counting(17), { seq = 3, batch = 2, micro_batch = 2, shuffle = false })
     assert.same({ 17, 5, false }, { data.tokens, data.samples, data.is_text })
     local micro_batches, labelled = data:micro_batches(2)
     local ids, labels = micro_batches[1]:read()
@@ -68,7 +69,8 @@ describe("a loader", function()
       options.seq, options.batch = 4, 7
       return starts(z.data.Loader(path, options), 6)
     end
-    local expected = { unpack(starts(z.data.Loader(path, { seq = 4, batch = 7, seed = 1 }), 1, 6), 36) }
+    local expected =
+      { unpack(starts(z.data.Loader(path, { seq = 4, batch = 7, seed = 1 }), 1, 6), 36) }
     assert.same(expected, sixth { seed = 1, micro_batch = 2 })
     assert.same(expected, sixth { seed = 1, micro_batch = 100 })
     assert.same(expected, z.dist.broadcast(z.tensor(expected)):totable())
@@ -98,13 +100,15 @@ describe("a loader", function()
   end)
 
   it("joins a folder's files in order of name, leaving out hidden ones", function()
-    local folder = scratch.folder { ["b/1.txt"] = "cd", ["a.md"] = "ab", c = "", d = "efg", [".git/x"] = "!" }
+    local folder =
+      scratch.folder { ["b/1.txt"] = "cd", ["a.md"] = "ab", c = "", d = "efg", [".git/x"] = "!" }
     lfs.link(folder, folder .. "/b/loop", true)
     assert.equal("abcdefg", text_of(folder, 3))
   end)
 
   it("reads all three kinds of token file, in any letter case", function()
-    local short, long = make.pack("uint16_t", { 5, 65535, 7 }), make.pack("uint32_t", { 5, 128000, 7 })
+    local short, long =
+      make.pack("uint16_t", { 5, 65535, 7 }), make.pack("uint32_t", { 5, 128000, 7 })
     for name, case in pairs {
       ["nano.BIN"] = { short, 65535 },
       ["gpt2.bin"] = { llmc(20240520, 1, 3, short), 65535 },

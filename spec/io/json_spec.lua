@@ -10,9 +10,10 @@ describe("JSON", function()
     assert.same({ a = { 1, 2.5, true }, c = { d = "é\n" } }, value)
   end)
 
-  it("reads a file with a byte-order mark and CRLF", function()
-    assert.same({ a = 1 }, read('\239\187\191{\r\n"a": 1\r\n}\r\n'))
-  end)
+  it(
+    "reads a file with a byte-order mark and CRLF",
+    function() assert.same({ a = 1 }, read('\239\187\191{\r\n"a": 1\r\n}\r\n')) end
+  )
 
   it("names the file and the line of a mistake", function()
     assert.fails(function() read('{\n"a": 1,\n}') end, "a.json is not a JSON object: line 3")

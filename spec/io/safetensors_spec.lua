@@ -3,13 +3,23 @@ local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
-local function path_of(bytes) return scratch.folder { ["m.safetensors"] = bytes } .. "/m.safetensors" end
-
-local function entry(name, dtype, shape, first, stop)
-  return ('"%s":{"dtype":"%s","shape":[%s],"data_offsets":[%s,%s]}'):format(name, dtype, shape, first, stop)
+local function path_of(bytes)
+  return scratch.folder { ["m.safetensors"] = bytes } .. "/m.safetensors"
 end
 
-local function file(data, ...) return make.safetensors("{" .. table.concat({ ... }, ",") .. "}", data) end
+local function entry(name, dtype, shape, first, stop)
+  return ('"%s":{"dtype":"%s","shape":[%s],"data_offsets":[%s,%s]}'):format(
+    name,
+    dtype,
+    shape,
+    first,
+    stop
+  )
+end
+
+local function file(data, ...)
+  return make.safetensors("{" .. table.concat({ ... }, ",") .. "}", data)
+end
 
 local function load_all(path, transposed)
   local archive, entries = assert(native.open_safetensors(path))
@@ -38,7 +48,12 @@ describe("reading safetensors", function()
   end)
 
   it("takes scalars and empty tensors, in any order", function()
-    local bytes = file(two, entry("b", "F32", "", 4, 8), entry("none", "F32", "0,3", 4, 4), entry("a", "F32", "", 0, 4))
+    local bytes = file(
+      two,
+      entry("b", "F32", "", 4, 8),
+      entry("none", "F32", "0,3", 4, 4),
+      entry("a", "F32", "", 0, 4)
+    )
     assert.same({ a = 1.5, b = -2, none = {} }, load_all(path_of(bytes)))
   end)
 
@@ -49,7 +64,8 @@ describe("reading safetensors", function()
   end)
 
   it("refuses another dtype only when it is loaded", function()
-    local archive = assert(native.open_safetensors(path_of(file("\1", entry("mask", "U8", "1", 0, 1)))))
+    local archive =
+      assert(native.open_safetensors(path_of(file("\1", entry("mask", "U8", "1", 0, 1)))))
     assert.matches("tensor mask is U8", select(2, archive:load(1)), 1, true)
   end)
 
@@ -71,7 +87,10 @@ describe("reading safetensors", function()
     { "not a JSON object", make.safetensors('{"a":') },
     { "not a JSON object", make.safetensors("{}\0\0") },
     { "duplicate object key", file(two, a, a) },
-    { "tensors a and b overlap", file(two, entry("a", "F32", "2", 0, 8), entry("b", "F32", "1", 4, 8)) },
+    {
+      "tensors a and b overlap",
+      file(two, entry("a", "F32", "2", 0, 8), entry("b", "F32", "1", 4, 8)),
+    },
     { "a gap before tensor b", file(two, entry("b", "F32", "1", 4, 8)) },
     { "4 bytes follow the last tensor", file(two, a) },
     { "it is cut short, at", file("abc", a) },
@@ -101,7 +120,14 @@ describe("writing safetensors", function()
 
   it("writes the format's bytes, aligned and marked for PyTorch", function()
     local path = path_of("")
-    assert(native.save_safetensors(path, { "m", "s" }, { z.tensor { { 1, 2, 3 }, { 4, 5, 6 } }, z.tensor(7) }, { true }))
+    assert(
+      native.save_safetensors(
+        path,
+        { "m", "s" },
+        { z.tensor { { 1, 2, 3 }, { 4, 5, 6 } }, z.tensor(7) },
+        { true }
+      )
+    )
     local header, data = make.split_safetensors(scratch.read(path))
     assert.equal(0, #header % 8)
     assert.same({
@@ -117,7 +143,9 @@ describe("writing safetensors", function()
       native.configure { slab_elements = elements }
       local function round_trip()
         local path, matrix = path_of(""), z.randn(7, 5)
-        assert(native.save_safetensors(path, { "plain", "flipped" }, { matrix, matrix }, { false, true }))
+        assert(
+          native.save_safetensors(path, { "plain", "flipped" }, { matrix, matrix }, { false, true })
+        )
         local same, other = matrix:totable(), matrix:t():totable()
         assert.same({ plain = same, flipped = other }, load_all(path))
         assert.same({ plain = other, flipped = same }, load_all(path, true))

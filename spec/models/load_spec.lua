@@ -41,7 +41,8 @@ describe("GPT-2", function()
   end)
 
   it("has the published sizes", function()
-    local sizes = { tiny = 858880, gpt2 = 124439808, ["gpt2-medium"] = 354823168, ["gpt2-xl"] = 1557611200 }
+    local sizes =
+      { tiny = 858880, gpt2 = 124439808, ["gpt2-medium"] = 354823168, ["gpt2-xl"] = 1557611200 }
     for name, size in pairs(sizes) do
       for _, parameter in meta(name):named_parameters() do
         size = size - parameter:numel()
@@ -93,7 +94,8 @@ end)
 describe("z.models.load", function()
   it("takes names with no prefix, old masks, and a head that repeats the embedding", function()
     local folder = changed(function(_, tensors)
-      tensors["h.0.attn.bias"], tensors["h.1.attn.masked_bias"] = z.ones(1, 1, 20, 20), z.tensor(-1e4)
+      tensors["h.0.attn.bias"], tensors["h.1.attn.masked_bias"] =
+        z.ones(1, 1, 20, 20), z.tensor(-1e4)
       tensors["lm_head.weight"] = tensors["wte.weight"]
     end)
     assert.close(expected.logits, z.models.load(folder):eval()(ids()))
@@ -102,9 +104,13 @@ describe("z.models.load", function()
   it("widens 16-bit weights", function()
     local original = z.models.load(fixture).h[1].mlp.c_fc.weight:detach()
     for _, dtype in ipairs { "float16", "bfloat16" } do
-      local weight = z.models.load(changed(function(_, tensors)
-        tensors["h.0.mlp.c_fc.weight"] = tensors["h.0.mlp.c_fc.weight"]:to(dtype)
-      end)).h[1].mlp.c_fc.weight
+      local weight = z.models.load(
+        changed(
+          function(_, tensors)
+            tensors["h.0.mlp.c_fc.weight"] = tensors["h.0.mlp.c_fc.weight"]:to(dtype)
+          end
+        )
+      ).h[1].mlp.c_fc.weight
       assert.equal("float32", weight:dtype())
       assert.same_bits(original:to(dtype):totable(), weight)
     end
@@ -129,8 +135,13 @@ describe("z.models.load", function()
   end
 
   for text, change in pairs {
-    ["has no tensor h.1.attn.c_attn.bias"] = function(_, tensors) tensors["h.1.attn.c_attn.bias"] = nil end,
-    ["h.0.mlp.c_fc.weight is [96, 24], but config.json makes it [24, 96]"] = function(_, tensors)
+    ["has no tensor h.1.attn.c_attn.bias"] = function(_, tensors)
+      tensors["h.1.attn.c_attn.bias"] = nil
+    end,
+    ["h.0.mlp.c_fc.weight is [96, 24], but config.json makes it [24, 96]"] = function(
+      _,
+      tensors
+    )
       tensors["h.0.mlp.c_fc.weight"] = tensors["h.0.mlp.c_fc.weight"]:t()
     end,
     ["for which config.json has no place"] = function(config) config.n_layer = 1 end,

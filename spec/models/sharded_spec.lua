@@ -39,7 +39,8 @@ end
 
 describe("a sharded model", function()
   after_each(function()
-    -- Chunks, groups and pools hold one another, and each collection lets go of one layer.
+    -- Compiled traces hold on to objects, and each finalizer in a chain needs a collection.
+    jit.flush()
     for _ = 1, 5 do
       collectgarbage()
       native.census()

@@ -32,10 +32,16 @@ end
 local function count(text, pattern) return select(2, text:gsub(pattern, "")) end
 
 describe("train.lua", function()
-  for _, case in ipairs { { nil, "" }, { 2, "--stage 1" }, { 3, "--micro-batch 4 --chunk-size 10KiB" } } do
+  for _, case in ipairs {
+    { nil, "" },
+    { 2, "--stage 1" },
+    { 3, "--micro-batch 4 --chunk-size 10KiB" },
+  } do
     it(("matches ten AdamW steps of PyTorch with %d ranks"):format(case[1] or 1), function()
-      local flags = "--steps 10 --batch 6 --lr 1e-2 --warmup 3 --no-shuffle --val-data FIXTURE/tokens.bin "
-      local steps = metrics_of(train(small .. flags .. "--out run " .. case[2], { ranks = case[1] }))
+      local flags =
+        "--steps 10 --batch 6 --lr 1e-2 --warmup 3 --no-shuffle --val-data FIXTURE/tokens.bin "
+      local steps =
+        metrics_of(train(small .. flags .. "--out run " .. case[2], { ranks = case[1] }))
       local expected = files.read_json(fixture .. "/expected.json")
       assert.equal(10, #steps)
       for i, step in ipairs(steps) do
@@ -51,7 +57,8 @@ describe("train.lua", function()
 
   it("gives the same bits in any layout, with evaluation or without", function()
     local function outcome(ranks, flags)
-      local common = "--steps 3 --seq 64 --batch 19 --micro-batch 4 --dropout 0.1 --seed 7 --out run "
+      local common =
+        "--steps 3 --seq 64 --batch 19 --micro-batch 4 --dropout 0.1 --seed 7 --out run "
       local cwd = scratch.folder { ["val.txt"] = ("some other text "):rep(20) }
       local figures = {}
       for i, step in ipairs(metrics_of(train(common .. flags, { ranks = ranks, cwd = cwd }))) do
@@ -88,7 +95,8 @@ describe("train.lua", function()
     local result = train(small .. "--steps 150", { ranks = 2, terminal = 78 })
     assert.equal(0, result.status, result.stdout)
     assert.equal(1, count(result.stdout, "million parameters"))
-    local bar = result.stdout:match("%[[= ]+%] step +%d+/150  loss %S+  %d+ tokens/s  [^\r]*iB  %S+ left")
+    local bar =
+      result.stdout:match("%[[= ]+%] step +%d+/150  loss %S+  %d+ tokens/s  [^\r]*iB  %S+ left")
     assert.is_true(#bar < 78)
   end)
 
@@ -113,7 +121,10 @@ describe("train.lua", function()
     local cwd = scratch.folder { ["run/metrics.jsonl"] = "earlier\n" }
     local result = train(small .. "--steps 1 --out run", { cwd = cwd, ranks = 2 })
     assert.equal(1, result.status)
-    assert.equal("zlua: run already has metrics.jsonl from an earlier run; choose another folder\n", result.stderr)
+    assert.equal(
+      "zlua: run already has metrics.jsonl from an earlier run; choose another folder\n",
+      result.stderr
+    )
     assert.equal("earlier\n", scratch.read(cwd .. "/run/metrics.jsonl"))
   end)
 

@@ -88,7 +88,8 @@ end
 ---@field vocab_size integer? ids from this one up are refused
 ---@field tokenizer zlua.Tokenizer? the model's
 
-local keys = { "seq", "batch", "micro_batch", "epochs", "shuffle", "seed", "vocab_size", "tokenizer" }
+local keys =
+  { "seq", "batch", "micro_batch", "epochs", "shuffle", "seed", "vocab_size", "tokenizer" }
 
 ---@param path string a text file, a folder of them, or a .bin token file
 ---@param options zlua.LoaderOptions
@@ -104,13 +105,16 @@ return function(path, options)
   local loader = {
     seq = seq,
     batch = batch,
-    micro_batch = math.min(batch, check.integer(options.micro_batch or usual, caller, "micro_batch", 1)),
+    micro_batch = math.min(
+      batch,
+      check.integer(options.micro_batch or usual, caller, "micro_batch", 1)
+    ),
     shuffle = check.boolean(options.shuffle, caller, "shuffle", true),
     seed = check.integer(options.seed or 0, caller, "seed", 0),
     total = math.huge,
   }
   local epochs = options.epochs and check.number(options.epochs, caller, "epochs", 0, 2 ^ 24)
-  local vocab_size = check.integer(options.vocab_size or 2 ^ 32, caller, "vocab_size", 1)
+  local vocab_size = check.integer(options.vocab_size or (2 ^ 32), caller, "vocab_size", 1)
   loader.source, loader.tokens, loader.is_text = open_source(path, vocab_size, options.tokenizer)
   if loader.tokens == 0 then files.refuse("%s is empty", path) end
   if loader.tokens <= seq then

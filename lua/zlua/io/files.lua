@@ -43,7 +43,9 @@ end
 ---@param fn function
 function files.on_first_rank(fn)
   local ok, failure = true, nil
-  if native.process_group():rank() == 0 then ok, failure = pcall(fn) end
+  if native.process_group():rank() == 0 then
+    ok, failure = pcall(fn)
+  end
   files.share_failure(not ok and tostring(failure) or nil)
 end
 

@@ -54,7 +54,7 @@ local MLP = nn.Module:extend("MLP")
 
 ---@param config zlua.GPT2Config
 function MLP:init(config)
-  local inner = config.n_inner or 4 * config.n_embd
+  local inner = config.n_inner or (4 * config.n_embd)
   self.c_fc = linear(config.n_embd, inner, config.initializer_range)
   self.c_proj = residual_projection(inner, config)
   self.dropout = nn.Dropout(config.resid_pdrop)
@@ -103,11 +103,12 @@ function GPT2:forward(ids, head)
     local format = "GPT2: the ids must be [batch, positions] with at most %d positions, not [%s]"
     check.fail(format, self.positions, table.concat(ids:shape(), ", "))
   end
+  head = check.callable(head or z.linear, "GPT2", "the head (labels go to model:loss)")
   local x = self.dropout(self.wte(ids) + self.wpe(z.arange(ids:size(2))))
   for _, block in ipairs(self.h) do
     x = block.recompute and autograd.recompute(block, x) or block(x)
   end
-  return (head or z.linear)(self.ln_f(x), self.wte.weight)
+  return head(self.ln_f(x), self.wte.weight)
 end
 
 ---The cross-entropy of the logits, which are never held whole.
@@ -116,7 +117,10 @@ end
 ---@param options table? those of `z.linear_cross_entropy`
 ---@return zlua.Tensor
 function GPT2:loss(ids, labels, options)
-  return self(ids, function(x, weight) return z.linear_cross_entropy(x, weight, labels, options) end)
+  return self(
+    ids,
+    function(x, weight) return z.linear_cross_entropy(x, weight, labels, options) end
+  )
 end
 
 return GPT2

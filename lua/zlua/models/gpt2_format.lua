@@ -27,7 +27,11 @@ local rules = {
   { "embd_pdrop", settings.fraction, 0.1 },
   { "attn_pdrop", settings.fraction, 0.1 },
   { "resid_pdrop", settings.fraction, 0.1 },
-  { "activation_function", settings.one_of("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_new" },
+  {
+    "activation_function",
+    settings.one_of("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "gelu_new",
+  },
   { "scale_attn_weights", settings.one_of(true), true },
   { "scale_attn_by_inverse_layer_idx", settings.one_of(false), false },
   { "add_cross_attention", settings.one_of(false), false },

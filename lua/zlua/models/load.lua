@@ -80,16 +80,30 @@ local function attach_weights(model, family, path)
     local found = table.concat(entries[number].shape, ", ")
     local needed = table.concat(transposed and { shape[2], shape[1] } or shape, ", ")
     if found ~= needed then
-      files.refuse("%s: %s is [%s], but config.json makes it [%s]", path, stored_name, found, needed)
+      files.refuse(
+        "%s: %s is [%s], but config.json makes it [%s]",
+        path,
+        stored_name,
+        found,
+        needed
+      )
     end
-    replace(model, name, native.parameter((files.need(archive:load(number, transposed, "float32")))))
+    replace(
+      model,
+      name,
+      native.parameter((files.need(archive:load(number, transposed, "float32"))))
+    )
   end
   local extra = math.huge
   for _, number in pairs(unused) do
     extra = math.min(extra, number)
   end
   if entries[extra] then
-    files.refuse("%s has a tensor %s, for which config.json has no place", path, entries[extra].name)
+    files.refuse(
+      "%s has a tensor %s, for which config.json has no place",
+      path,
+      entries[extra].name
+    )
   end
 end
 

@@ -17,11 +17,12 @@ end
 local function number_option(whole)
   return function(parser, name, description, default, least, most)
     least = least or 0
-    local range = most and ("from %.14g to %.14g"):format(least, most) or ("of at least %.14g"):format(least)
+    local range = most and ("from %.14g to %.14g"):format(least, most)
+      or ("of at least %.14g"):format(least)
     local expected = (whole and "a whole number " or "a number ") .. range
     return checked_option(parser, name, description, default, expected, function(text)
       local value = tonumber(text)
-      local fits = value and value >= least and value <= (most or 2 ^ 52)
+      local fits = value and value >= least and value <= (most or (2 ^ 52))
       return fits and (not whole or value % 1 == 0) and value
     end):argname(whole and "N" or "X")
   end
@@ -42,7 +43,9 @@ end
 ---@return any
 function flags.parser(name, description)
   check.that(type(name) == "string", name, "z.trainer.parser", "the name", "a string")
-  local parser = require "argparse"(name, description):add_help(false):usage("Usage: zlua " .. name .. " [options]")
+  local parser = require "argparse"(name, description)
+    :add_help(false)
+    :usage("Usage: zlua " .. name .. " [options]")
   parser:flag("-h --help", "Show this help."):action(function()
     if dist.rank() == 0 then print(parser:get_help()) end
     os.exit(0)
@@ -50,7 +53,8 @@ function flags.parser(name, description)
   function parser.error(_, message)
     files.refuse("%s (see --help)", (message:gsub("%s*\n%s*", "; ")))
   end
-  parser.integer, parser.number, parser.size = number_option(true), number_option(false), size_option
+  parser.integer, parser.number, parser.size =
+    number_option(true), number_option(false), size_option
   return parser
 end
 

@@ -88,7 +88,11 @@ function Report:step(metrics)
   local is_due = step == 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
     self:say("%s  validation loss %.4f", progress(self, metrics, now), metrics.val_loss)
-  elseif step == 1 or step == self.steps or not self.width and (is_due or now - self.shown >= longest_silence) then
+  elseif
+    step == 1
+    or step == self.steps
+    or not self.width and (is_due or now - self.shown >= longest_silence)
+  then
     self:say("%s", progress(self, metrics, now))
   elseif self.width and now - self.shown >= redraw_seconds then
     show(self, with_bar(progress(self, metrics, now), step / self.steps, self.width), true)
@@ -107,7 +111,7 @@ local function claim(report, folder)
   end
   report.path = folder .. "/metrics.jsonl"
   -- With "x", only one of two runs that start together gets the folder.
-  local file, message = io.open(report.path, "wx")
+  local file, message = io.open(report.path, "wx" --[[@as "w"]])
   report.file = files.need(file, ("cannot write %s"):format(message))
 end
 
@@ -132,7 +136,8 @@ return function(options)
   local ranks, threads = plural(dist.size(), "rank"), plural(machine.threads, "thread")
   report:say("%s of %s on the %s (%s)", ranks, threads, machine.device, machine.instruction_set)
   if machine.idle_cores > 0 then
-    local format = "the ranks are bound so as to leave %s idle; `zlua -n` or `mpirun --bind-to none` uses all"
+    local format =
+      "the ranks are bound so as to leave %s idle; `zlua -n` or `mpirun --bind-to none` uses all"
     report:say(format, plural(machine.idle_cores, "core"))
   end
   report.started = native.seconds()
