@@ -2,7 +2,6 @@
 local z = require "zlua"
 
 local parser = z.trainer.parser("train.lua", "Trains a language model, sharded over the ranks.")
-local sample_text = arg[0]:gsub("[^/]*$", "", 1) .. "sample.txt"
 parser:option("--model", "A preset (tiny, gpt2, gpt2-medium, gpt2-xl) or a model's folder.", "tiny")
 parser:option("--data", "A text file, a folder of them, or a .bin token file.")
 parser:mutex(
@@ -35,12 +34,8 @@ if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
 if args.threads then z.set_threads(args.threads) end
 z.seed(args.seed)
-local model = z.init(
-  { device = "meta" },
-  function()
-    return z.models.load(args.model, { dropout = args.dropout, recompute = args.recompute })
-  end
-)
+local options = { dropout = args.dropout, recompute = args.recompute }
+local model = z.init({ device = "meta" }, function() return z.models.load(args.model, options) end)
 
 local seq = args.seq or math.min(256, model.positions)
 if seq > model.positions then
@@ -59,7 +54,8 @@ local function open_data(path, shuffle, epochs)
     tokenizer = model.tokenizer,
   })
 end
-local data = open_data(args.data or sample_text, not args.no_shuffle, args.epochs)
+local data_path = args.data or (arg[0]:match("^.*/") or "") .. "sample.txt"
+local data = open_data(data_path, not args.no_shuffle, args.epochs)
 local validation = args.val_data and open_data(args.val_data, false, 1)
 local steps = data.steps or args.steps or 400
 
@@ -80,13 +76,7 @@ local schedule = args.schedule == "constant"
 
 local report = z.trainer.Report { steps = steps, out = args.out }
 report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
-report:say(
-  "%s: %d tokens, in steps of %d x %d",
-  args.data or sample_text,
-  data.tokens,
-  args.batch,
-  seq
-)
+report:say("%s: %d tokens, in steps of %d x %d", data_path, data.tokens, args.batch, seq)
 
 for step = 1, steps do
   local started = z.seconds()

@@ -111,7 +111,8 @@ local function claim(report, folder)
   end
   report.path = folder .. "/metrics.jsonl"
   -- With "x", only one of two runs that start together gets the folder.
-  local file, message = io.open(report.path, "wx" --[[@as "w"]])
+  ---@diagnostic disable-next-line: param-type-mismatch
+  local file, message = io.open(report.path, "wx")
   report.file = files.need(file, ("cannot write %s"):format(message))
 end
 
