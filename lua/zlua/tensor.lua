@@ -54,6 +54,13 @@ for _, family in ipairs { "create", "shape", "pointwise", "reduce", "window", "l
   end
 end
 
+---With a dim and an index, the op. With neither, gathers a sharded parameter's chunk.
+---@param ... integer|zlua.Tensor
+---@return zlua.Tensor
+function Tensor:gather(...)
+  return (select("#", ...) == 0 and native.gather or ops.gather)(self, ...)
+end
+
 metatable.__add, metatable.__sub = ops.add, ops.sub
 metatable.__mul, metatable.__div, metatable.__pow = ops.mul, ops.div, ops.pow
 function metatable.__unm(tensor) return ops.neg(tensor) end

@@ -21,7 +21,10 @@ local function check_all(size, slab_elements, pattern, tolerance)
 end
 
 describe("in slabs", function()
-  after_each(function() native.configure { slab_elements = false } end)
+  after_each(function()
+    jit.flush() -- a compiled trace may hold a tensor
+    native.configure { slab_elements = false }
+  end)
 
   for _, elements in ipairs { 1, 4, 7 } do
     it(("of %d elements, small cases match PyTorch"):format(elements), function()
