@@ -26,7 +26,7 @@ local z = {
 }
 
 for name, fn in pairs(require "zlua.tensor") do
-  z[name] = fn
+  z[name] = z[name] or fn -- z.chunk is the package; the op is t:chunk
 end
 
 ---Sets how many threads this rank computes on. No result depends on it.
