@@ -19,7 +19,10 @@ local function gather_number(value, group, caller, purpose)
 end
 
 local function add(a, b) return a + b end
-local combine = { sum = add, mean = add, max = math.max, min = math.min }
+-- Unlike math.max and math.min, these keep a NaN.
+local function max(a, b) return (a > b or a ~= a) and a or b end
+local function min(a, b) return (a < b or a ~= a) and a or b end
+local combine = { sum = add, mean = add, max = max, min = min }
 
 ---Combines every rank's value, in order of rank.
 ---@generic T: number|zlua.Tensor
