@@ -81,7 +81,8 @@ static void replay(zl_scope *scope, zl_segment *segment) {
   zl_runtime *runtime = scope->runtime;
   const zl_random random = runtime->random;
   const bool recording = runtime->recording;
-  zl_segment_run run = {.outer = runtime->segment_run, .segment = segment, .replay = true};
+  zl_segment_run run = {
+      .outer = runtime->segment_run, .segment = segment, .replay = true, .began = runtime->clock};
   runtime->segment_run = &run;
   runtime->random = segment->random;
   runtime->recording = true;
@@ -125,6 +126,16 @@ void zl_segment_check_read(zl_scope *scope, const zl_tensor *tensor) {
   if (segment && tensor->storage->version > segment->ended && tensor->role != ZL_MODULE_BUFFER) {
     zl_refuse(scope, "z.recompute needs %s, which has been written since the forward pass",
               zl_tensor_label(tensor).chars);
+  }
+}
+
+void zl_segment_check_input(zl_scope *scope, const zl_node *maker) {
+  const zl_segment_run *run = scope->runtime->segment_run;
+  while (run && !run->replay) run = run->outer;
+  if (run && maker && maker->born > run->segment->began && maker->born <= run->began) {
+    zl_refuse(scope,
+              "z.recompute: the function uses a variable that has been assigned since the forward "
+              "pass; pass it as an argument");
   }
 }
 

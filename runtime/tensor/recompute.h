@@ -13,6 +13,7 @@ typedef struct zl_segment_run {
   zl_segment *segment;
   bool replay;
   int64_t saves;
+  uint64_t began; // of a replay, on the runtime's clock
 } zl_segment_run;
 
 // Takes over `replay`, which must run the ops that follow again. If it returns true, zl_segment_end
@@ -27,6 +28,9 @@ void zl_segment_forget(zl_saved *saved);
 
 // Refuses a replay that reads a tensor which has been written since the first run.
 void zl_segment_check_read(zl_scope *scope, const zl_tensor *tensor);
+
+// Refuses a replay whose op is given a result that did not exist when the first run began.
+void zl_segment_check_input(zl_scope *scope, const zl_node *maker);
 
 // Whether this is a replay's write to a tensor from outside, which the first run has already made.
 bool zl_segment_has_written(const zl_runtime *runtime, const zl_tensor *tensor);

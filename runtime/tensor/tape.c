@@ -25,6 +25,9 @@ static zl_edge edge_to(zl_tensor *input) {
 zl_node *zl_node_create(zl_scope *scope, const char *name, zl_backward *backward,
                         zl_tensor *const *inputs, int input_count, int output_count,
                         size_t state_size) {
+  for (int i = 0; i < input_count; i++) {
+    if (inputs[i]) zl_segment_check_input(scope, inputs[i]->node);
+  }
   zl_node *node = zl_scope_allocate(
       scope, 1,
       sizeof *node + input_count * sizeof(zl_edge) + output_count * sizeof(zl_sink) + state_size);
