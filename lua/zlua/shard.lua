@@ -23,6 +23,9 @@ local function unsharded_parameters(model)
   for name, parameter in model:named_parameters() do
     if not native.is_sharded(parameter) then
       native.set_name(parameter, name)
+      if parameter:grad() then
+        check.fail("z.shard: %s has a gradient, which would be lost; shard before backward", name)
+      end
       parameters[#parameters + 1] = parameter
     end
   end
