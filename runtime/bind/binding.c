@@ -174,10 +174,13 @@ void zl_add_type(lua_State *L, const zl_type *type, const luaL_Reg *methods) {
   lua_pushvalue(L, METHODS);
   lua_setfield(L, METATABLE, "__index");
   lua_setfield(L, NATIVE, short_name);
-  lua_pushvalue(L, BINDING);
-  lua_pushstring(L, type->name);
-  lua_pushcclosure(L, finalize_handle, 2);
-  lua_setfield(L, METATABLE, "__gc");
+  // A finalizer would revive all that a hook refers to, with the handles in it already released.
+  if (type->release) {
+    lua_pushvalue(L, BINDING);
+    lua_pushstring(L, type->name);
+    lua_pushcclosure(L, finalize_handle, 2);
+    lua_setfield(L, METATABLE, "__gc");
+  }
   lua_pushstring(L, type->name);
   lua_pushcclosure(L, same_object, 1);
   lua_setfield(L, METATABLE, "__eq");

@@ -120,6 +120,17 @@ for _, sharded in ipairs { false, true } do
       assert.equal(model(z.ones(1, 1)), model.last)
     end)
 
+    it("do not disturb another model's step once theirs has been collected", function()
+      local function run_and_drop() z.no_grad(build(nn.Linear(1, 1)), z.ones(1, 1)) end
+      local optimizer = z.optim.SGD(toy.vectors(1))
+      collectgarbage("stop")
+      run_and_drop()
+      jit.flush()
+      collectgarbage()
+      collectgarbage("restart")
+      assert.equal(0, optimizer:step())
+    end)
+
     it("refuse an unknown event", function()
       assert.fails(function() build(nn.Linear(1, 1)):hook { pre_foward = print } end, "pre_forward")
     end)
