@@ -3,20 +3,11 @@ local check = require "zlua.check"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local schedulers = require "zlua.chunk.schedulers"
-require "zlua.tensor" -- first, since it too sets Tensor.gather
 
 local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = schedulers }
 
 local Tensor = native.Tensor
 Tensor.state, Tensor.release = native.state, native.release
-
----With no arguments, keeps a sharded parameter gathered until `release`. With some, it is the op.
----@param ... any
----@return zlua.Tensor?
-function Tensor:gather(...)
-  if select("#", ...) == 0 then return native.gather(self) end
-  return native.ops.gather(self, ...)
-end
 
 ---Makes a chunk group gather, move states and reduce by itself, around each op.
 ---@param group zlua.ChunkGroup
