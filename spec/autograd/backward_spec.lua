@@ -65,6 +65,7 @@ describe("backward", function()
     local x, most = z.ones(256, 1024):requires_grad(true), 0
     for i = 1, 500 do
       local loss = (x * x):relu():sum()
+      assert.equal(256 * 1024, loss:item())
       if i % 5 == 0 then loss:backward() end
       most = math.max(most, z.memory.stats().ram.used)
     end

@@ -1,3 +1,4 @@
+local toy = require "spec.support.toy"
 local z = require "zlua"
 
 local function leaf(values) return z.tensor(values):requires_grad(true) end
@@ -92,11 +93,9 @@ describe("z.recompute", function()
     local function run(call)
       z.seed(1)
       local x = z.randn(256, 256):requires_grad(true)
-      collectgarbage()
-      local before = z.memory.stats().ram.used
+      local before = toy.held().used
       local loss = call(chain, x)
-      collectgarbage()
-      local kept = z.memory.stats().ram.used - before
+      local kept = toy.held().used - before
       loss:backward()
       return x:grad(), kept
     end

@@ -6,12 +6,7 @@ local z = require "zlua"
 local nn, rank, ranks = z.nn, z.dist.rank(), z.dist.size()
 local mean_rank = (ranks + 1) / 2 -- of rank + 1
 
-local function held()
-  for _ = 1, 3 do
-    collectgarbage()
-  end
-  return z.memory.stats().ram
-end
+local held = toy.held
 
 for stage = 0, 3 do
   describe("stage " .. stage, function()
@@ -204,7 +199,7 @@ describe("z.shard", function()
     assert.same({ p1 = { 0, 1 }, late = { 0, -1 } }, toy.weights(model))
   end)
 
-  it("keeps an optimizer's moments when it comes after a step, or refuses", function()
+  it("makes an optimizer that has already stepped refuse, rather than lose its moments", function()
     local model = toy.vectors(4)
     local optimizer = z.optim.SGD(model, { lr = 1, momentum = 0.5 })
     model.p1:sum():backward()

@@ -79,7 +79,13 @@ describe("ranks that disagree stop with one reason:", function()
   it("an early return", function()
     local source = [[if rank == 1 then return end
       print(z.dist.all_reduce(x))]]
-    assert_stops(4, source, "ranks disagree", "rank 1 to leave the job", "at %S*snippet.lua:3")
+    assert_stops(
+      4,
+      source,
+      "ranks disagree",
+      "rank 1 [%a ]*to leave the job",
+      "at %S*snippet.lua:3"
+    )
   end)
 
   it("an error in the middle of backward", function()

@@ -78,6 +78,15 @@ function toy.gradients(model)
   return gradients
 end
 
+-- The bytes in use by kind, once garbage and work still on a stream have let go of theirs.
+function toy.held()
+  for _ = 1, 3 do
+    collectgarbage()
+    z.ones(1):item()
+  end
+  return z.memory.stats().ram
+end
+
 -- z.accumulate on this rank alone, which needs no sharding.
 function toy.accumulate_alone(batches, fn)
   return z.accumulate(batches, fn, { group = require("zlua.native").process_group(1, 1) })
