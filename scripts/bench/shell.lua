@@ -1,0 +1,40 @@
+-- Runs commands, given as lists of words.
+local files = require "zlua.io.files"
+
+local shell = {}
+
+---@param ... (string|number)[]
+---@return boolean succeeded
+---@return string output with the errors in it
+function shell.try(...)
+  local quoted = {}
+  for _, words in ipairs { ... } do
+    for _, word in ipairs(words) do
+      quoted[#quoted + 1] = "'" .. tostring(word):gsub("'", "'\\''") .. "'"
+    end
+  end
+  -- Unlike os.execute, a pipe lets Ctrl-C reach us too. LuaJIT does not give its status.
+  local command = "LC_ALL=C " .. table.concat(quoted, " ") .. ' 2>&1 </dev/null; echo " $?"'
+  local pipe = files.need(io.popen(command))
+  local output, status = pipe:read("*a"):match("^(.*) (%d+)\n$")
+  pipe:close()
+  return status == "0", ((output or ""):gsub("%s+$", ""))
+end
+
+---@param words (string|number)[]
+---@return string output
+function shell.run(words)
+  local succeeded, output = shell.try(words)
+  if not succeeded then files.refuse("%s failed:\n%s", table.concat(words, " "), output) end
+  return output
+end
+
+---@param path string
+---@param text string
+function shell.write(path, text)
+  local file = files.need(io.open(path, "wb"))
+  files.need(file:write(text))
+  files.need(file:close())
+end
+
+return shell
