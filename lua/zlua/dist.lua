@@ -4,14 +4,14 @@ local native = require "zlua.native"
 
 local dist = {}
 
-local world = native.process_group()
+local world = native.process_group
 
 ---This process's rank in the job, from 0.
 ---@return integer
-function dist.rank() return world:rank() end
+function dist.rank() return world():rank() end
 
 ---@return integer
-function dist.size() return world:size() end
+function dist.size() return world():size() end
 
 local function gather_number(value, group, caller, purpose)
   check.that(type(value) == "number", value, caller, "the value", "a number or a tensor")
@@ -32,7 +32,7 @@ local combine = { sum = add, mean = add, max = max, min = min }
 function dist.all_reduce(value, options)
   options = check.options(options, "all_reduce", "op", "group")
   local op = check.choice(options.op or "sum", "all_reduce", "op", "sum", "mean", "max", "min")
-  local group = options.group or world
+  local group = options.group or world()
   local total
   if native.role(value) then
     total = native.all_reduce(group, value, op == "mean" and "sum" or op)
@@ -51,7 +51,7 @@ end
 ---@param options { group: zlua.ProcessGroup? }?
 ---@return any
 function dist.all_gather(value, options)
-  local group = check.options(options, "all_gather", "group").group or world
+  local group = check.options(options, "all_gather", "group").group or world()
   if native.role(value) then return native.all_gather(group, value) end
   return gather_number(value, group, "all_gather", "all_gather a number")
 end
@@ -63,7 +63,7 @@ end
 ---@return T
 function dist.broadcast(value, options)
   options = check.options(options, "broadcast", "root", "group")
-  local group = options.group or world
+  local group = options.group or world()
   local root =
     check.integer(options.root or 0, "broadcast", "root", 0, native.ProcessGroup.size(group) - 1)
   if native.role(value) then return native.broadcast(group, value, root) end
@@ -73,7 +73,7 @@ end
 ---@param options { group: zlua.ProcessGroup? }?
 function dist.barrier(options)
   native.gather_numbers(
-    check.options(options, "barrier", "group").group or world,
+    check.options(options, "barrier", "group").group or world(),
     {},
     "wait at a barrier"
   )

@@ -74,4 +74,26 @@ function iteration.run(name, fn, ...)
   return leave(outer, pcall(native.iteration, numbers[name], fn, ...))
 end
 
+---The number that the runtime knows a name by, if an iteration has had it.
+---@param name string?
+---@return integer?
+function iteration.number(name) return name == nil and 0 or numbers[name] end
+
+local function restore(outer_training, outer, ok, ...)
+  training, current = outer_training, outer
+  if not ok then error(..., 0) end
+  return ...
+end
+
+---Runs `fn(...)` so that its steps do not end the iteration that is under way.
+---@param fn function
+---@param ... any
+---@return any ...
+function iteration.apart(fn, ...)
+  local outer_training, outer = training, current
+  training = new_record()
+  current = training
+  return restore(outer_training, outer, pcall(fn, ...))
+end
+
 return iteration

@@ -134,6 +134,7 @@ function shard.shard(model, options)
     group:allocate(packed, { size = packed.bytes, fused = not is_floating(packed) })
   end
   fetcher:attach(model)
+  native.forget_traces() -- filling the chunks is no part of any iteration
   return group
 end
 

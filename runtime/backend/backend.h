@@ -38,12 +38,15 @@ struct zl_backend {
   const char *variant; // the instruction set or card
   zl_tier tier;        // where its kernels find their operands
   int threads;
+  bool dry; // it holds no bytes and runs nothing: see memory/dry.h
   zl_stream *compute, *collectives;
   zl_transport *transport; // runs on `collectives`
 
   // Freed memory is kept for reuse, but never so that more than `limit` bytes are held in all.
   zl_status (*allocate)(zl_backend *backend, int64_t bytes, int64_t limit, void **address);
   void (*free)(zl_backend *backend, void *address, int64_t bytes);
+  // Gives kept memory back to the system until at most `limit` bytes are held. Returns how many are.
+  int64_t (*trim)(zl_backend *backend, int64_t limit);
   // Submits to `compute`. A kernel that the back end lacks is an error.
   zl_status (*launch)(zl_backend *backend, const zl_launch *launch);
   // Abandons the work on its streams that has not begun. Only `free` and `close` may follow.

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "zlua.h"
+
 static const char binding_key[] = "zlua.binding";
 
 // The collector is told of none of a tensor's bytes, so we start it: after this many, or later if
@@ -72,8 +74,14 @@ static int collect(lua_State *L) {
 
 void zl_collect_garbage(zl_binding *binding) {
   binding->uncollected = 0;
-  zl_protect(binding, collect, NULL); // an error in a user's finalizer is not this call's
+  zl_ask_advisor(binding, "finalizer", collect,
+                 NULL); // an error in a user's finalizer is not this call's
   release_finalized(binding);
+}
+
+static void reclaim(void *context, int64_t worth) {
+  zl_binding *binding = context;
+  if (binding->uncollected >= worth) zl_collect_garbage(binding);
 }
 
 zl_binding *zl_look(lua_State *L) {
@@ -86,7 +94,8 @@ zl_binding *zl_look(lua_State *L) {
 zl_binding *zl_enter(lua_State *L) {
   zl_binding *binding = zl_look(L);
   if (binding->runtime->advisor)
-    zl_error(L, "a %s only gives advice, and cannot run ops", binding->runtime->advisor);
+    zl_error(L, "a %s cannot run ops: the runtime is in the middle of one",
+             binding->runtime->advisor);
   if (binding->uncollected > least_garbage &&
       binding->uncollected > GARBAGE_PER_HEAP_BYTE * ZL_KIB * lua_gc(L, LUA_GCCOUNT, 0)) {
     zl_collect_garbage(binding);
@@ -147,6 +156,11 @@ void zl_push_binding(lua_State *L) {
     lua_setmetatable(L, -2);
     zl_raise_if(binding, zl_runtime_open(&binding->runtime));
     zl_comm_set_locator(binding->runtime->comm, locate, binding);
+    zl_memory_set_reclaimer(binding->runtime->memory, reclaim, binding);
+    zl_memory_set_reclaimer(binding->runtime->idle_memory, reclaim, binding);
+    lua_getfield(L, LUA_REGISTRYINDEX, ZL_OWNS_PROCESS);
+    binding->owns_process = lua_toboolean(L, -1);
+    lua_pop(L, 1);
     lua_setfield(L, LUA_REGISTRYINDEX, binding_key);
   }
   lua_getfield(L, LUA_REGISTRYINDEX, binding_key);

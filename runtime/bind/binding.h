@@ -24,6 +24,7 @@ typedef struct zl_handle {
 typedef struct zl_binding {
   zl_runtime *runtime; // NULL once the state is closing
   lua_State *L;        // the coroutine that last entered
+  bool owns_process;   // so that a budget bounds all of it
   int depth;           // of calls from the runtime back into Lua
   int error;           // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
@@ -90,6 +91,7 @@ void zl_open_ops(lua_State *L);
 void zl_open_autograd(lua_State *L);
 void zl_open_runtime(lua_State *L);
 void zl_open_dist(lua_State *L);
+void zl_open_memory(lua_State *L);
 void zl_open_chunk(lua_State *L);
 void zl_open_optimizer(lua_State *L);
 void zl_open_io(lua_State *L);

@@ -129,6 +129,7 @@ static void use_fallback(parsed_call *call, const zl_argument *argument) {
 static int find_options(lua_State *L, const zl_op *op) {
   const int top = lua_gettop(L);
   if (top == 0 || !lua_istable(L, top) || lua_objlen(L, top) > 0) return 0;
+  if (top == 1 && op->arguments[0].type == ZL_ARG_TENSORS) return 0;
   const char *keys[ZL_MAX_ARGUMENTS];
   int count = 0;
   for (const zl_argument *argument = op->arguments; argument->name; argument++) {

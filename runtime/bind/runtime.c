@@ -1,6 +1,6 @@
 // The runtime's own state from Lua, and the checks that zlua's Lua modules share with C.
 #include "base/clock.h"
-#include "base/process.h"
+
 #include "bind/arguments.h"
 #include "cpu/backend.h"
 #include "tensor/random.h"
@@ -41,6 +41,7 @@ static void require_no_tensors(zl_binding *binding, const char *option) {
 static int configure(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_runtime *runtime = binding->runtime;
+  if (runtime->backend->dry) return 0;
   zl_check_options(L, 1, "configure",
                    (const char *[]){"threads", "instruction_set", "late", "slab_elements"}, 4);
   if (zl_push_option(L, 1, "threads"))
@@ -53,6 +54,7 @@ static int configure(lua_State *L) {
   }
   if (zl_push_option(L, 1, "late")) {
     require_no_tensors(binding, "late");
+    zl_spill_run_late(runtime->disk, lua_toboolean(L, -1));
     zl_raise_if(binding, zl_cpu_run_late(runtime->backend, lua_toboolean(L, -1)));
   }
   if (zl_push_option(L, 1, "slab_elements")) {
@@ -113,21 +115,6 @@ static int iteration(lua_State *L) {
   return lua_gettop(L) - 1;
 }
 
-static int memory_stats(lua_State *L) {
-  static const char *const kinds[] = {"parameter", "gradient", "optimizer", "activation"};
-  const zl_memory_stats stats = *zl_memory_get_stats(zl_enter(L)->runtime->memory);
-  lua_newtable(L);
-  lua_newtable(L);
-  zl_set_number(L, "used", stats.used[ZL_TIER_RAM]);
-  zl_set_number(L, "peak", stats.peak[ZL_TIER_RAM]);
-  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
-    zl_set_number(L, kinds[kind], stats.bytes[ZL_TIER_RAM][kind]);
-  lua_setfield(L, -2, "ram");
-  zl_set_number(L, "resident", zl_resident_bytes());
-  zl_set_number(L, "peak_resident", zl_peak_resident_bytes());
-  return 1;
-}
-
 static int seconds(lua_State *L) {
   lua_pushnumber(L, zl_seconds());
   return 1;
@@ -171,7 +158,7 @@ void zl_open_runtime(lua_State *L) {
                                    {"deal", deal},
                                    {"micro_batch", micro_batch},
                                    {"iteration", iteration},
-                                   {"memory_stats", memory_stats},
+
                                    {"seconds", seconds},
                                    {"fail", fail},
                                    {"type_error", type_error},

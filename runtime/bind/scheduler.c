@@ -13,8 +13,8 @@ static const char *const function_names[] = {
 typedef struct lua_scheduler {
   zl_scheduler scheduler;
   zl_binding *binding;
-  int functions;          // in the registry: a list in the order above
-  const zl_trace **trace; // next_use's upvalue, set only while victim runs
+  int functions;    // in the registry: a list in the order above
+  zl_trace **trace; // next_use's upvalue, set only while victim runs
 } lua_scheduler;
 
 typedef struct question {
@@ -25,7 +25,7 @@ typedef struct question {
 } question;
 
 static int next_use(lua_State *L) {
-  const zl_trace *trace = *(const zl_trace **)lua_touserdata(L, lua_upvalueindex(1));
+  zl_trace *trace = *(zl_trace **)lua_touserdata(L, lua_upvalueindex(1));
   if (!trace) zl_error(L, "next_use can only be called while a victim is being chosen");
   const int64_t distance =
       zl_trace_distance(trace, zl_integer_argument(L, 1, "next_use", "the chunk id"));
@@ -78,7 +78,7 @@ static zl_status notify(zl_scheduler *scheduler, int64_t id, bool releasable) {
   return ask(&(question){(lua_scheduler *)scheduler, releasable ? ADD : REMOVE, &id, 1});
 }
 
-static zl_status victim(zl_scheduler *scheduler, const zl_trace *trace, int64_t *id) {
+static zl_status victim(zl_scheduler *scheduler, zl_trace *trace, int64_t *id) {
   const lua_scheduler *self = (lua_scheduler *)scheduler;
   *self->trace = trace;
   const zl_status status = ask(&(question){self, VICTIM, id, 1});
@@ -110,7 +110,7 @@ zl_scheduler *zl_new_scheduler(zl_binding *binding, int index) {
     zl_function_argument(L, -1, "the scheduler", function_names[function]);
     lua_rawseti(L, -2, function);
   }
-  const zl_trace **trace = lua_newuserdata(L, sizeof(zl_trace *));
+  zl_trace **trace = lua_newuserdata(L, sizeof(zl_trace *));
   *trace = NULL;
   lua_pushcclosure(L, next_use, 1);
   lua_rawseti(L, -2, NEXT_USE);

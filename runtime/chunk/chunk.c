@@ -15,9 +15,21 @@ zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor
   return zl_slice(scope, array, 0, range.first - start, range.count);
 }
 
-zl_tensor *zl_chunk_array(zl_scope *scope, zl_dtype dtype, int64_t count, zl_kind kind) {
+zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
+                          zl_dtype dtype, int64_t count) {
   zl_tensor *array = zl_empty(scope, dtype, ZL_SHAPE(count));
-  if (array) zl_buffer_set_kind(array->storage->buffer, kind);
+  if (!array) return NULL;
+  zl_buffer_set_kind(array->storage->buffer, kind);
+  return zl_check(scope,
+                  zl_buffer_set_name(array->storage->buffer, zl_chunk_purpose(chunk, role).chars))
+             ? array
+             : NULL;
+}
+
+zl_tensor *zl_chunk_temporary(zl_scope *scope, const zl_chunk *chunk, const char *role,
+                              zl_kind kind, zl_dtype dtype) {
+  zl_tensor *array = zl_chunk_array(scope, chunk, role, kind, dtype, chunk->size);
+  if (array) zl_buffer_set_temporary(array->storage->buffer, true);
   return array;
 }
 
@@ -49,7 +61,8 @@ void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk) {
   zl_update_settle(scope, &chunk->owed);
   const bool whole = chunk->weights->shape.size[0] == chunk->size;
   zl_tensor *replica =
-      whole ? chunk->weights : zl_chunk_array(scope, chunk->dtype, chunk->size, ZL_KIND_PARAMETER);
+      whole ? chunk->weights
+            : zl_chunk_temporary(scope, chunk, "replica of", ZL_KIND_PARAMETER, chunk->dtype);
   if (!whole || chunk->weights_stale) {
     zl_collect(scope, group->process_group, ZL_ALL_GATHER,
                zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_share(chunk)), replica, 0,

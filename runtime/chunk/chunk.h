@@ -136,7 +136,12 @@ static inline zl_range zl_member_within(const zl_member *member, zl_range range)
 // Views a range in one of the chunk's arrays, whole or share.
 zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
                          zl_range range);
-zl_tensor *zl_chunk_array(zl_scope *scope, zl_dtype dtype, int64_t count, zl_kind kind);
+// A new array for the chunk. `role` is for its name, as in "replica of".
+zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
+                          zl_dtype dtype, int64_t count);
+// One that lasts only for a use or a pass, and so has no home.
+zl_tensor *zl_chunk_temporary(zl_scope *scope, const zl_chunk *chunk, const char *role,
+                              zl_kind kind, zl_dtype dtype);
 // Stores a reference to `tensor`, which may be NULL, in place of the one there.
 void zl_chunk_keep(zl_tensor **field, zl_tensor *tensor);
 

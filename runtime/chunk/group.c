@@ -59,12 +59,24 @@ static void detach(zl_source *source) {
   zl_chunk_group_release(parameter->group);
 }
 
+static zl_tier slowest_tier(const zl_source *source) {
+  const zl_parameter *parameter = (const zl_parameter *)source;
+  zl_tier slowest = 0;
+  for (int64_t slab = 0; slab < parameter->slab_count; slab++) {
+    const zl_chunk *chunk = parameter->members[slab].chunk;
+    const zl_tier tier = chunk ? zl_buffer_tier(chunk->weights->storage->buffer) : slowest;
+    if (tier > slowest) slowest = tier;
+  }
+  return slowest;
+}
+
 static const zl_source_methods weight_methods = {
     .acquire = zl_fetcher_acquire,
     .release = zl_fetcher_release,
     .gradient_begin = zl_reduce_begin,
     .gradient_done = zl_reduce_done,
     .gradient_end = zl_reduce_end,
+    .tier = slowest_tier,
     .detach = detach,
 };
 
@@ -238,8 +250,8 @@ zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_pla
   zl_chunk shape = {.group = group, .id = group->chunks.count + 1, .dtype = dtype, .fused = fused};
   shape.size =
       zl_round_up(zl_max(1, (bytes >= 0 ? bytes : block_bytes) / element), group->ranks.size);
-  zl_tensor *weights = zl_chunk_array(
-      scope, dtype, zl_chunk_extent(&shape, ZL_STAGE_OF_WEIGHTS).count, ZL_KIND_PARAMETER);
+  zl_tensor *weights = zl_chunk_array(scope, &shape, "weights of", ZL_KIND_PARAMETER, dtype,
+                                      zl_chunk_extent(&shape, ZL_STAGE_OF_WEIGHTS).count);
   zl_fill(scope, weights, 0);
   if (zl_ok(scope)) zl_check(scope, ZL_RESERVE(group->chunks, 1));
   zl_chunk *chunk = zl_scope_allocate(scope, 1, sizeof *chunk);
@@ -249,5 +261,7 @@ zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_pla
   ZL_PUSH(group->chunks) = chunk;
   if (block) block->taken = true;
   for (int i = 0; i < count; i++) place(scope, chunk, placements[i]);
+  zl_check(scope, zl_buffer_set_name(weights->storage->buffer,
+                                     zl_chunk_purpose(chunk, "weights of").chars));
   return chunk;
 }

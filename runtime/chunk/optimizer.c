@@ -170,12 +170,18 @@ static zl_step_result find_norm(zl_scope *scope, const zl_optimizer *optimizer, 
                           total.not_finite < optimizer->parameters.count ? total.not_finite : -1};
 }
 
-static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer, zl_tensor **state,
-                               zl_tensor *weights, zl_tensor *gradient) {
+// `chunk` is NULL for a parameter that is not sharded.
+static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
+                               const zl_chunk *chunk, zl_tensor **state, zl_tensor *weights,
+                               zl_tensor *gradient) {
   const int moments = optimizer->kernel == ZL_KERNEL_ADAMW ? 2 : optimizer->rule.beta1 != 0;
-  if (zl_ok(scope) && moments > 0 && !*state)
-    zl_chunk_keep(state, zl_chunk_array(scope, ZL_FLOAT32, moments * zl_tensor_count(weights),
-                                        ZL_KIND_OPTIMIZER));
+  if (zl_ok(scope) && moments > 0 && !*state) {
+    const int64_t count = moments * zl_tensor_count(weights);
+    zl_chunk_keep(state, chunk ? zl_chunk_array(scope, chunk, "optimizer state of",
+                                                ZL_KIND_OPTIMIZER, ZL_FLOAT32, count)
+                               : zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(count)));
+    if (*state) zl_buffer_set_kind((*state)->storage->buffer, ZL_KIND_OPTIMIZER);
+  }
   return zl_update_create(scope, optimizer->kernel, weights, gradient, *state);
 }
 
@@ -187,7 +193,7 @@ static void add_piece(zl_scope *scope, zl_update *update, zl_update_piece piece)
 static void update_plain(zl_scope *scope, const zl_optimizer *optimizer, trained *parameter,
                          const zl_update_rule *rule) {
   zl_update *update =
-      begin_update(scope, optimizer, &parameter->state, flat(scope, parameter->tensor),
+      begin_update(scope, optimizer, NULL, &parameter->state, flat(scope, parameter->tensor),
                    flat(scope, parameter->tensor->grad));
   add_piece(scope, update, (zl_update_piece){0, zl_tensor_count(parameter->tensor), *rule});
   zl_update_settle(scope, &update);
@@ -203,7 +209,7 @@ static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member 
   if (!own->update) {
     zl_update_settle(scope, &chunk->owed);
     if (extent.count == chunk->size) zl_chunk_refresh_gradient(scope, chunk);
-    own->update = begin_update(scope, optimizer, &own->state,
+    own->update = begin_update(scope, optimizer, chunk, &own->state,
                                zl_chunk_view(scope, chunk, chunk->weights, extent),
                                zl_chunk_view(scope, chunk, chunk->gradient, extent));
   }
@@ -251,6 +257,8 @@ static void update_all(zl_scope *scope, zl_optimizer *optimizer, const zl_rates 
   issue_updates(scope, optimizer);
 }
 
+// An update whose state may have to be fetched is left owing until its chunk is next needed, so
+// that the traffic overlaps the next forward pass. It has the gradient to itself by then.
 static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
   if (!zl_ok(scope)) return;
   for (int64_t i = 0; i < optimizer->parameters.count; i++) {
@@ -258,10 +266,11 @@ static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
     zl_chunk_keep(&tensor->grad, NULL);
     if (zl_parameter_of(tensor)) zl_parameter_of(tensor)->has_gradient = false;
   }
+  const bool defer = zl_memory_is_spilling(scope->runtime->memory, ZL_KIND_OPTIMIZER);
   const int64_t mark = zl_scope_mark(scope);
   for (int64_t i = 0; i < optimizer->chunks.count; i++) {
     zl_chunk *chunk = optimizer->chunks.items[i].chunk;
-    zl_update_settle(scope, &chunk->owed);
+    if (!defer || zl_chunk_has_gradients(chunk)) zl_update_settle(scope, &chunk->owed);
     zl_chunk_clear_gradients(scope, chunk);
     zl_scope_unwind(scope, mark, NULL);
   }

@@ -18,7 +18,8 @@ static zl_parameter *owner(zl_source *gradients) {
 
 static void make_block(zl_scope *scope, zl_chunk *chunk) {
   if (!chunk->block)
-    zl_chunk_keep(&chunk->block, zl_chunk_array(scope, ZL_FLOAT32, chunk->size, ZL_KIND_GRADIENT));
+    zl_chunk_keep(&chunk->block,
+                  zl_chunk_temporary(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32));
 }
 
 static zl_place acquire_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
@@ -65,14 +66,14 @@ static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
   const zl_range share = zl_chunk_share(chunk);
   if (ranks == 1 && !chunk->gradient) {
     zl_chunk_keep(&chunk->gradient, reduce->parts);
+    zl_buffer_set_temporary(reduce->parts->storage->buffer, false);
   } else {
     const zl_settings settings = {.accumulate = chunk->gradient != NULL,
                                   .value = reduce->round.group ? 1 : ranks};
     zl_tensor *total =
-        chunk->gradient
-            ? chunk->gradient
-            : zl_chunk_array(scope, ZL_FLOAT32, zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count,
-                             ZL_KIND_GRADIENT);
+        chunk->gradient ? chunk->gradient
+                        : zl_chunk_array(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32,
+                                         zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count);
     zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(ranks, share.count));
     if (reduce->round.group) parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
     ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings, zl_chunk_view(scope, chunk, total, share),
@@ -82,7 +83,9 @@ static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
   chunk->gradient_stale = zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
   zl_chunk_keep(&chunk->squares, NULL);
   // The step will want the norm, and by then the gradient may have left the cache, or RAM.
-  if (reduce->round.last) measure(scope, chunk);
+  if (reduce->round.last ||
+      (!reduce->round.group && zl_memory_is_spilling(scope->runtime->memory, ZL_KIND_GRADIENT)))
+    measure(scope, chunk);
 }
 
 static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t keep) {
@@ -121,7 +124,7 @@ void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk) {
   }
   zl_tensor *parts = chunk->block;
   if (group->ranks.size > 1) {
-    parts = zl_chunk_array(scope, ZL_FLOAT32, chunk->size, ZL_KIND_GRADIENT);
+    parts = zl_chunk_temporary(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32);
     zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, chunk->block, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);
   }

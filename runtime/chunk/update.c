@@ -35,13 +35,20 @@ static void apply(zl_scope *scope, const zl_update *update, const zl_update_piec
 void zl_update_settle(zl_scope *scope, zl_update **owed) {
   zl_update *update = *owed;
   if (!update) return;
+  // One use for all the pieces, so that nothing is sent away between them.
+  zl_operand arrays[] = {{.tensor = update->weights, .access = ZL_WRITE},
+                         {.tensor = update->state, .access = ZL_WRITE},
+                         {.tensor = update->gradient}};
+  zl_pin pins[ZL_COUNT(arrays)];
+  if (!zl_acquire(scope, ZL_LANE_COMPUTE, arrays, pins, ZL_COUNT(arrays))) return;
   const int64_t mark = zl_scope_mark(scope);
   while (update->done < update->pieces.count && zl_ok(scope)) {
     apply(scope, update, &update->pieces.items[update->done]);
     update->done += zl_ok(scope);
     zl_scope_unwind(scope, mark, NULL);
   }
-  if (!zl_ok(scope)) return;
+  zl_release(scope, ZL_LANE_COMPUTE, arrays, pins, ZL_COUNT(arrays));
+  if (update->done < update->pieces.count) return;
   zl_update_release(update);
   *owed = NULL;
 }

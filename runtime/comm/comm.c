@@ -13,6 +13,7 @@
 struct zl_group {
   zl_group *next;
   zl_comm *comm;
+  zl_backend *backend;
   zl_ranks ranks;
   int64_t collectives;
   zl_uses uses; // guarded by the zl_comm's mutex against the stream's task
@@ -31,6 +32,7 @@ struct zl_comm {
   zl_backend *backend;
   zl_mpi *mpi;
   zl_group *groups, *world;
+  zl_group *imagined_world; // or NULL
   zl_locator *locator;
   void *locator_context;
   pthread_mutex_t mutex;
@@ -130,9 +132,13 @@ static zl_status check(const void *payload) {
   return differing ? explain(task, differing) : ZL_OK;
 }
 
+static bool has_peers(const zl_group *group) {
+  return group->ranks.size > 1 && !group->backend->dry;
+}
+
 zl_status zl_group_submit(zl_group *group, const zl_collective *collective, const char *purpose) {
-  zl_backend *backend = group->comm->backend;
-  if (group->ranks.size > 1) {
+  zl_backend *backend = group->backend;
+  if (has_peers(group)) {
     check_task task = {.group = group};
     task.own = (signature){
         .number = group->collectives++,
@@ -154,18 +160,19 @@ zl_status zl_group_submit(zl_group *group, const zl_collective *collective, cons
 
 zl_status zl_group_gather_values(zl_group *group, const void *send, void *receive, int64_t bytes,
                                  const char *purpose) {
-  if (group->ranks.size == 1) {
-    if (bytes > 0) memcpy(receive, send, bytes);
+  if (!has_peers(group)) {
+    for (int rank = 0; rank < group->ranks.size && bytes > 0; rank++)
+      memcpy((char *)receive + rank * bytes, send, bytes);
     return ZL_OK;
   }
   const zl_collective gather = {
       .kind = ZL_ALL_GATHER, .send = send, .receive = receive, .bytes = bytes};
   ZL_TRY(zl_group_submit(group, &gather, purpose));
-  return zl_stream_synchronize(group->comm->backend->collectives);
+  return zl_stream_synchronize(group->backend->collectives);
 }
 
 void zl_group_note_use(zl_group *group, uint64_t identity, const char *name) {
-  if (group->ranks.size == 1) return;
+  if (!has_peers(group)) return;
   char place[ZL_PLACE_SIZE];
   locate(group->comm, place);
   pthread_mutex_lock(&group->comm->mutex);
@@ -177,24 +184,40 @@ zl_ranks zl_group_ranks(const zl_group *group) {
   return group->ranks;
 }
 
+static zl_status find_group(zl_comm *comm, zl_backend *backend, zl_ranks ranks, zl_group **found) {
+  zl_group *group = comm->groups;
+  while (group && (group->backend != backend || memcmp(&group->ranks, &ranks, sizeof ranks) != 0))
+    group = group->next;
+  if (!group) {
+    group = zl_allocate(1, sizeof *group);
+    if (!group) return ZL_NO_MEMORY;
+    group->next = comm->groups;
+    group->comm = comm;
+    group->backend = backend;
+    group->ranks = ranks;
+    comm->groups = group;
+  }
+  *found = group;
+  return ZL_OK;
+}
+
 zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group) {
-  const zl_ranks world = zl_mpi_world(comm->mpi);
+  const zl_ranks world = zl_comm_world(comm)->ranks;
   if (size < 1 || stride < 1 || world.size % ((int64_t)size * stride) != 0) {
     return zl_fail(ZL_INVALID, "%d ranks do not divide into groups of %d, %d apart", world.size,
                    size, stride);
   }
   const int rank = world.rank / stride % size;
-  const zl_ranks ranks = {world.rank - rank * stride, size > 1 ? stride : 1, size, rank};
-  for (*group = comm->groups; *group; *group = (*group)->next) {
-    if (!memcmp(&(*group)->ranks, &ranks, sizeof ranks)) return ZL_OK;
-  }
-  *group = zl_allocate(1, sizeof **group);
-  if (!*group) return ZL_NO_MEMORY;
-  (*group)->next = comm->groups;
-  (*group)->comm = comm;
-  (*group)->ranks = ranks;
-  comm->groups = *group;
-  return ZL_OK;
+  return find_group(comm, zl_comm_world(comm)->backend,
+                    (zl_ranks){world.rank - rank * stride, size > 1 ? stride : 1, size, rank},
+                    group);
+}
+
+zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size) {
+  comm->imagined_world = NULL;
+  return backend ? find_group(comm, backend, (zl_ranks){.stride = 1, .size = size},
+                              &comm->imagined_world)
+                 : ZL_OK;
 }
 
 static zl_status join(zl_comm *comm) {
@@ -203,7 +226,9 @@ static zl_status join(zl_comm *comm) {
   const int size = zl_mpi_world(comm->mpi).size;
   comm->received = zl_allocate(size, sizeof *comm->received);
   comm->pairs = zl_allocate(size, sizeof *comm->pairs);
-  return comm->received && comm->pairs ? zl_comm_group(comm, size, 1, &comm->world) : ZL_NO_MEMORY;
+  return comm->received && comm->pairs
+             ? find_group(comm, comm->backend, zl_mpi_world(comm->mpi), &comm->world)
+             : ZL_NO_MEMORY;
 }
 
 zl_status zl_comm_open(zl_backend *backend, zl_comm **comm) {
@@ -244,7 +269,7 @@ zl_cores zl_comm_cores(const zl_comm *comm) {
 }
 
 zl_group *zl_comm_world(const zl_comm *comm) {
-  return comm->world;
+  return comm->imagined_world ? comm->imagined_world : comm->world;
 }
 
 zl_status zl_comm_leave(zl_comm *comm) {

@@ -28,6 +28,10 @@ zl_group *zl_comm_world(const zl_comm *comm);
 // The group of `size` ranks, `stride` apart, that this rank falls in. Communicates nothing.
 zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group);
 
+// Makes the world `size` imaginary ranks that always agree with this one, and whose collectives go
+// to `backend`. NULL makes it the real one again, which cannot fail.
+zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size);
+
 // A collective of its own, since a rank that has simply gone looks the same as a slow one.
 zl_status zl_comm_leave(zl_comm *comm);
 

@@ -31,6 +31,10 @@ static void free_memory(zl_backend *backend, void *address, int64_t bytes) {
   zl_heap_free(&((cpu_backend *)backend)->heap, address, bytes);
 }
 
+static int64_t trim(zl_backend *backend, int64_t limit) {
+  return zl_heap_trim(&((cpu_backend *)backend)->heap, limit);
+}
+
 static zl_status run_kernel(const void *payload) {
   const kernel_task *task = payload;
   task->kernel(&task->launch, task->threads);
@@ -91,6 +95,7 @@ zl_status zl_cpu_open(zl_backend **backend) {
       .threads = 1,
       .allocate = allocate,
       .free = free_memory,
+      .trim = trim,
       .launch = launch_kernel,
       .stop = stop,
       .close = close_backend,

@@ -10,6 +10,10 @@ extern "C" {
 #define ZL_VERSION "0.1.0"
 #define ZL_API __attribute__((visibility("default")))
 
+// A memory budget bounds zlua's own bytes, or the whole process if this field of the Lua registry
+// is true when zlua is opened.
+#define ZL_OWNS_PROCESS "zlua.owns_process"
+
 struct lua_State;
 
 // The loader behind `require "zlua"`. Each Lua state gets its own runtime, closed with the state.

@@ -1,89 +1,97 @@
-#include "memory/memory.h"
-
+// Buffers' lifetimes, and pins.
 #include <assert.h>
 
-#include "base/allocate.h"
 #include "cpu/heap.h"
+#include "memory/manager.h"
 
-struct zl_buffer {
-  zl_memory *memory;
-  int64_t references, pins, bytes;
-  zl_kind kind;
-  void *address;
-  zl_event written, used[ZL_LANE_HOST];
-  zl_buffer *next_retired;
-};
+const char *const zl_kind_names[] = {"parameter", "gradient", "optimizer", "activation", NULL};
+const char *const zl_tier_names[] = {"gpu", "ram", "disk", NULL};
 
-struct zl_memory {
-  zl_backend *backend;
-  zl_memory_stats stats;
-  zl_buffer *retired; // released, but still in use by work on a stream
-};
-
-static zl_stream *stream_of(const zl_memory *memory, zl_lane lane) {
-  if (lane == ZL_LANE_HOST) return NULL;
-  return lane == ZL_LANE_COMPUTE ? memory->backend->compute : memory->backend->collectives;
-}
-
-static void account(const zl_buffer *buffer, int sign) {
-  zl_memory_stats *stats = &buffer->memory->stats;
-  const zl_tier tier = buffer->memory->backend->tier;
-  const int64_t bytes = buffer->address ? sign * zl_heap_footprint(buffer->bytes) : 0;
-  stats->bytes[tier][buffer->kind] += bytes;
-  stats->used[tier] += bytes;
-  stats->peak[tier] = zl_max(stats->peak[tier], stats->used[tier]);
-}
-
-static bool is_idle(const zl_buffer *buffer) {
-  for (zl_lane lane = 0; lane < ZL_LANE_HOST; lane++) {
-    if (stream_of(buffer->memory, lane) && !zl_event_happened(buffer->used[lane])) return false;
-  }
-  return true;
-}
-
-static void destroy(zl_buffer *buffer) {
-  zl_backend *backend = buffer->memory->backend;
-  account(buffer, -1);
-  if (buffer->address) backend->free(backend, buffer->address, buffer->bytes);
-  free(buffer);
-}
-
-static void reap(zl_memory *memory) {
-  for (zl_buffer **link = &memory->retired; *link;) {
-    zl_buffer *buffer = *link;
-    if (is_idle(buffer)) {
-      *link = buffer->next_retired;
-      destroy(buffer);
-    } else {
-      link = &buffer->next_retired;
-    }
-  }
-}
-
-zl_status zl_memory_open(zl_backend *backend, zl_memory **memory) {
-  *memory = zl_allocate(1, sizeof **memory);
-  if (!*memory) return ZL_NO_MEMORY;
-  (*memory)->backend = backend;
+zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations *iterations,
+                         zl_memory **memory) {
+  zl_memory *opened = zl_allocate(1, sizeof *opened);
+  if (!opened) return ZL_NO_MEMORY;
+  opened->backend = backend;
+  opened->disk = disk;
+  opened->history.iterations = iterations;
+  opened->moving_end = &opened->moving;
+  opened->stats.budget = opened->stats.capacity = ZL_MAX_SIZE;
+  *memory = opened;
   return ZL_OK;
 }
 
 void zl_memory_close(zl_memory *memory) {
   if (!memory) return;
-  reap(memory);
+  zl_moves_abandon(memory);
+  zl_memory_set_policy(memory, NULL);
+  zl_history_close(&memory->history);
+  free(memory->disk_gaps.ranges.items);
+  free(memory->candidates.items);
   free(memory);
 }
 
+void zl_memory_set_reclaimer(zl_memory *memory, zl_reclaimer *reclaimer, void *context) {
+  memory->reclaimer = reclaimer;
+  memory->reclaimer_context = context;
+}
+
+static void forget_advice(zl_buffer *buffer) {
+  zl_policy *policy = buffer->memory->policy;
+  if (buffer->seen.note) policy->forget(policy, &buffer->seen);
+  buffer->seen.note = 0;
+  buffer->home = ZL_TIER_COUNT;
+}
+
+void zl_memory_set_policy(zl_memory *memory, zl_policy *policy) {
+  for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) forget_advice(buffer);
+  if (memory->policy) memory->policy->release(memory->policy);
+  memory->policy = policy;
+}
+
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory) {
-  reap(memory);
+  zl_moves_poll(memory);
   return &memory->stats;
 }
 
+void zl_memory_forget_traces(zl_memory *memory) {
+  zl_history_forget(&memory->history);
+}
+
+void zl_memory_reset(zl_memory *memory) {
+  const zl_memory_stats old = *zl_memory_get_stats(memory);
+  memory->stats = (zl_memory_stats){.buffers = old.buffers,
+                                    .pins = old.pins,
+                                    .budget = old.budget,
+                                    .reserve = old.reserve,
+                                    .capacity = old.capacity};
+  for (zl_tier tier = 0; tier < ZL_TIER_COUNT; tier++) {
+    zl_tier_stats *stats = &memory->stats.tiers[tier];
+    stats->used = stats->peak = old.tiers[tier].used;
+    for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
+      stats->bytes[kind] = stats->peak_bytes[kind] = old.tiers[tier].bytes[kind];
+  }
+  if (old.tiers[ZL_TIER_DISK].used > 0) {
+    memory->stats.spill_file = old.spill_file;
+  } else {
+    memory->disk_gaps.ranges.count = memory->disk_gaps.bytes = 0;
+  }
+  zl_history_forget(&memory->history);
+}
+
 zl_status zl_buffer_create(zl_memory *memory, int64_t bytes, zl_kind kind, zl_buffer **buffer) {
-  *buffer = zl_allocate(1, sizeof **buffer);
-  if (!*buffer) return ZL_NO_MEMORY;
-  **buffer =
-      (zl_buffer){.memory = memory, .references = 1, .bytes = zl_max(bytes, 1), .kind = kind};
+  zl_buffer *created = zl_allocate(1, sizeof *created);
+  if (!created) return ZL_NO_MEMORY;
+  created->seen = (zl_candidate){
+      .id = ++memory->ids, .bytes = zl_heap_footprint(zl_max(bytes, 1)), .kind = kind};
+  created->memory = memory;
+  created->references = 1;
+  created->home = ZL_TIER_COUNT;
+  created->disk_offset = -1;
+  created->older = memory->newest;
+  *(memory->newest ? &memory->newest->newer : &memory->oldest) = created;
+  memory->newest = created;
   memory->stats.buffers++;
+  *buffer = created;
   return ZL_OK;
 }
 
@@ -95,62 +103,126 @@ zl_buffer *zl_buffer_retain(zl_buffer *buffer) {
 void zl_buffer_release(zl_buffer *buffer) {
   if (!buffer || --buffer->references > 0) return;
   zl_memory *memory = buffer->memory;
+  *(buffer->older ? &buffer->older->newer : &memory->oldest) = buffer->newer;
+  *(buffer->newer ? &buffer->newer->older : &memory->newest) = buffer->older;
   memory->stats.buffers--;
-  if (is_idle(buffer)) {
-    destroy(buffer);
-  } else {
-    buffer->next_retired = memory->retired;
-    memory->retired = buffer;
-  }
+  forget_advice(buffer);
+  zl_history_remove(&memory->history, buffer);
+  zl_retire(buffer);
 }
 
 void zl_buffer_set_kind(zl_buffer *buffer, zl_kind kind) {
-  account(buffer, -1);
-  buffer->kind = kind;
-  account(buffer, 1);
+  zl_account(buffer, -1);
+  buffer->seen.kind = kind;
+  zl_account(buffer, 1);
+}
+
+zl_status zl_buffer_set_name(zl_buffer *buffer, const char *name) {
+  char *copy = zl_copy_string(name);
+  if (!copy) return ZL_NO_MEMORY;
+  free(buffer->name);
+  buffer->seen.name = buffer->name = copy;
+  buffer->seen.changed = true;
+  return ZL_OK;
+}
+
+void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary) {
+  buffer->temporary = temporary;
+}
+
+static zl_stream *stream_of(const zl_memory *memory, zl_lane lane) {
+  if (lane == ZL_LANE_HOST) return NULL;
+  return lane == ZL_LANE_COMPUTE ? memory->backend->compute : memory->backend->collectives;
+}
+
+// Returns the bytes that have yet to be brought in for it.
+static int64_t add_pin(zl_buffer *buffer) {
+  zl_memory *memory = buffer->memory;
+  memory->stats.pins++;
+  if (zl_buffer_retain(buffer)->pins++ > 0) return 0;
+  zl_stay(buffer);
+  memory->pinned += buffer->seen.bytes;
+  memory->stats.peak_pinned = zl_max(memory->stats.peak_pinned, memory->pinned);
+  memory->stats.prefetch_hits += buffer->prefetched;
+  memory->stats.misses += buffer->born && !buffer->address;
+  buffer->prefetched = false;
+  return buffer->address ? 0 : buffer->seen.bytes;
+}
+
+static void remove_pin(zl_buffer *buffer) {
+  assert(buffer->pins > 0);
+  buffer->memory->stats.pins--;
+  if (--buffer->pins == 0) buffer->memory->pinned -= buffer->seen.bytes;
 }
 
 static zl_status await(zl_stream *stream, zl_event event) {
+  if (!event.stream) return ZL_OK;
   return stream ? stream->wait(stream, event) : zl_event_synchronize(event);
 }
 
-static zl_status prepare(zl_memory *memory, zl_stream *stream, zl_pin *pin) {
+static zl_status make_ready(zl_stream *stream, zl_pin *pin) {
   zl_buffer *buffer = pin->buffer;
-  if (!buffer->address) {
-    reap(memory);
-    ZL_TRY(
-        memory->backend->allocate(memory->backend, buffer->bytes, ZL_MAX_SIZE, &buffer->address));
-    account(buffer, 1);
-  }
-  pin->address = (char *)buffer->address + pin->offset;
+  if (buffer->motion == ZL_LOADING || (buffer->motion == ZL_STORING && pin->access == ZL_WRITE))
+    ZL_TRY(zl_moves_await(buffer));
+  ZL_TRY(zl_moves_failure(buffer->memory));
+  pin->address = buffer->memory->backend->dry ? NULL : (char *)buffer->address + pin->offset;
   if (pin->access == ZL_READ) return await(stream, buffer->written);
   for (zl_lane lane = 0; lane < ZL_LANE_HOST; lane++) ZL_TRY(await(stream, buffer->used[lane]));
+  zl_make_dirty(buffer);
+  return ZL_OK;
+}
+
+static zl_status bring_in_all(zl_memory *memory, zl_lane lane, zl_pin *pins, int count,
+                              int64_t missing) {
+  ZL_TRY(zl_history_begin_use(memory, pins, count));
+  ZL_TRY(zl_make_room(memory, missing));
+  for (int i = 0; i < count; i++) {
+    if (pins[i].buffer && !pins[i].buffer->address) ZL_TRY(zl_bring_in(pins[i].buffer));
+  }
+  ZL_TRY(zl_look_ahead(memory));
+  const double stalled = memory->stats.stall_seconds;
+  for (int i = 0; i < count; i++) {
+    if (pins[i].buffer) ZL_TRY(make_ready(stream_of(memory, lane), &pins[i]));
+  }
+  // Writes that ended during the wait have left room for more loads.
+  if (memory->stats.stall_seconds > stalled) ZL_TRY(zl_look_ahead(memory));
+  zl_history_end_use(memory);
   return ZL_OK;
 }
 
 zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count) {
   for (int i = 0; i < count; i++) {
-    if (pins[i].buffer) ZL_TRY(prepare(memory, stream_of(memory, lane), &pins[i]));
+    if (!pins[i].buffer || pins[i].buffer->memory == memory) continue;
+    return zl_fail(ZL_INVALID, "%s",
+                   memory->backend->dry ? "a dry run can use only the tensors that it makes itself"
+                                        : "this tensor was made in a dry run, and has no values");
   }
-  for (int i = 0; i < count; i++) {
-    if (!pins[i].buffer) continue;
-    zl_buffer_retain(pins[i].buffer)->pins++;
-    memory->stats.pins++;
+  zl_budget_refresh(memory);
+  zl_moves_poll(memory);
+  ZL_TRY(zl_moves_failure(memory));
+  int64_t missing = 0;
+  for (int i = 0; i < count; i++) missing += pins[i].buffer ? add_pin(pins[i].buffer) : 0;
+  const zl_status status = bring_in_all(memory, lane, pins, count, missing);
+  for (int i = 0; i < count && status != ZL_OK; i++) {
+    if (pins[i].buffer) remove_pin(pins[i].buffer);
+    zl_buffer_release(pins[i].buffer);
   }
-  return ZL_OK;
+  return status;
 }
 
-void zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count) {
+zl_status zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count) {
   zl_stream *stream = stream_of(memory, lane);
   const zl_event event = stream ? stream->record(stream) : (zl_event){0};
+  zl_status status = ZL_OK;
   for (int i = 0; i < count; i++) {
     zl_buffer *buffer = pins[i].buffer;
     if (!buffer) continue;
-    assert(buffer->pins > 0);
     if (stream) buffer->used[lane] = event;
     if (pins[i].access == ZL_WRITE) buffer->written = event;
-    buffer->pins--;
-    memory->stats.pins--;
+    remove_pin(buffer);
+    if (status == ZL_OK && buffer->pins == 0 && buffer->references > 1)
+      status = zl_after_use(buffer);
     zl_buffer_release(buffer);
   }
+  return status;
 }

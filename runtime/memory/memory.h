@@ -1,14 +1,18 @@
 // The buffer manager. It owns the bytes of every tensor, as a database owns its pages.
 //
 // A reference keeps a buffer alive. An address is valid only under a pin, and only for work on the
-// pin's lane. Unpinning records an event, which other lanes and any reuse of the bytes await.
-// A buffer takes no memory before its first pin, and its contents start undefined.
+// pin's lane. Unpinning records an event, which other lanes, any move and any reuse of the bytes
+// await. A buffer takes no memory before its first pin, and its contents start undefined. Between
+// pins it may be in the compute tier, on disk, or both.
 #pragma once
 
 #include "backend/backend.h"
+#include "memory/disk.h"
+#include "memory/trace.h"
 
 typedef struct zl_memory zl_memory;
 typedef struct zl_buffer zl_buffer;
+typedef struct zl_policy zl_policy;
 
 typedef enum zl_kind {
   ZL_KIND_PARAMETER,
@@ -17,6 +21,10 @@ typedef enum zl_kind {
   ZL_KIND_ACTIVATION,
   ZL_KIND_COUNT,
 } zl_kind;
+
+// Each ends with NULL.
+extern const char *const zl_kind_names[ZL_KIND_COUNT + 1];
+extern const char *const zl_tier_names[ZL_TIER_COUNT + 1];
 
 typedef enum zl_lane {
   ZL_LANE_COMPUTE,
@@ -30,26 +38,71 @@ typedef struct zl_pin {
   zl_buffer *buffer; // a pin without one is passed over
   zl_access access;
   int64_t offset; // in bytes
-  char *address;  // of the byte at that offset
+  char *address;  // of the byte at that offset; NULL in a dry run
 } zl_pin;
+
+typedef struct zl_tier_stats {
+  int64_t used, peak;
+  int64_t bytes[ZL_KIND_COUNT], peak_bytes[ZL_KIND_COUNT];
+} zl_tier_stats;
 
 typedef struct zl_memory_stats {
   int64_t buffers, pins;
-  int64_t bytes[ZL_TIER_COUNT][ZL_KIND_COUNT];
-  int64_t used[ZL_TIER_COUNT], peak[ZL_TIER_COUNT];
+  int64_t budget, reserve, capacity; // the capacity is the budget less the reserve
+  zl_tier_stats tiers[ZL_TIER_COUNT];
+  int64_t peak_pinned; // the least capacity that would have worked
+  int64_t spill_file;  // its size
+  int64_t evictions, loads, stores, bytes_read, bytes_written;
+  int64_t prefetch_hits, misses; // loads that had been started when they were needed, or had not
+  double stall_seconds;
 } zl_memory_stats;
 
-zl_status zl_memory_open(zl_backend *backend, zl_memory **memory);
-// Call after the back end has stopped, with no buffer alive.
+// Frees buffers that only a collector can tell are garbage, if there may be `worth` bytes of them.
+typedef void zl_reclaimer(void *context, int64_t worth);
+
+// Borrows all three.
+zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations *iterations,
+                         zl_memory **memory);
+// Call after the back end and the disk have stopped, with no buffer alive.
 void zl_memory_close(zl_memory *memory);
+
+void zl_memory_set_reclaimer(zl_memory *memory, zl_reclaimer *reclaimer, void *context);
+// Takes over the policy.
+void zl_memory_set_policy(zl_memory *memory, zl_policy *policy);
+
+// A reserve that is the rest of the process, measured as it grows.
+enum { ZL_MEASURED_RESERVE = -1 };
+
+// Evicts down to the new budget. One that leaves no room is refused, and changes nothing.
+zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve);
+
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
+// Starts the peaks and counters again, and forgets the traces.
+void zl_memory_reset(zl_memory *memory);
+void zl_memory_forget_traces(zl_memory *memory);
+
+// Whether the job has lately needed more than the compute tier holds, or some of this kind is out.
+bool zl_memory_is_spilling(zl_memory *memory, zl_kind kind);
+
+// Waits for every move that has been started.
+zl_status zl_memory_settle(zl_memory *memory);
 
 zl_status zl_buffer_create(zl_memory *memory, int64_t bytes, zl_kind kind, zl_buffer **buffer);
 zl_buffer *zl_buffer_retain(zl_buffer *buffer);
 // Never waits. NULL is harmless.
 void zl_buffer_release(zl_buffer *buffer);
+
+// What policies are told. A temporary buffer, such as a replica, is never asked for a home.
 void zl_buffer_set_kind(zl_buffer *buffer, zl_kind kind);
+zl_status zl_buffer_set_name(zl_buffer *buffer, const char *name);
+void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary);
+
+// The fastest tier that it is in and not leaving.
+zl_tier zl_buffer_tier(const zl_buffer *buffer);
+// Starts moving it out of the compute tier, unless it is pinned.
+zl_status zl_buffer_evict(zl_buffer *buffer);
 
 // One use of several buffers: pins all of them, filling in their addresses, or none.
 zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count);
-void zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count);
+// Unpins even if the policy then fails.
+zl_status zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count);

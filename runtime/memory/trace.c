@@ -3,7 +3,26 @@
 #include "base/sizes.h"
 
 // A loop that never ends an iteration stops being recorded here.
-enum { LONGEST_TRACE = 1 << 20 };
+enum { LONGEST_TRACE = 1 << 18 };
+
+void zl_track_close(zl_track *track) {
+  free(track->recording.items);
+  free(track->known.items);
+  free(track->by_key);
+  *track = (zl_track){.iteration = track->iteration};
+}
+
+bool zl_track_turn(zl_track *track, int64_t iteration) {
+  if (track->iteration == iteration) return false;
+  const __typeof__(track->known) spent = track->known;
+  track->known = track->recording;
+  track->recording = spent;
+  track->recording.count = track->cursor = 0;
+  track->iteration = iteration;
+  free(track->by_key);
+  track->by_key = NULL;
+  return true;
+}
 
 static int compare_positions(const void *a, const void *b, void *keys) {
   const int64_t *key = keys;
@@ -13,22 +32,19 @@ static int compare_positions(const void *a, const void *b, void *keys) {
   return left < right ? -1 : 1;
 }
 
-static zl_status begin_iteration(zl_track *track) {
-  int64_t *by_key = zl_allocate(track->recording.count, sizeof *by_key);
-  if (!by_key) return ZL_NO_MEMORY;
-  const __typeof__(track->known) spent = track->known;
-  track->known = track->recording;
-  track->recording = spent;
-  track->recording.count = track->cursor = 0;
-  for (int64_t i = 0; i < track->known.count; i++) by_key[i] = i;
-  qsort_r(by_key, track->known.count, sizeof *by_key, compare_positions, track->known.items);
-  free(track->by_key);
-  track->by_key = by_key;
-  return ZL_OK;
+// Without the memory for it, nothing is found, which costs only time.
+static bool make_index(zl_track *track) {
+  if (track->by_key) return true;
+  track->by_key = zl_allocate(track->known.count, sizeof *track->by_key);
+  if (!track->by_key) return false;
+  for (int64_t i = 0; i < track->known.count; i++) track->by_key[i] = i;
+  qsort_r(track->by_key, track->known.count, sizeof *track->by_key, compare_positions,
+          track->known.items);
+  return true;
 }
 
-// The first position of `key` at or after `from`, or ZL_NEVER.
-static int64_t find(const zl_track *track, int64_t key, int64_t from) {
+int64_t zl_track_find(zl_track *track, int64_t key, int64_t from) {
+  if (from >= track->known.count || !make_index(track)) return ZL_NEVER;
   int64_t low = 0;
   for (int64_t high = track->known.count; low < high;) {
     const int64_t middle = (low + high) / 2;
@@ -44,43 +60,48 @@ static int64_t find(const zl_track *track, int64_t key, int64_t from) {
   return found ? track->by_key[low] : ZL_NEVER;
 }
 
-// Where `key` comes next, going round; a place that also follows `previous` is a better sign.
-static int64_t relocate(const zl_track *track, int64_t previous, int64_t key) {
+static int64_t last_recorded(const zl_track *track) {
+  return track->recording.count ? track->recording.items[track->recording.count - 1] : ZL_NEVER;
+}
+
+// Where `key` comes next, going round; a place that also follows the last key is a better sign.
+static int64_t relocate(zl_track *track, int64_t key) {
   enum { CANDIDATES = 8 };
   int64_t nearest = ZL_NEVER;
   for (int64_t tried = 0, from = track->cursor; tried < CANDIDATES; tried++) {
-    int64_t position = find(track, key, from);
-    if (position == ZL_NEVER) position = find(track, key, 0);
+    int64_t position = zl_track_find(track, key, from);
+    if (position == ZL_NEVER) position = zl_track_find(track, key, 0);
     if (position == ZL_NEVER) break;
-    if (position > 0 && track->known.items[position - 1] == previous) return position;
+    if (position > 0 && track->known.items[position - 1] == last_recorded(track)) return position;
     if (tried == 0) nearest = position;
     from = position + 1;
   }
   return nearest;
 }
 
+int64_t zl_track_follow(zl_track *track, int64_t key) {
+  const bool expected =
+      track->cursor < track->known.count && track->known.items[track->cursor] == key;
+  const int64_t position = expected ? track->cursor : relocate(track, key);
+  if (position != ZL_NEVER) track->cursor = position + 1;
+  return position;
+}
+
 zl_status zl_trace_use(zl_trace *trace, int64_t key, bool *moved) {
   zl_track *track = &trace->tracks[trace->iterations->current];
-  const int64_t iteration = trace->iterations->ended[trace->iterations->current];
-  if (track->iteration != iteration) ZL_TRY(begin_iteration(track));
-  track->iteration = iteration;
-  const int64_t previous =
-      track->recording.count ? track->recording.items[track->recording.count - 1] : ZL_NEVER;
-  *moved = key != previous;
+  zl_track_turn(track, trace->iterations->ended[trace->iterations->current]);
+  *moved = key != last_recorded(track);
   if (!*moved) return ZL_OK;
+  zl_track_follow(track, key);
   if (track->recording.count == LONGEST_TRACE) track->recording.count--;
   ZL_TRY(ZL_RESERVE(track->recording, 1));
   ZL_PUSH(track->recording) = key;
-  const bool expected =
-      track->cursor < track->known.count && track->known.items[track->cursor] == key;
-  const int64_t position = expected ? track->cursor : relocate(track, previous, key);
-  if (position != ZL_NEVER) track->cursor = position + 1;
   return ZL_OK;
 }
 
-int64_t zl_trace_distance(const zl_trace *trace, int64_t key) {
-  const zl_track *track = &trace->tracks[trace->iterations->current];
-  const int64_t position = find(track, key, track->cursor);
+int64_t zl_trace_distance(zl_trace *trace, int64_t key) {
+  zl_track *track = &trace->tracks[trace->iterations->current];
+  const int64_t position = zl_track_find(track, key, track->cursor);
   return position == ZL_NEVER ? ZL_NEVER : position - track->cursor + 1;
 }
 
@@ -98,9 +119,5 @@ int zl_trace_upcoming(const zl_trace *trace, int64_t *keys, int most) {
 }
 
 void zl_trace_close(zl_trace *trace) {
-  for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) {
-    free(trace->tracks[name].recording.items);
-    free(trace->tracks[name].known.items);
-    free(trace->tracks[name].by_key);
-  }
+  for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) zl_track_close(&trace->tracks[name]);
 }

@@ -96,7 +96,7 @@ bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pin
 
 void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pin *pins,
                 int count) {
-  zl_memory_unpin(scope->runtime->memory, lane, pins, count);
+  zl_check(scope, zl_memory_unpin(scope->runtime->memory, lane, pins, count));
   release_slabs(scope, operands, count);
   for (int i = 0; i < count; i++) {
     if (operands[i].joined && operands[i].access == ZL_WRITE)
@@ -172,8 +172,12 @@ static void transfer(zl_scope *scope, zl_tensor *tensor, void *into, const void 
   if (!zl_ok(scope) || !has_elements(&operand) ||
       !zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1))
     return;
-  memcpy(from ? pin.address : into, from ? from : pin.address,
-         zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype));
+  const int64_t bytes = zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype);
+  if (pin.address) {
+    memcpy(from ? pin.address : into, from ? from : pin.address, bytes);
+  } else if (into) { // a dry run
+    memset(into, 0, bytes);
+  }
   zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
 }
 
@@ -192,7 +196,7 @@ void zl_check_indices(zl_scope *scope, zl_tensor *indices, int64_t limit, const 
   zl_pin pin;
   if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
   const int64_t *index = operand.view.data;
-  for (int64_t i = 0, count = zl_tensor_count(indices); i < count && zl_ok(scope); i++) {
+  for (int64_t i = 0, count = zl_tensor_count(indices); index && i < count && zl_ok(scope); i++) {
     if ((index[i] < 0 || index[i] >= limit) && !(except && index[i] == *except)) {
       zl_refuse(scope, "%s %lld is outside 0 to %lld", what, (long long)index[i],
                 (long long)limit - 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/comm.h"
+#include "memory/dry.h"
 #include "memory/memory.h"
 #include "memory/trace.h"
 
@@ -32,7 +33,10 @@ typedef struct zl_round {
 struct zl_runtime {
   zl_backend *backend;
   zl_comm *comm;
+  zl_disk *disk;
   zl_memory *memory;
+  zl_dry dry;
+  zl_memory *idle_memory; // the dry machine's, or in a dry run the real one's
 
   uint64_t clock; // orders the births of storages and tape nodes, and writes
   bool recording;
@@ -57,6 +61,21 @@ void zl_runtime_close(zl_runtime *runtime);
 
 // Waits for all submitted work.
 zl_status zl_runtime_synchronize(zl_runtime *runtime);
+
+// This rank's share of the memory that its host and its cgroup have free, with what it has already.
+int64_t zl_runtime_fair_budget(const zl_runtime *runtime);
+
+// What a dry run puts back when it ends.
+typedef struct zl_dry_run {
+  zl_backend *backend;
+  zl_random random;
+  zl_iterations iterations;
+} zl_dry_run;
+
+// Until it ends, the runtime is rank 0 of `ranks` on the dry machine, and communicates nothing.
+zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
+                           const zl_dry_rates *rates);
+void zl_dry_run_end(zl_runtime *runtime, const zl_dry_run *run);
 
 // The user's code, as the runtime calls it. Results are NULL or belong to the scope.
 typedef struct zl_callback zl_callback;

@@ -56,7 +56,7 @@ zl_status zl_tensor_set_name(zl_tensor *tensor, const char *name) {
   if (!copy) return ZL_NO_MEMORY;
   free(tensor->storage->name);
   tensor->storage->name = copy;
-  return ZL_OK;
+  return tensor->storage->buffer ? zl_buffer_set_name(tensor->storage->buffer, name) : ZL_OK;
 }
 
 static void lay_out(zl_tensor *tensor, zl_shape shape) {

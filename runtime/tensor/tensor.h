@@ -20,6 +20,8 @@ typedef struct zl_source_methods {
   zl_tensor *(*gradient_begin)(zl_source *source, zl_scope *scope);
   void (*gradient_done)(zl_source *source, zl_scope *scope, int64_t slab, bool written);
   void (*gradient_end)(zl_source *source, zl_scope *scope);
+  // The slowest tier that any of this rank's share is in.
+  zl_tier (*tier)(const zl_source *source);
   // The storage is gone.
   void (*detach)(zl_source *source);
 } zl_source_methods;

@@ -1,0 +1,61 @@
+-- Budgets, policies, statistics and traces.
+local check = require "zlua.check"
+local iteration = require "zlua.iteration"
+local native = require "zlua.native"
+local policies = require "zlua.memory.policies"
+local simulator = require "zlua.memory.simulator"
+local traces = require "zlua.memory.traces"
+
+local memory = {
+  stats = native.memory_stats,
+  format = native.size_text,
+  plan = require "zlua.memory.planner",
+  save_trace = traces.save,
+  load_trace = traces.load,
+  simulate = simulator.simulate,
+}
+
+native.Tensor.tier = native.tier
+
+---@class zlua.MemoryOptions
+---@field ram integer|string|nil this rank's budget
+---@field reserve integer|string|nil the part of it that is not for tensors; measured by default
+---@field gpu integer|string|nil
+---@field spill_dir string?
+---@field policy zlua.Policy|string|nil a table, a built-in one's name, or a .lua file that returns one
+
+---Changes the settings that are given, at any time between ops. Ranks may differ in all of them.
+---@param options zlua.MemoryOptions
+function memory.configure(options)
+  options =
+    check.options(options, "z.memory.configure", "ram", "reserve", "gpu", "spill_dir", "policy")
+  if options.gpu ~= nil then
+    check.fail("z.memory.configure: there is no gpu tier, since the device is the CPU")
+  end
+  if options.policy ~= nil then policies.install(options.policy) end
+  if options.spill_dir ~= nil then native.spill_space(options.spill_dir) end
+  if options.ram ~= nil or options.reserve ~= nil then
+    native.set_budget(options.ram == nil and memory.stats().budget or options.ram, options.reserve)
+  end
+end
+
+---Runs `fn(...)` as one use of the tensors, which stay in the compute tier until it returns.
+---@param tensors zlua.Tensor[]
+---@param fn function
+---@param ... any
+---@return any ...
+function memory.use(tensors, fn, ...) return native.use(tensors, {}, fn, ...) end
+
+---The uses of the last whole iteration: of that name, or else between optimizer steps.
+---@param name string?
+---@return zlua.Trace
+function memory.trace(name)
+  check.that(name == nil or type(name) == "string", name, "z.memory.trace", "the name", "a string")
+  local number = iteration.number(name)
+  return number and native.trace(number) or {}
+end
+
+policies.install("belady")
+native.set_budget()
+
+return memory

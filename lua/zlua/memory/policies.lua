@@ -1,0 +1,56 @@
+-- Turning what a user gives as a policy into the one in force.
+local check = require "zlua.check"
+local builtin = require "zlua.policy"
+local native = require "zlua.native"
+
+local policies = {}
+
+policies.names = { "belady", "auto", "offload", "resident", "static", "lru" }
+
+local function load_file(path)
+  local chunk, problem = loadfile(path, "t")
+  if not chunk then check.fail("cannot load the policy %s: %s", path, problem) end
+  local ok, result = pcall(chunk --[[@as function]])
+  if not ok then check.fail("the policy %s failed as it was loaded: %s", path, tostring(result)) end
+  return check.that(type(result) == "table", result, path, "what a policy file returns", "a table")
+end
+
+---A name or a file gives a new policy each time, so that a dry run cannot disturb its state.
+---@param policy zlua.Policy|string
+---@return zlua.Policy policy
+---@return string name
+function policies.resolve(policy)
+  if type(policy) == "table" then
+    check.options(policy, "a policy", "name", "victim", "prefetch", "room", "home", "after_use")
+    return policy, tostring(policy.name or "custom")
+  end
+  check.that(
+    type(policy) == "string",
+    policy,
+    "z.memory",
+    "the policy",
+    "a table, a name or a .lua file"
+  )
+  local found = builtin[policy]
+  if found then return getmetatable(found) and found() or found, policy end
+  if not policy:lower():find("%.lua$") then
+    check.fail(
+      "there is no policy '%s'; use %s, or a .lua file",
+      policy,
+      table.concat(policies.names, ", ")
+    )
+  end
+  return (policies.resolve(load_file(policy))), policy
+end
+
+---What was last given to `install` outside a dry run.
+---@type zlua.Policy|string
+policies.current = "belady"
+
+---@param policy zlua.Policy|string
+function policies.install(policy)
+  native.set_policy(policies.resolve(policy))
+  if not native.is_dry() then policies.current = policy end
+end
+
+return policies

@@ -1,0 +1,311 @@
+// The buffer manager from Lua: budgets, statistics, the trace and dry runs.
+#include <malloc.h>
+
+#include "base/process.h"
+#include "bind/arguments.h"
+#include "bind/policy.h"
+#include "cpu/heap.h"
+#include "memory/history.h"
+#include "tensor/launch.h"
+
+static void set_seconds(lua_State *L, const char *key, double value) {
+  lua_pushnumber(L, value);
+  lua_setfield(L, -2, key);
+}
+
+static void set_tier(lua_State *L, zl_tier tier, const zl_tier_stats *stats) {
+  lua_newtable(L);
+  zl_set_number(L, "used", stats->used);
+  zl_set_number(L, "peak", stats->peak);
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
+    zl_set_number(L, zl_kind_names[kind], stats->bytes[kind]);
+  lua_newtable(L);
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
+    zl_set_number(L, zl_kind_names[kind], stats->peak_bytes[kind]);
+  lua_setfield(L, -2, "peaks");
+  lua_setfield(L, -2, zl_tier_names[tier]);
+}
+
+static int memory_stats(lua_State *L) {
+  const zl_binding *binding = zl_look(L);
+  zl_runtime *runtime = binding->runtime->advisor ? binding->runtime : zl_enter(L)->runtime;
+  const zl_memory_stats stats = *zl_memory_get_stats(runtime->memory);
+  lua_newtable(L);
+  for (zl_tier tier = runtime->backend->tier; tier < ZL_TIER_COUNT; tier++)
+    set_tier(L, tier, &stats.tiers[tier]);
+  const struct {
+    const char *key;
+    int64_t value;
+  } fields[] = {
+      {"budget", stats.budget},
+      {"reserve", stats.reserve},
+      {"capacity", stats.capacity},
+      {"peak_pinned", stats.peak_pinned},
+      {"spill_file", stats.spill_file},
+      {"evictions", stats.evictions},
+      {"loads", stats.loads},
+      {"stores", stats.stores},
+      {"bytes_read", stats.bytes_read},
+      {"bytes_written", stats.bytes_written},
+      {"prefetch_hits", stats.prefetch_hits},
+      {"misses", stats.misses},
+  };
+  for (int i = 0; i < ZL_COUNT(fields); i++) zl_set_number(L, fields[i].key, fields[i].value);
+  set_seconds(L, "stall_seconds", stats.stall_seconds);
+  if (runtime->backend->dry) {
+    set_seconds(L, "seconds", runtime->dry.seconds);
+    set_seconds(L, "flops", runtime->dry.flops);
+    set_seconds(L, "bytes_sent", runtime->dry.network_bytes);
+    zl_set_number(
+        L, "held",
+        zl_min(stats.capacity, zl_heap_most_held(stats.tiers[runtime->backend->tier].peak)));
+  } else {
+    zl_set_number(L, "resident", zl_resident_bytes());
+    zl_set_number(L, "peak_resident", zl_peak_resident_bytes());
+  }
+  return 1;
+}
+
+// Garbage should count against neither a new budget nor new peaks.
+static zl_binding *enter_to_configure(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_collect_garbage(binding);
+  return binding;
+}
+
+// set_budget(bytes or nil for a fair share, reserve or nil for the usual one)
+static int set_budget(lua_State *L) {
+  zl_binding *binding = lua_isnoneornil(L, 1) ? zl_enter(L) : enter_to_configure(L);
+  zl_runtime *runtime = binding->runtime;
+  const int64_t budget = lua_isnoneornil(L, 1)
+                             ? zl_runtime_fair_budget(runtime)
+                             : zl_size_argument(L, 1, "z.memory.configure", "ram");
+  int64_t reserve = binding->owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
+  if (!lua_isnoneornil(L, 2)) reserve = zl_size_argument(L, 2, "z.memory.configure", "reserve");
+  if (reserve == ZL_MEASURED_RESERVE) malloc_trim(0);
+  zl_raise_if(binding, zl_memory_set_budget(runtime->memory, budget, reserve));
+  return 0;
+}
+
+// set_policy(table, name)
+static int set_policy(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_memory_set_policy(binding->runtime->memory, zl_new_policy(binding, 1, luaL_checkstring(L, 2)));
+  return 0;
+}
+
+// spill_space(folder or nil) moves the spill file, and returns its folder and the bytes free there.
+static int spill_space(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_runtime *runtime = binding->runtime;
+  if (!lua_isnoneornil(L, 1)) {
+    const char *folder = zl_string_argument(L, 1, "z.memory.configure", "spill_dir");
+    if (runtime->backend->dry) zl_error(L, "z.memory.configure: a dry run has no spill folder");
+    zl_collect_garbage(binding);
+    zl_raise_if(binding, zl_memory_settle(runtime->memory));
+    const int64_t spilled = zl_memory_get_stats(runtime->memory)->tiers[ZL_TIER_DISK].used;
+    if (spilled > 0)
+      zl_error(L, "z.memory.configure: spill_dir cannot change while %s is spilled to %s",
+               zl_size_text(spilled).chars, runtime->disk->folder);
+    zl_raise_if(binding, zl_spill_locate(runtime->disk, folder));
+  }
+  int64_t bytes = 0;
+  zl_raise_if(binding, zl_spill_free_bytes(runtime->disk, &bytes));
+  lua_pushstring(L, runtime->disk->folder);
+  lua_pushnumber(L, (double)bytes);
+  return 2;
+}
+
+static int settle(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_raise_if(binding, zl_runtime_synchronize(binding->runtime));
+  return 0;
+}
+
+static int reset_stats(lua_State *L) {
+  zl_memory_reset(enter_to_configure(L)->runtime->memory);
+  return 0;
+}
+
+static int forget_traces(lua_State *L) {
+  zl_memory_forget_traces(zl_enter(L)->runtime->memory);
+  return 0;
+}
+
+static void push_touch(lua_State *L, const zl_touch *touch, int64_t key, const char *name) {
+  lua_createtable(L, 0, 6);
+  lua_pushstring(L, name ? name : zl_kind_names[touch->kind]);
+  lua_setfield(L, -2, "name");
+  zl_set_number(L, "id", key);
+  zl_set_number(L, "bytes", touch->bytes);
+  lua_pushstring(L, zl_kind_names[touch->kind]);
+  lua_setfield(L, -2, "kind");
+  lua_pushboolean(L, touch->write);
+  lua_setfield(L, -2, "write");
+  lua_pushboolean(L, touch->birth);
+  lua_setfield(L, -2, "new");
+}
+
+static int push_trace(lua_State *L) {
+  zl_history *history = zl_memory_history(((zl_binding *)lua_touserdata(L, 1))->runtime->memory);
+  const zl_chapter *chapter = zl_history_current(history);
+  const zl_log *log = &chapter->known;
+  lua_createtable(L, (int)log->uses.count, 0);
+  for (int64_t use = 0, touch = 0; use < log->uses.count; use++) {
+    lua_newtable(L);
+    set_seconds(L, "seconds", log->uses.items[use].seconds);
+    zl_set_number(L, "model_bytes", log->uses.items[use].model_bytes);
+    zl_set_number(L, "other_bytes", log->uses.items[use].other_bytes);
+    for (int i = 1; touch < log->touches.count && log->touches.items[touch].use == use; touch++) {
+      const int64_t key = chapter->keys.known.items[touch];
+      push_touch(L, &log->touches.items[touch], key, zl_history_name(history, key));
+      lua_rawseti(L, -2, i++);
+    }
+    lua_rawseti(L, -2, (int)use + 1);
+  }
+  lua_setfield(L, LUA_REGISTRYINDEX, "zlua.trace");
+  return 0;
+}
+
+// trace(name number). Finalizers may run while it is copied out, so they may not run ops meanwhile.
+static int trace(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_iterations *iterations = &binding->runtime->iterations;
+  const int current = iterations->current;
+  iterations->current =
+      (int)zl_bounded_argument(L, 1, 0, ZL_MAX_ITERATION_NAMES - 1, "z.memory.trace", "the name");
+  const zl_status status = zl_ask_advisor(binding, "finalizer", push_trace, binding);
+  iterations->current = current;
+  zl_raise_if(binding, status);
+  lua_getfield(L, LUA_REGISTRYINDEX, "zlua.trace");
+  lua_pushnil(L);
+  lua_setfield(L, LUA_REGISTRYINDEX, "zlua.trace");
+  return 1;
+}
+
+// use(tensors, writes, body, ...): `writes` is a list of booleans.
+static int use(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_function_argument(L, 3, "z.memory.use", "the body");
+  luaL_checktype(L, 2, LUA_TTABLE);
+  const zl_tensor_list list = zl_list_argument(L, 1, -1, "z.memory.use", "the tensors");
+  lua_replace(L, 1);
+  zl_operand *operands = lua_newuserdata(L, list.count * (sizeof *operands + sizeof(zl_pin)));
+  zl_pin *pins = (zl_pin *)(operands + list.count);
+  for (int i = 0; i < list.count; i++) {
+    lua_rawgeti(L, 2, i + 1);
+    operands[i] =
+        (zl_operand){.tensor = list.items[i], .access = lua_toboolean(L, -1) ? ZL_WRITE : ZL_READ};
+    lua_pop(L, 1);
+  }
+  lua_replace(L, 2);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  if (zl_acquire(&scope, ZL_LANE_COMPUTE, operands, pins, list.count)) {
+    zl_check(&scope, zl_call_rest(binding, 3));
+    zl_release(&scope, ZL_LANE_COMPUTE, operands, pins, list.count);
+  }
+
+  zl_finish(binding, &scope);
+  return lua_gettop(L) - 2;
+}
+
+static int tier(lua_State *L) {
+  zl_look(L);
+  const zl_storage *storage = zl_tensor_argument(L, 1, "tier", "self")->storage;
+  zl_source *source = storage->source;
+  if (!source && !storage->buffer) return 0;
+  lua_pushstring(
+      L, zl_tier_names[source ? source->methods->tier(source) : zl_buffer_tier(storage->buffer)]);
+  return 1;
+}
+
+static zl_buffer *buffer_argument(lua_State *L, const char *caller) {
+  const zl_storage *storage = zl_tensor_argument(L, 1, caller, "the tensor")->storage;
+  if (!storage->buffer) zl_error(L, "%s: the tensor must have bytes of its own", caller);
+  return storage->buffer;
+}
+
+static int evict(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_raise_if(binding, zl_buffer_evict(buffer_argument(L, "evict")));
+  return 0;
+}
+
+// placeholder(bytes, kind, name) stands for one buffer of a trace. It is not the collector's
+// business, since `discard` frees it.
+static int placeholder(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  const int64_t bytes = zl_size_argument(L, 1, "a trace", "bytes");
+  const zl_kind kind = (zl_kind)luaL_checkoption(L, 2, NULL, zl_kind_names);
+  const char *name = luaL_checkstring(L, 3);
+  zl_handle *handle = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_tensor *tensor = zl_empty(&scope, ZL_BOOL, ZL_SHAPE(bytes));
+  if (tensor && zl_check(&scope, zl_tensor_set_name(tensor, name)))
+    zl_buffer_set_kind(tensor->storage->buffer, kind);
+  handle->object = zl_tensor_retain(tensor);
+  zl_finish(binding, &scope);
+  return 1;
+}
+
+static int discard(lua_State *L) {
+  zl_enter(L);
+  zl_tensor_release(zl_tensor_argument(L, 1, "discard", "the tensor"));
+  ((zl_handle *)lua_touserdata(L, 1))->object = NULL;
+  return 0;
+}
+
+static int spend(lua_State *L) {
+  zl_look(L)->runtime->dry.seconds += zl_number_argument(L, 1, "a trace", "seconds");
+  return 0;
+}
+
+static double rate_field(lua_State *L, const char *key) {
+  zl_push_option(L, 2, key);
+  const double rate = zl_number_argument(L, -1, "rates", key);
+  if (!(rate > 0)) zl_type_error(L, -1, "rates", key, "above 0");
+  lua_pop(L, 1);
+  return rate;
+}
+
+// dry_run(ranks, rates, body, ...)
+static int dry_run(lua_State *L) {
+  enum { MOST_RANKS = 1 << 20 };
+  zl_binding *binding = zl_enter(L);
+  const int ranks = (int)zl_bounded_argument(L, 1, 1, MOST_RANKS, "a dry run", "ranks");
+  const zl_dry_rates rates = {rate_field(L, "flops"), rate_field(L, "memory"),
+                              rate_field(L, "disk"), rate_field(L, "network"),
+                              rate_field(L, "launches")};
+  zl_function_argument(L, 3, "a dry run", "the body");
+  zl_dry_run run;
+  zl_raise_if(binding, zl_dry_run_begin(binding->runtime, &run, ranks, &rates));
+  const zl_status status = zl_call_rest(binding, 3);
+  zl_dry_run_end(binding->runtime, &run);
+  zl_raise_if(binding, status);
+  return lua_gettop(L) - 2;
+}
+
+static int is_dry(lua_State *L) {
+  lua_pushboolean(L, zl_look(L)->runtime->backend->dry);
+  return 1;
+}
+
+void zl_open_memory(lua_State *L) {
+  zl_add_functions(L, (luaL_Reg[]){{"memory_stats", memory_stats},
+                                   {"set_budget", set_budget},
+                                   {"set_policy", set_policy},
+                                   {"spill_space", spill_space},
+                                   {"settle", settle},
+                                   {"reset_stats", reset_stats},
+                                   {"forget_traces", forget_traces},
+                                   {"trace", trace},
+                                   {"use", use},
+                                   {"tier", tier},
+                                   {"evict", evict},
+                                   {"placeholder", placeholder},
+                                   {"discard", discard},
+                                   {"spend", spend},
+                                   {"dry_run", dry_run},
+                                   {"is_dry", is_dry},
+                                   {0}});
+}

@@ -1,0 +1,8 @@
+#pragma once
+
+#include "bind/binding.h"
+#include "memory/policy.h"
+
+// A policy for the Lua table at `index`. The caller owns it, so nothing may raise before it is
+// handed on.
+zl_policy *zl_new_policy(zl_binding *binding, int index, const char *name);

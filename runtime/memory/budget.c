@@ -1,0 +1,74 @@
+// From the budget of a whole process to the capacity that buffers may fill.
+#include "base/clock.h"
+#include "base/process.h"
+#include "memory/manager.h"
+
+static const double seconds_between_measures = 0.01;
+
+// The process, less the buffers, plus what it may add before the next measure: stacks and library
+// pages that have not been touched yet, and growth of the Lua heap.
+static int64_t measure_reserve(const zl_memory *memory) {
+  zl_backend *backend = memory->backend;
+  const int64_t rest = zl_resident_bytes() - backend->trim(backend, ZL_MAX_SIZE);
+  return zl_round_up(zl_max(rest, 0), ZL_MIB) + (6 + backend->threads) * ZL_MIB;
+}
+
+static void apply(zl_memory *memory, int64_t budget, int64_t reserve) {
+  memory->stats.budget = budget;
+  memory->stats.reserve = reserve;
+  memory->stats.capacity = budget - reserve;
+  memory->backend->trim(memory->backend, memory->stats.capacity);
+}
+
+// The reserve only grows: mapped pages that are not yet touched make a measure too low.
+void zl_budget_refresh(zl_memory *memory) {
+  if (!memory->measures_reserve || zl_seconds() < memory->measured_at + seconds_between_measures)
+    return;
+  apply(memory, memory->stats.budget, zl_max(memory->stats.reserve, measure_reserve(memory)));
+  memory->measured_at = zl_seconds();
+}
+
+static zl_text budget_for(int64_t capacity, int64_t reserve) {
+  return zl_size_text(zl_round_up(capacity + reserve, reserve ? ZL_MIB : ZL_KIB));
+}
+
+zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve) {
+  const bool measures = reserve == ZL_MEASURED_RESERVE;
+  if (measures) {
+    memory->backend->trim(memory->backend, 0);
+    reserve = measure_reserve(memory);
+  }
+  if (budget <= reserve + memory->pinned) {
+    return zl_fail(ZL_NO_MEMORY,
+                   "a budget of %s leaves no room for tensors: the rest of the process takes %s, "
+                   "so it needs at least %s",
+                   zl_size_text(budget).chars, zl_size_text(reserve).chars,
+                   budget_for(memory->pinned + 1, reserve).chars);
+  }
+  const zl_memory_stats before = memory->stats;
+  apply(memory, budget, reserve);
+  const zl_status status = zl_make_room(memory, 0);
+  if (status == ZL_OK) {
+    memory->measures_reserve = measures;
+    apply(memory, budget, reserve);
+  } else {
+    apply(memory, before.budget, before.reserve);
+  }
+  return status;
+}
+
+zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refused) {
+  const zl_memory_stats *stats = &memory->stats;
+  const int64_t needed = policy_refused ? zl_compute_tier(memory)->used + bytes : memory->pinned;
+  zl_set_message("the budget of %s leaves %s for tensors", zl_size_text(stats->budget).chars,
+                 zl_size_text(zl_max(0, stats->capacity)).chars);
+  if (policy_refused) {
+    zl_set_message("%s, %s is held, %s more is needed, and the policy '%s' names no victim",
+                   zl_message(), zl_size_text(needed - bytes).chars, zl_size_text(bytes).chars,
+                   memory->policy ? memory->policy->name : "none");
+  } else {
+    zl_set_message("%s, and one op needs %s at once", zl_message(), zl_size_text(needed).chars);
+  }
+  return zl_fail(ZL_NO_MEMORY, "out of memory: %s; it needs a budget of at least %s", zl_message(),
+                 budget_for(needed, stats->reserve).chars);
+}

@@ -1,0 +1,118 @@
+#include "memory/dry.h"
+
+#include <math.h>
+#include <stddef.h>
+
+#define DRY_OF(pointer, field) ((zl_dry *)((char *)(pointer)-offsetof(zl_dry, field)))
+
+// A transfer's ticket is the time at which it ends.
+static const double tickets_per_second = 1e6;
+
+static zl_status allocate(zl_backend *backend, int64_t bytes, int64_t limit, void **address) {
+  (void)bytes, (void)limit;
+  *address = backend; // never read, but not NULL
+  return ZL_OK;
+}
+
+static void free_nothing(zl_backend *backend, void *address, int64_t bytes) {
+  (void)backend, (void)address, (void)bytes;
+}
+
+static int64_t trim(zl_backend *backend, int64_t limit) {
+  (void)backend, (void)limit;
+  return 0;
+}
+
+static double elements(const zl_view *view) {
+  return (double)zl_shape_count(&view->shape);
+}
+
+// In the time of a large matrix product's flops: attention's small tiles run at about half its
+// rate.
+static double flops_of(const zl_launch *launch) {
+  const zl_view *views = launch->views;
+  const double seen = launch->settings.causal ? 0.5 : 1;
+  switch (launch->kernel) {
+    case ZL_KERNEL_MATMUL:
+      return 2 * elements(&views[0]) * (double)views[1].shape.size[2];
+    case ZL_KERNEL_ATTENTION:
+      return 2 * 4 * seen * elements(&views[0]) * (double)views[3].shape.size[2];
+    case ZL_KERNEL_ATTENTION_BACKWARD:
+      return 2 * 10 * seen * elements(&views[0]) * (double)views[1].shape.size[2];
+    default:
+      return 0;
+  }
+}
+
+static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
+  zl_dry *dry = DRY_OF(backend, backend);
+  double bytes = 0;
+  for (int i = 0; i < ZL_MAX_VIEWS; i++)
+    bytes += elements(&launch->views[i]) * (double)zl_dtype_size(launch->views[i].dtype);
+  dry->flops += flops_of(launch);
+  dry->seconds += 1 / dry->rates.launches +
+                  fmax(flops_of(launch) / dry->rates.flops, bytes / dry->rates.memory_bytes);
+  return ZL_OK;
+}
+
+// On a CPU a collective takes its time from the cores that compute.
+static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
+                                   const zl_collective *collective) {
+  zl_dry *dry = DRY_OF(transport, transport);
+  const double bytes =
+      (double)collective->bytes * (collective->kind == ZL_BROADCAST ? 1 : ranks.size - 1);
+  dry->network_bytes += bytes;
+  dry->seconds += bytes / dry->rates.network_bytes;
+  return ZL_OK;
+}
+
+// Reads and writes share one queue.
+static zl_status submit_transfer(zl_disk *disk, const zl_transfer *transfer, zl_event *done) {
+  zl_dry *dry = DRY_OF(disk, disk);
+  dry->disk_busy_until =
+      fmax(dry->disk_busy_until, dry->seconds) + (double)transfer->bytes / dry->rates.disk_bytes;
+  *done = (zl_event){&dry->transfers,
+                     (uint64_t)fmin(dry->disk_busy_until * tickets_per_second, 0x1p62)};
+  *transfer->error = 0;
+  return ZL_OK;
+}
+
+static double seconds(const zl_disk *disk) {
+  return DRY_OF(disk, disk)->seconds;
+}
+
+static bool transfer_ended(zl_stream *stream, uint64_t ticket) {
+  return DRY_OF(stream, transfers)->seconds >= (double)ticket / tickets_per_second;
+}
+
+static zl_status await_transfer(zl_stream *stream, uint64_t ticket) {
+  zl_dry *dry = DRY_OF(stream, transfers);
+  dry->seconds = fmax(dry->seconds, (double)ticket / tickets_per_second);
+  return ZL_OK;
+}
+
+static zl_event record(zl_stream *stream) {
+  (void)stream;
+  return (zl_event){0};
+}
+
+void zl_dry_init(zl_dry *dry, zl_tier tier) {
+  *dry = (zl_dry){
+      .backend = {.name = "dry",
+                  .variant = "none",
+                  .tier = tier,
+                  .threads = 1,
+                  .dry = true,
+                  .compute = &dry->instant,
+                  .collectives = &dry->instant,
+                  .transport = &dry->transport,
+                  .allocate = allocate,
+                  .free = free_nothing,
+                  .trim = trim,
+                  .launch = launch_kernel},
+      .transport = {submit_collective},
+      .disk = {.folder = "a dry run", .submit = submit_transfer, .seconds = seconds},
+      .instant = {.record = record},
+      .transfers = {.reached = transfer_ended, .synchronize = await_transfer},
+  };
+}

@@ -1,0 +1,215 @@
+// Moving buffers between the compute tier and the disk.
+#include <errno.h>
+#include <string.h>
+
+#include "memory/manager.h"
+
+static void count_in(zl_tier_stats *tier, zl_kind kind, int64_t bytes) {
+  tier->used += bytes;
+  tier->bytes[kind] += bytes;
+  tier->peak = zl_max(tier->peak, tier->used);
+  tier->peak_bytes[kind] = zl_max(tier->peak_bytes[kind], tier->bytes[kind]);
+}
+
+void zl_account(zl_buffer *buffer, int sign) {
+  zl_memory *memory = buffer->memory;
+  const zl_kind kind = buffer->seen.kind;
+  const int64_t bytes = sign * buffer->seen.bytes;
+  if (buffer->address) count_in(zl_compute_tier(memory), kind, bytes);
+  if (buffer->disk_offset >= 0) count_in(&memory->stats.tiers[ZL_TIER_DISK], kind, bytes);
+  if (buffer->born) memory->live[kind] += bytes;
+  if (buffer->born && (!buffer->address || buffer->leaving)) memory->absent[kind] += bytes;
+  if (buffer->leaving) memory->leaving += bytes;
+  buffer->seen.tier = zl_buffer_tier(buffer);
+  buffer->seen.dirty = buffer->disk_offset < 0;
+  buffer->seen.changed = true;
+}
+
+zl_tier zl_buffer_tier(const zl_buffer *buffer) {
+  return buffer->born && (!buffer->address || buffer->leaving) ? ZL_TIER_DISK
+                                                               : buffer->memory->backend->tier;
+}
+
+static void set_leaving(zl_buffer *buffer, bool leaving) {
+  zl_account(buffer, -1);
+  buffer->leaving = leaving;
+  zl_account(buffer, 1);
+}
+
+static void free_address(zl_buffer *buffer) {
+  zl_backend *backend = buffer->memory->backend;
+  zl_account(buffer, -1);
+  if (buffer->address) backend->free(backend, buffer->address, buffer->seen.bytes);
+  buffer->address = NULL;
+  buffer->leaving = buffer->prefetched = false;
+  zl_account(buffer, 1);
+}
+
+static int64_t disk_bytes(const zl_buffer *buffer) {
+  return zl_round_up(buffer->seen.bytes, ZL_DISK_BLOCK);
+}
+
+void zl_make_dirty(zl_buffer *buffer) {
+  if (buffer->disk_offset < 0) return;
+  zl_account(buffer, -1);
+  zl_extents_add(&buffer->memory->disk_gaps, (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
+  buffer->disk_offset = -1;
+  zl_account(buffer, 1);
+}
+
+static void list(zl_buffer *buffer) {
+  if (buffer->listed) return;
+  buffer->listed = true;
+  buffer->next_moving = NULL;
+  *buffer->memory->moving_end = buffer;
+  buffer->memory->moving_end = &buffer->next_moving;
+}
+
+static zl_status start(zl_buffer *buffer, zl_motion motion) {
+  zl_memory *memory = buffer->memory;
+  const bool write = motion == ZL_STORING;
+  buffer->error = ECANCELED; // unless the transfer runs
+  const zl_transfer transfer = {write,
+                                buffer->address,
+                                buffer->disk_offset,
+                                buffer->seen.bytes,
+                                write ? buffer->written : (zl_event){0},
+                                &buffer->error};
+  ZL_TRY(memory->disk->submit(memory->disk, &transfer, &buffer->moved));
+  buffer->motion = motion;
+  *(write ? &memory->stats.stores : &memory->stats.loads) += 1;
+  *(write ? &memory->stats.bytes_written : &memory->stats.bytes_read) += buffer->seen.bytes;
+  list(buffer);
+  return ZL_OK;
+}
+
+static zl_status start_store(zl_buffer *buffer) {
+  zl_memory *memory = buffer->memory;
+  const zl_extent gap = zl_extents_take(&memory->disk_gaps, disk_bytes(buffer), disk_bytes(buffer));
+  zl_account(buffer, -1);
+  buffer->disk_offset = gap.bytes > 0 ? gap.start : memory->stats.spill_file;
+  zl_account(buffer, 1);
+  if (gap.bytes == 0) memory->stats.spill_file += disk_bytes(buffer);
+  const zl_status status = start(buffer, ZL_STORING);
+  if (status != ZL_OK) zl_make_dirty(buffer);
+  return status;
+}
+
+static bool is_idle(const zl_buffer *buffer) {
+  return buffer->motion == ZL_STILL && zl_event_happened(buffer->used[ZL_LANE_COMPUTE]) &&
+         zl_event_happened(buffer->used[ZL_LANE_COLLECTIVES]);
+}
+
+zl_status zl_buffer_evict(zl_buffer *buffer) {
+  if (!buffer->address || buffer->pins > 0 || buffer->leaving) return ZL_OK;
+  if (buffer->disk_offset < 0) ZL_TRY(start_store(buffer));
+  buffer->memory->stats.evictions++;
+  if (is_idle(buffer)) {
+    free_address(buffer);
+  } else {
+    set_leaving(buffer, true);
+    list(buffer);
+  }
+  return ZL_OK;
+}
+
+zl_status zl_bring_in(zl_buffer *buffer) {
+  zl_memory *memory = buffer->memory;
+  void *address = NULL;
+  ZL_TRY(memory->backend->allocate(memory->backend, buffer->seen.bytes, memory->stats.capacity,
+                                   &address));
+  zl_account(buffer, -1);
+  buffer->address = address;
+  buffer->born = true;
+  zl_account(buffer, 1);
+  const zl_status status = buffer->disk_offset >= 0 ? start(buffer, ZL_LOADING) : ZL_OK;
+  if (status != ZL_OK) free_address(buffer);
+  return status;
+}
+
+void zl_stay(zl_buffer *buffer) {
+  if (buffer->leaving) set_leaving(buffer, false);
+}
+
+static void destroy(zl_buffer *buffer) {
+  free_address(buffer);
+  zl_make_dirty(buffer);
+  free(buffer->name);
+  free(buffer);
+}
+
+void zl_retire(zl_buffer *buffer) {
+  zl_account(buffer, -1);
+  buffer->born = false;
+  buffer->leaving = buffer->address != NULL;
+  zl_account(buffer, 1);
+  if (!buffer->listed && (!buffer->address || is_idle(buffer))) {
+    destroy(buffer);
+  } else {
+    list(buffer);
+  }
+}
+
+// A buffer whose move failed is left where it was, so nothing is lost.
+static void finish_transfer(zl_buffer *buffer) {
+  const bool write = buffer->motion == ZL_STORING;
+  buffer->motion = ZL_STILL;
+  if (!buffer->error || buffer->references == 0) return;
+  buffer->memory->failed_errno = buffer->error;
+  buffer->memory->failed_write = write;
+  if (write) {
+    zl_stay(buffer);
+    zl_make_dirty(buffer);
+  } else {
+    free_address(buffer);
+  }
+}
+
+void zl_moves_poll(zl_memory *memory) {
+  zl_buffer **link = &memory->moving;
+  while (*link) {
+    zl_buffer *buffer = *link;
+    if (buffer->motion != ZL_STILL && zl_event_happened(buffer->moved)) finish_transfer(buffer);
+    if (buffer->leaving && is_idle(buffer)) free_address(buffer);
+    if (buffer->motion != ZL_STILL || buffer->leaving) {
+      link = &buffer->next_moving;
+      continue;
+    }
+    *link = buffer->next_moving;
+    buffer->listed = false;
+    if (buffer->references == 0) destroy(buffer);
+  }
+  memory->moving_end = link;
+}
+
+zl_status zl_moves_failure(zl_memory *memory) {
+  const int error = memory->failed_errno;
+  if (!error) return ZL_OK;
+  memory->failed_errno = 0;
+  return zl_fail(ZL_IO, "cannot %s the spill file in %s: %s",
+                 memory->failed_write ? "write" : "read", memory->disk->folder, strerror(error));
+}
+
+zl_status zl_moves_await(zl_buffer *buffer) {
+  zl_memory *memory = buffer->memory;
+  const double began = memory->disk->seconds(memory->disk);
+  if (buffer->motion != ZL_STILL) ZL_TRY(zl_event_synchronize(buffer->moved));
+  memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
+  for (zl_lane lane = 0; lane < ZL_LANE_HOST && buffer->leaving; lane++)
+    ZL_TRY(zl_event_synchronize(buffer->used[lane]));
+  zl_moves_poll(memory);
+  return zl_moves_failure(memory);
+}
+
+zl_status zl_memory_settle(zl_memory *memory) {
+  while (memory->moving) ZL_TRY(zl_moves_await(memory->moving));
+  return zl_moves_failure(memory);
+}
+
+void zl_moves_abandon(zl_memory *memory) {
+  while (memory->moving) {
+    zl_buffer *buffer = memory->moving;
+    memory->moving = buffer->next_moving;
+    if (buffer->references == 0) destroy(buffer);
+  }
+}

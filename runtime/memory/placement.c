@@ -1,0 +1,197 @@
+// Deciding what leaves the compute tier and what comes back early, on the policy's advice.
+#include "cpu/heap.h"
+#include "memory/manager.h"
+
+// The look ahead stops at this many uses, or once they need this much more memory, or a third of
+// the capacity if that is less. Looking further would push out what is needed sooner.
+enum { FARTHEST_USE = 128, MOST_UPCOMING = 64 };
+static const int64_t most_bytes_ahead = 256 * ZL_MIB;
+
+// Small buffers free little for the cost of a transfer, so they are offered only as a last resort.
+enum { MOST_SMALL_CANDIDATES = 256 };
+
+static zl_buffer *buffer_of(zl_candidate *candidate) {
+  return (zl_buffer *)candidate;
+}
+
+static zl_request request_for(zl_memory *memory, int64_t bytes) {
+  const zl_chapter *chapter = zl_history_current(&memory->history);
+  const int64_t remaining = chapter->known.uses.count - chapter->shapes.cursor;
+  const bool warmup = chapter->known.uses.count == 0;
+  const int64_t coming =
+      remaining > 0 ? chapter->known.uses.items[chapter->shapes.cursor].other_bytes : 0;
+  return (zl_request){
+      .tier = memory->backend->tier,
+      .bytes = bytes,
+      .free = zl_free_bytes(memory) + memory->leaving,
+      .capacity = memory->stats.capacity,
+      .now = memory->history.now,
+      .iteration_end = warmup ? ZL_NEVER : memory->history.now + remaining,
+      .warmup = warmup,
+      .other_growth = zl_max(0, coming - memory->live[ZL_KIND_ACTIVATION]),
+  };
+}
+
+static zl_status list_candidates(zl_memory *memory, bool small) {
+  memory->candidates.count = 0;
+  for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) {
+    if (!buffer->address || buffer->pins > 0 || buffer->leaving ||
+        (buffer->seen.bytes < ZL_HEAP_SMALL) != small)
+      continue;
+    ZL_TRY(ZL_RESERVE(memory->candidates, 1));
+    zl_history_next_use(&memory->history, buffer);
+    ZL_PUSH(memory->candidates) = &buffer->seen;
+    if (small && memory->candidates.count == MOST_SMALL_CANDIDATES) break;
+  }
+  return ZL_OK;
+}
+
+// Starts evictions until `bytes` will be free, or the policy offers no victim that can wait until
+// after `horizon`. With a horizon of 0 the room is needed now.
+static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
+  if (zl_free_bytes(memory) + memory->leaving >= bytes) return ZL_OK;
+  if (memory->reclaimer) memory->reclaimer(memory->reclaimer_context, memory->stats.capacity / 32);
+  while (zl_free_bytes(memory) + memory->leaving < bytes && memory->policy) {
+    ZL_TRY(list_candidates(memory, false));
+    if (memory->candidates.count == 0 && horizon == 0) ZL_TRY(list_candidates(memory, true));
+    if (memory->candidates.count == 0) break;
+    const zl_request request = request_for(memory, bytes);
+    int choice = -1;
+    ZL_TRY(memory->policy->victim(memory->policy, memory->candidates.items,
+                                  (int)memory->candidates.count, &request, &choice));
+    if (choice < 0 || memory->candidates.items[choice]->next_use <= horizon) break;
+    ZL_TRY(zl_buffer_evict(buffer_of(memory->candidates.items[choice])));
+  }
+  return ZL_OK;
+}
+
+static zl_status keep_room(zl_memory *memory, int64_t bytes) {
+  if (!memory->policy || !memory->policy->room) return ZL_OK;
+  const zl_request request = request_for(memory, bytes);
+  int64_t room = 0;
+  ZL_TRY(memory->policy->room(memory->policy, &request, &room));
+  return evict_for(memory, bytes + room, memory->history.now);
+}
+
+zl_status zl_make_room(zl_memory *memory, int64_t bytes) {
+  if (memory->pinned > memory->stats.capacity) return zl_budget_exceeded(memory, bytes, false);
+  ZL_TRY(keep_room(memory, bytes));
+  for (bool collected = false; zl_free_bytes(memory) < bytes;) {
+    ZL_TRY(evict_for(memory, bytes, 0));
+    if (zl_free_bytes(memory) >= bytes) break;
+    zl_buffer *leaving = memory->moving;
+    while (leaving && !leaving->leaving) leaving = leaving->next_moving;
+    if (leaving) {
+      ZL_TRY(zl_moves_await(leaving));
+    } else if (!collected && memory->reclaimer) {
+      memory->reclaimer(memory->reclaimer_context, 0);
+      collected = true;
+    } else {
+      return zl_budget_exceeded(memory, bytes, true);
+    }
+  }
+  return ZL_OK;
+}
+
+bool zl_is_overcommitted(zl_memory *memory) {
+  const zl_chapter *chapter = zl_history_current(&memory->history);
+  return zl_max(chapter->known.peak_live, chapter->recording.peak_live) > memory->stats.capacity;
+}
+
+bool zl_memory_is_spilling(zl_memory *memory, zl_kind kind) {
+  return memory->absent[kind] > 0 || zl_is_overcommitted(memory);
+}
+
+typedef struct outlook {
+  zl_candidate *upcoming[MOST_UPCOMING]; // on disk, in order of need
+  int count;
+  int64_t growth;  // the most that new buffers will take, less those that die meanwhile
+  int64_t horizon; // the last use looked at
+} outlook;
+
+static outlook survey(zl_memory *memory, int64_t window) {
+  zl_history *history = &memory->history;
+  zl_chapter *chapter = zl_history_current(history);
+  const zl_log *log = zl_history_upcoming(chapter);
+  // In warm-up nothing is known, except that the next uses will want some room.
+  outlook ahead = {.growth = log->uses.count == 0 ? window / 2 : 0, .horizon = history->now};
+  int64_t net = 0;
+  int64_t loads = 0;
+  memory->looks++;
+  for (int64_t step = 0; step < zl_min(FARTHEST_USE, log->uses.count); step++) {
+    const int64_t use = (chapter->shapes.cursor + step) % log->uses.count;
+    int64_t dying = 0;
+    for (int64_t i = log->uses.items[use].first_touch;
+         i < log->touches.count && log->touches.items[i].use == use; i++) {
+      const zl_touch *touch = &log->touches.items[i];
+      zl_buffer *buffer = zl_history_holder(history, chapter->keys.known.items[i]);
+      const bool first_seen = buffer && buffer->looked != memory->looks;
+      if (buffer) buffer->looked = memory->looks;
+      const bool wanted = !touch->birth && first_seen && (!buffer->address || buffer->prefetched);
+      if (touch->birth) net += touch->bytes;
+      if (wanted) loads += buffer->seen.bytes;
+      if (loads + zl_max(ahead.growth, net) > window || ahead.count == MOST_UPCOMING) return ahead;
+      ahead.growth = zl_max(ahead.growth, net);
+      if (wanted && !buffer->address && buffer->born) {
+        zl_history_next_use(history, buffer);
+        ahead.upcoming[ahead.count++] = &zl_buffer_retain(buffer)->seen;
+      }
+      if (touch->death) dying += touch->bytes;
+    }
+    net -= dying;
+    ahead.horizon++;
+  }
+  return ahead;
+}
+
+// A load that has no room yet is started at a later use, once the writes begun here are done.
+static zl_status act_on(zl_memory *memory, outlook *ahead) {
+  zl_policy *policy = memory->policy;
+  if (!policy->prefetch) ahead->count = 0;
+  if (ahead->count > 0) {
+    const zl_request request = request_for(memory, 0);
+    ZL_TRY(policy->prefetch(policy, ahead->upcoming, &ahead->count, &request));
+  }
+  int64_t waiting = 0;
+  for (int i = 0; i < ahead->count; i++) {
+    zl_buffer *buffer = buffer_of(ahead->upcoming[i]);
+    if (buffer->address) continue;
+    ZL_TRY(evict_for(memory, waiting + buffer->seen.bytes, ahead->horizon + 1));
+    if (waiting > 0 || zl_free_bytes(memory) < buffer->seen.bytes) {
+      waiting += buffer->seen.bytes;
+      continue;
+    }
+    ZL_TRY(zl_bring_in(buffer));
+    buffer->prefetched = true;
+  }
+  return zl_is_overcommitted(memory)
+             ? evict_for(memory, waiting + ahead->growth, ahead->horizon + 1)
+             : ZL_OK;
+}
+
+zl_status zl_look_ahead(zl_memory *memory) {
+  if (!memory->policy ||
+      (memory->stats.tiers[ZL_TIER_DISK].used == 0 && !zl_is_overcommitted(memory)))
+    return ZL_OK;
+  const outlook ahead = survey(memory, zl_min(memory->stats.capacity / 3, most_bytes_ahead));
+  outlook chosen = ahead;
+  const zl_status status = act_on(memory, &chosen);
+  // They were retained because making room may collect garbage.
+  for (int i = 0; i < ahead.count; i++) zl_buffer_release(buffer_of(ahead.upcoming[i]));
+  return status;
+}
+
+zl_status zl_after_use(zl_buffer *buffer) {
+  enum { SOON = 4 }; // uses; a buffer needed again by then is not sent home in between
+  zl_memory *memory = buffer->memory;
+  zl_policy *policy = memory->policy;
+  if (!policy || (!policy->home && !policy->after_use)) return ZL_OK;
+  const int64_t next_use = zl_history_next_use(&memory->history, buffer);
+  if (policy->home && buffer->home == ZL_TIER_COUNT && buffer->seen.kind != ZL_KIND_ACTIVATION &&
+      !buffer->temporary) {
+    ZL_TRY(policy->home(policy, &buffer->seen, &buffer->home));
+  }
+  bool evict = buffer->home == ZL_TIER_DISK && next_use > memory->history.now + SOON;
+  if (!evict && policy->after_use) ZL_TRY(policy->after_use(policy, &buffer->seen, &evict));
+  return evict ? zl_buffer_evict(buffer) : ZL_OK;
+}
