@@ -32,6 +32,15 @@ struct zl_transport {
   zl_status (*submit)(zl_transport *transport, zl_ranks ranks, const zl_collective *collective);
 };
 
+// Freed memory is kept for reuse, but never so that more than `limit` bytes are held in all.
+typedef struct zl_allocator zl_allocator;
+struct zl_allocator {
+  zl_status (*allocate)(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address);
+  void (*free)(zl_allocator *allocator, void *address, int64_t bytes);
+  // Gives kept memory back until at most `limit` bytes are held, if it can. Returns how many are.
+  int64_t (*trim)(zl_allocator *allocator, int64_t limit);
+};
+
 typedef struct zl_backend zl_backend;
 struct zl_backend {
   const char *name;
@@ -39,17 +48,13 @@ struct zl_backend {
   zl_tier tier;        // where its kernels find their operands
   int threads;
   bool dry; // it holds no bytes and runs nothing: see memory/dry.h
+  zl_allocator *memory;
   zl_stream *compute, *collectives;
   zl_transport *transport; // runs on `collectives`
 
-  // Freed memory is kept for reuse, but never so that more than `limit` bytes are held in all.
-  zl_status (*allocate)(zl_backend *backend, int64_t bytes, int64_t limit, void **address);
-  void (*free)(zl_backend *backend, void *address, int64_t bytes);
-  // Gives kept memory back to the system until at most `limit` bytes are held. Returns how many are.
-  int64_t (*trim)(zl_backend *backend, int64_t limit);
   // Submits to `compute`. A kernel that the back end lacks is an error.
   zl_status (*launch)(zl_backend *backend, const zl_launch *launch);
-  // Abandons the work on its streams that has not begun. Only `free` and `close` may follow.
+  // Abandons the work on its streams that has not begun. Only freeing and `close` may follow.
   void (*stop)(zl_backend *backend);
   void (*close)(zl_backend *backend);
 };

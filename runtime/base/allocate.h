@@ -30,3 +30,6 @@ zl_status zl_reserve(void *items, int64_t *capacity, int64_t needed, size_t size
              sizeof(__typeof__(*(array).items)))
 
 #define ZL_PUSH(array) ((array).items[(array).count++])
+
+// The struct that `pointer` is the field of.
+#define ZL_OWNER(pointer, type, field) ((type *)((char *)(pointer)-offsetof(type, field)))

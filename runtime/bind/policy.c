@@ -26,7 +26,7 @@ typedef struct question {
   int function;
   zl_candidate **candidates;
   int count;
-  const zl_request *request; // if NULL, the question is about one candidate
+  const zl_request *request; // or NULL
   int64_t answer;
 } question;
 
@@ -116,11 +116,11 @@ static int put_question(lua_State *L) {
   question *asked = lua_touserdata(L, 1);
   lua_rawgeti(L, LUA_REGISTRYINDEX, asked->policy->functions);
   lua_rawgeti(L, 2, asked->function);
-  if (!asked->request) push_candidate(L, asked->candidates[0]);
-  if (asked->request && asked->candidates) lua_createtable(L, asked->count, 0);
-  for (int i = 0; asked->request && asked->candidates && i < asked->count; i++) {
+  const bool listed = asked->function == VICTIM || asked->function == PREFETCH;
+  if (listed) lua_createtable(L, asked->count, 0);
+  for (int i = 0; i < asked->count; i++) {
     push_candidate(L, asked->candidates[i]);
-    lua_rawseti(L, -2, i + 1);
+    if (listed) lua_rawseti(L, -2, i + 1);
   }
   if (asked->request) push_request(L, asked->request);
   lua_call(L, lua_gettop(L) - 3, 1);

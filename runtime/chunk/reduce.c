@@ -1,6 +1,5 @@
 #include "chunk/reduce.h"
 
-#include <stddef.h>
 #include <string.h>
 
 #include "backend/exact_sum.h"
@@ -13,7 +12,7 @@
 enum { REDUCES_IN_FLIGHT = 2 };
 
 static zl_parameter *owner(zl_source *gradients) {
-  return (zl_parameter *)((char *)gradients - offsetof(zl_parameter, gradients));
+  return ZL_OWNER(gradients, zl_parameter, gradients);
 }
 
 static void make_block(zl_scope *scope, zl_chunk *chunk) {

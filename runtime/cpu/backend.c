@@ -9,6 +9,7 @@
 typedef struct cpu_backend {
   zl_backend backend;
   const zl_cpu_kernels *kernels;
+  zl_allocator allocator;
   zl_heap heap;
   bool late;
 } cpu_backend;
@@ -19,20 +20,20 @@ typedef struct kernel_task {
   zl_launch launch;
 } kernel_task;
 
-static zl_status allocate(zl_backend *backend, int64_t bytes, int64_t limit, void **address) {
-  cpu_backend *cpu = (cpu_backend *)backend;
+static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
+  cpu_backend *cpu = ZL_OWNER(allocator, cpu_backend, allocator);
   ZL_TRY(zl_heap_allocate(&cpu->heap, bytes, limit, address));
   // As floats these bytes are NaN, so whatever reads them too early shows it.
   if (cpu->late) memset(*address, 0xff, bytes);
   return ZL_OK;
 }
 
-static void free_memory(zl_backend *backend, void *address, int64_t bytes) {
-  zl_heap_free(&((cpu_backend *)backend)->heap, address, bytes);
+static void free_memory(zl_allocator *allocator, void *address, int64_t bytes) {
+  zl_heap_free(&ZL_OWNER(allocator, cpu_backend, allocator)->heap, address, bytes);
 }
 
-static int64_t trim(zl_backend *backend, int64_t limit) {
-  return zl_heap_trim(&((cpu_backend *)backend)->heap, limit);
+static int64_t trim(zl_allocator *allocator, int64_t limit) {
+  return zl_heap_trim(&ZL_OWNER(allocator, cpu_backend, allocator)->heap, limit);
 }
 
 static zl_status run_kernel(const void *payload) {
@@ -89,13 +90,12 @@ zl_status zl_cpu_run_late(zl_backend *backend, bool late) {
 zl_status zl_cpu_open(zl_backend **backend) {
   cpu_backend *cpu = zl_allocate(1, sizeof *cpu);
   if (!cpu) return ZL_NO_MEMORY;
+  cpu->allocator = (zl_allocator){allocate, free_memory, trim};
   cpu->backend = (zl_backend){
       .name = "cpu",
       .tier = ZL_TIER_RAM,
       .threads = 1,
-      .allocate = allocate,
-      .free = free_memory,
-      .trim = trim,
+      .memory = &cpu->allocator,
       .launch = launch_kernel,
       .stop = stop,
       .close = close_backend,

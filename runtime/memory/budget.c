@@ -5,19 +5,22 @@
 
 static const double seconds_between_measures = 0.01;
 
+static int64_t trim(const zl_memory *memory, int64_t limit) {
+  return memory->backend->memory->trim(memory->backend->memory, limit);
+}
+
 // The process, less the buffers, plus what it may add before the next measure: stacks and library
 // pages that have not been touched yet, and growth of the Lua heap.
 static int64_t measure_reserve(const zl_memory *memory) {
-  zl_backend *backend = memory->backend;
-  const int64_t rest = zl_resident_bytes() - backend->trim(backend, ZL_MAX_SIZE);
-  return zl_round_up(zl_max(rest, 0), ZL_MIB) + (6 + backend->threads) * ZL_MIB;
+  const int64_t rest = zl_resident_bytes() - trim(memory, ZL_MAX_SIZE);
+  return zl_round_up(zl_max(rest, 0), ZL_MIB) + (6 + memory->backend->threads) * ZL_MIB;
 }
 
 static void apply(zl_memory *memory, int64_t budget, int64_t reserve) {
   memory->stats.budget = budget;
   memory->stats.reserve = reserve;
   memory->stats.capacity = budget - reserve;
-  memory->backend->trim(memory->backend, memory->stats.capacity);
+  trim(memory, memory->stats.capacity);
 }
 
 // The reserve only grows: mapped pages that are not yet touched make a measure too low.
@@ -35,7 +38,7 @@ static zl_text budget_for(int64_t capacity, int64_t reserve) {
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve) {
   const bool measures = reserve == ZL_MEASURED_RESERVE;
   if (measures) {
-    memory->backend->trim(memory->backend, 0);
+    trim(memory, 0);
     reserve = measure_reserve(memory);
   }
   if (budget <= reserve + memory->pinned) {

@@ -1,25 +1,26 @@
 #include "memory/dry.h"
 
 #include <math.h>
-#include <stddef.h>
 
-#define DRY_OF(pointer, field) ((zl_dry *)((char *)(pointer)-offsetof(zl_dry, field)))
+#include "base/allocate.h"
+
+#define DRY_OF(pointer, field) ZL_OWNER(pointer, zl_dry, field)
 
 // A transfer's ticket is the time at which it ends.
 static const double tickets_per_second = 1e6;
 
-static zl_status allocate(zl_backend *backend, int64_t bytes, int64_t limit, void **address) {
+static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
   (void)bytes, (void)limit;
-  *address = backend; // never read, but not NULL
+  *address = allocator; // never read, but not NULL
   return ZL_OK;
 }
 
-static void free_nothing(zl_backend *backend, void *address, int64_t bytes) {
-  (void)backend, (void)address, (void)bytes;
+static void free_nothing(zl_allocator *allocator, void *address, int64_t bytes) {
+  (void)allocator, (void)address, (void)bytes;
 }
 
-static int64_t trim(zl_backend *backend, int64_t limit) {
-  (void)backend, (void)limit;
+static int64_t trim(zl_allocator *allocator, int64_t limit) {
+  (void)allocator, (void)limit;
   return 0;
 }
 
@@ -106,10 +107,9 @@ void zl_dry_init(zl_dry *dry, zl_tier tier) {
                   .compute = &dry->instant,
                   .collectives = &dry->instant,
                   .transport = &dry->transport,
-                  .allocate = allocate,
-                  .free = free_nothing,
-                  .trim = trim,
+                  .memory = &dry->allocator,
                   .launch = launch_kernel},
+      .allocator = {allocate, free_nothing, trim},
       .transport = {submit_collective},
       .disk = {.folder = "a dry run", .submit = submit_transfer, .seconds = seconds},
       .instant = {.record = record},

@@ -15,6 +15,7 @@ typedef struct zl_dry_rates {
 
 typedef struct zl_dry {
   zl_backend backend;
+  zl_allocator allocator;
   zl_transport transport;
   zl_disk disk;
   zl_stream instant, transfers;

@@ -37,9 +37,9 @@ static void set_leaving(zl_buffer *buffer, bool leaving) {
 }
 
 static void free_address(zl_buffer *buffer) {
-  zl_backend *backend = buffer->memory->backend;
+  zl_allocator *allocator = buffer->memory->backend->memory;
   zl_account(buffer, -1);
-  if (buffer->address) backend->free(backend, buffer->address, buffer->seen.bytes);
+  if (buffer->address) allocator->free(allocator, buffer->address, buffer->seen.bytes);
   buffer->address = NULL;
   buffer->leaving = buffer->prefetched = false;
   zl_account(buffer, 1);
@@ -116,8 +116,8 @@ zl_status zl_buffer_evict(zl_buffer *buffer) {
 zl_status zl_bring_in(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
   void *address = NULL;
-  ZL_TRY(memory->backend->allocate(memory->backend, buffer->seen.bytes, memory->stats.capacity,
-                                   &address));
+  zl_allocator *allocator = memory->backend->memory;
+  ZL_TRY(allocator->allocate(allocator, buffer->seen.bytes, memory->stats.capacity, &address));
   zl_account(buffer, -1);
   buffer->address = address;
   buffer->born = true;

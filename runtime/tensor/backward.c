@@ -51,7 +51,8 @@ static void survey(zl_scope *scope, pass *self, zl_node *root) {
       if (node->inputs[i].leaf) add_leaf(scope, self, node->inputs[i].leaf);
     }
   }
-  if (zl_ok(scope)) qsort(self->nodes.items, self->nodes.count, sizeof(zl_node *), newest_first);
+  if (self->nodes.items)
+    qsort(self->nodes.items, self->nodes.count, sizeof(zl_node *), newest_first);
 }
 
 static void begin_leaves(zl_scope *scope, pass *self) {

@@ -23,6 +23,7 @@ static void call_backward(zl_scope *scope, zl_node *node, zl_tensor *const *grad
         scope,
         "backward has already passed this %s; give the first backward { retain_graph = true }",
         node->name);
+    return;
   }
   const int argument_count = node->output_count + (int)node->saved.count;
   zl_tensor **arguments =

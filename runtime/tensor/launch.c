@@ -173,11 +173,9 @@ static void transfer(zl_scope *scope, zl_tensor *tensor, void *into, const void 
       !zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1))
     return;
   const int64_t bytes = zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype);
-  if (pin.address) {
-    memcpy(from ? pin.address : into, from ? from : pin.address, bytes);
-  } else if (into) { // a dry run
-    memset(into, 0, bytes);
-  }
+  if (from && pin.address) memcpy(pin.address, from, bytes);
+  if (into && pin.address) memcpy(into, pin.address, bytes);
+  if (into && !pin.address) memset(into, 0, bytes); // a dry run
   zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
 }
 

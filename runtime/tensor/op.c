@@ -48,6 +48,7 @@ zl_tensor *zl_apply(zl_scope *scope, const zl_op *op, const zl_attributes *attri
   }
   const int64_t mark = zl_scope_mark(scope);
   zl_tensor *result = zl_scope_unwind(scope, mark, run(scope, &call));
-  if (scope->status == ZL_INVALID) zl_set_message("%s: %s", op->name, zl_message());
+  if (scope->status == ZL_INVALID || scope->status == ZL_NO_MEMORY)
+    zl_set_message("%s: %s", op->name, zl_message());
   return result;
 }
