@@ -11,6 +11,9 @@ typedef enum zl_collective_kind {
   ZL_ALL_GATHER, // send: one piece, which may be this rank's place in receive; receive: one a rank
   ZL_ALL_TO_ALL, // send and receive: one piece a rank
   ZL_BROADCAST,  // receive: one piece, which the root sends
+  // Only for a transport that `sums`, on float32, in an order of its own.
+  ZL_REDUCE_SCATTER, // send: one piece a rank; receive: one piece
+  ZL_ALL_REDUCE,     // send and receive, which may be the same: one piece
 } zl_collective_kind;
 
 // The ranks first, first + stride, ... of the job. `rank` is this process's place among them.
@@ -18,7 +21,7 @@ typedef struct zl_ranks {
   int first, stride, size, rank;
 } zl_ranks;
 
-// Collectives only move bytes. Sums are kernels, so that their order is ours.
+// By default collectives only move bytes. Sums are kernels, so that their order is ours.
 typedef struct zl_collective {
   zl_collective_kind kind;
   const void *send;
@@ -30,6 +33,7 @@ typedef struct zl_collective {
 typedef struct zl_transport zl_transport;
 struct zl_transport {
   zl_status (*submit)(zl_transport *transport, zl_ranks ranks, const zl_collective *collective);
+  bool sums;
 };
 
 // Freed memory is kept for reuse, but never so that more than `limit` bytes are held in all.
@@ -47,10 +51,21 @@ struct zl_backend {
   const char *variant; // the instruction set or card
   zl_tier tier;        // where its kernels find their operands
   int threads;
-  bool dry; // it holds no bytes and runs nothing: see memory/dry.h
+  bool takes_halves; // its kernels compute on float16 and bfloat16: see backend/kernel.h
+  bool dry;          // it holds no bytes and runs nothing: see memory/dry.h
   zl_allocator *memory;
   zl_stream *compute, *collectives;
   zl_transport *transport; // runs on `collectives`
+
+  // Only for a back end whose tier is not RAM:
+  zl_allocator
+      *host_memory; // for the RAM tier: pinned, and page-aligned from ZL_HEAP_SMALL bytes up
+  zl_stream *uploads, *downloads;
+  int64_t reserve;   // bytes of its tier that it holds for itself, which a budget must cover
+  int64_t available; // bytes of its tier that were free when it opened, the reserve included
+  // Submits a copy to one of those two streams, between `memory` and `host_memory`.
+  zl_status (*copy)(zl_backend *backend, zl_stream *stream, void *to, const void *from,
+                    int64_t bytes);
 
   // Submits to `compute`. A kernel that the back end lacks is an error.
   zl_status (*launch)(zl_backend *backend, const zl_launch *launch);

@@ -5,6 +5,13 @@
 // has checked shapes and indices, so a kernel cannot fail, and it never allocates. It is not
 // launched when all that it writes is empty, but what it reads may be.
 //
+// On a back end that `takes_halves`, each floating view may instead be float16 or bfloat16. The
+// arithmetic is still float32, rounded to nearest even when it is stored. The exceptions: stats,
+// lse, loss, dloss and the views of ORDERED_SUM, SUM_SQUARES, ADAMW, SGD, UNIFORM, NORMAL and
+// ARANGE are never halves; MATMUL's a, b and bias have one dtype, and out has that or float32; the
+// four-dim views of attention have one dtype; and what EMBEDDING_BACKWARD and SCATTER_ADD add to is
+// float32.
+//
 // Results depend on values and shapes alone: never on the thread count, on alignment or, for the
 // kernels marked "per element", on where in a view an element lies.
 #pragma once

@@ -1,0 +1,23 @@
+// A back end in a shared library of its own, loaded at run time.
+#pragma once
+
+#include "backend/backend.h"
+
+// Changes with any struct that a module sees.
+enum { ZL_MODULE_VERSION = 1 };
+
+// What a module may ask of the runtime. It lasts as long as the back end.
+typedef struct zl_module_host {
+  int version;
+  int local_rank, local_ranks; // on this host, to choose a device by
+  // A module has no zl_set_message of its own: this sets the calling thread's.
+  void (*set_message)(const char *text);
+  // Collective over `ranks`. Gives them all the first one's bytes, and waits for them.
+  zl_status (*share)(void *context, zl_ranks ranks, void *bytes, int64_t count);
+  void *context;
+} zl_module_host;
+
+// The module's one exported function. A failure says what is missing, and leaves nothing open.
+// The runtime calls the back end from one thread at a time, but any thread may wait for its events.
+typedef zl_status zl_module_open(const zl_module_host *host, zl_backend **backend);
+#define ZL_MODULE_ENTRY "zl_open_backend"
