@@ -3,6 +3,11 @@ project(zlua VERSION 0.1.0 LANGUAGES C)
 
 option(ZLUA_SANITIZE "Stop at the first address or undefined-behaviour error" OFF)
 option(ZLUA_WERROR "Treat compiler warnings as errors" OFF)
+# nvcc is slow, so by default only a machine that can run its output waits for it.
+if(EXISTS /proc/driver/nvidia OR EXISTS /usr/lib/wsl/lib/libcuda.so.1)
+  set(has_nvidia_driver ON)
+endif()
+option(ZLUA_CUDA "Build the CUDA back end, if the toolkit and NCCL are found" ${has_nvidia_driver})
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -15,17 +20,19 @@ endif()
 set(CMAKE_C_FLAGS_RELEASE "-O2 -g")
 
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -ffp-contract=off)
+set(host_options -Wall -Wextra -Wshadow -ffp-contract=off)
 include_directories(runtime runtime/include)
 if(ZLUA_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND host_options -Werror)
 endif()
 if(ZLUA_SANITIZE)
-  add_compile_options(
+  list(APPEND host_options
     -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:C,CXX>:${host_options}>" $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>)
 
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
@@ -51,3 +58,16 @@ add_executable(zlua ${cli_sources})
 target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")
 target_link_libraries(zlua PRIVATE
   libzlua MPI::MPI_C PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})
+
+include(cmake/find_cuda.cmake)
+add_custom_target(spec_support) # what only the specs need
+if(cuda_missing)
+  message(STATUS "The CUDA back end and its emulator are skipped: they need ${cuda_missing}")
+else()
+  add_subdirectory(cuda)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/spec/support/cuda/CMakeLists.txt)
+    add_subdirectory(spec/support/cuda EXCLUDE_FROM_ALL)
+    get_directory_property(emulator DIRECTORY spec/support/cuda BUILDSYSTEM_TARGETS)
+    add_dependencies(spec_support ${emulator})
+  endif()
+endif()

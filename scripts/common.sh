@@ -6,7 +6,7 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 
 # Only names that every Debian and Ubuntu release shares: -dev packages, not versioned libraries.
 build_packages=(
-  gcc libc6-dev cmake ninja-build pkg-config
+  gcc g++ libc6-dev cmake ninja-build pkg-config
   libluajit-5.1-dev lua-argparse libopenmpi-dev openmpi-bin
   libsleef-dev librandom123-dev libxxhash-dev libjansson-dev
 )
@@ -65,7 +65,9 @@ configure() {
   die "CMake could not configure the build"
 }
 
-# build FOLDER [CMAKE_OPTIONS]: brings FOLDER/zlua up to date.
+targets=(all)
+
+# build FOLDER [CMAKE_OPTIONS]: brings the targets up to date, FOLDER/zlua among them.
 build() {
   local folder=$1
   [[ -x $folder/zlua ]] || echo "Building zlua in $folder" >&2
@@ -73,6 +75,7 @@ build() {
   (
     flock 9 # commands started together, as by mpirun, take turns
     configure "$@"
-    quietly cmake --build "$folder" --parallel "$(nproc)" || die "the build failed"
+    quietly cmake --build "$folder" --parallel "$(nproc)" --target "${targets[@]}" ||
+      die "the build failed"
   ) 9>"$folder/.lock"
 }

@@ -1,0 +1,207 @@
+#include "transport.h"
+
+#include <nccl.h>
+#include <signal.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/allocate.h"
+
+static const long nanoseconds_between_checks = 50000000;
+
+typedef struct communicator {
+  zl_ranks ranks;
+  ncclComm_t handle;
+} communicator;
+
+typedef struct nccl_transport {
+  zl_transport transport;
+  const zl_module_host *host;
+  zl_cuda_stream *stream;
+  zl_cuda_device *device;
+  pthread_t watchdog;
+  bool watched;
+  pthread_mutex_t mutex; // guards all below, and every call on a communicator
+  pthread_cond_t wake;
+  ZL_ARRAY(communicator) communicators;
+  bool closing;
+} nccl_transport;
+
+static zl_status check(nccl_transport *nccl, ncclResult_t result, const char *action) {
+  if (result == ncclSuccess) return ZL_OK;
+  const char *detail = ncclGetLastError(NULL);
+  zl_cuda_fail(nccl->device, ZL_RANKS, "NCCL cannot %s: %s%s%s", action, ncclGetErrorString(result),
+               detail[0] ? ": " : "", detail);
+  return zl_cuda_status(nccl->device);
+}
+
+// As a group, since the work of one communicator may be queued behind that of another.
+static void abort_all(nccl_transport *nccl) {
+  if (nccl->communicators.count == 0) return;
+  ncclGroupStart();
+  while (nccl->communicators.count > 0)
+    ncclCommAbort(nccl->communicators.items[--nccl->communicators.count].handle);
+  ncclGroupEnd();
+}
+
+static zl_status check_health(nccl_transport *nccl) {
+  ZL_TRY(zl_cuda_enter(nccl->device));
+  for (int64_t i = 0; i < nccl->communicators.count; i++) {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t result = ncclCommGetAsyncError(nccl->communicators.items[i].handle, &state);
+    ZL_TRY(check(nccl, result == ncclSuccess ? state : result, "finish a collective"));
+  }
+  return ZL_OK;
+}
+
+// A thread of its own, because behind a dead collective the device's queues fill up, and the
+// runtime's thread then blocks inside CUDA, where it can check nothing.
+static void *watch(void *argument) {
+  nccl_transport *nccl = argument;
+  pthread_mutex_lock(&nccl->mutex);
+  while (!nccl->closing && check_health(nccl) == ZL_OK) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    const long nanoseconds = until.tv_nsec + nanoseconds_between_checks;
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    pthread_cond_clockwait(&nccl->wake, &nccl->mutex, CLOCK_MONOTONIC, &until);
+  }
+  abort_all(nccl);
+  pthread_mutex_unlock(&nccl->mutex);
+  return NULL;
+}
+
+// Signals belong to the host program's threads.
+static zl_status start_watchdog(nccl_transport *nccl) {
+  if (nccl->watched) return ZL_OK;
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const int error = pthread_create(&nccl->watchdog, NULL, watch, nccl);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  nccl->watched = !error;
+  return error ? zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : ZL_OK;
+}
+
+// The first rank shares its failure too, or the others would wait for it.
+static zl_status join(nccl_transport *nccl, zl_ranks ranks, ncclComm_t *handle) {
+  struct {
+    ncclUniqueId id;
+    ncclResult_t result;
+  } invitation = {0};
+  if (ranks.rank == 0) invitation.result = ncclGetUniqueId(&invitation.id);
+  ZL_TRY(nccl->host->share(nccl->host->context, ranks, &invitation, sizeof invitation));
+  ZL_TRY(check(nccl, invitation.result, "start on the first rank"));
+  const ncclResult_t result = ncclCommInitRank(handle, ranks.size, invitation.id, ranks.rank);
+  return check(nccl, result,
+               result == ncclInvalidUsage ? "connect the ranks, which each need their own GPU"
+                                          : "connect the ranks");
+}
+
+static ncclComm_t find(const nccl_transport *nccl, zl_ranks ranks) {
+  for (int64_t i = 0; i < nccl->communicators.count; i++) {
+    const communicator *known = &nccl->communicators.items[i];
+    if (memcmp(&known->ranks, &ranks, sizeof ranks) == 0) return known->handle;
+  }
+  return NULL;
+}
+
+static ncclResult_t all_to_all(const zl_collective *collective, int size, ncclComm_t handle,
+                               cudaStream_t stream) {
+  const int64_t bytes = collective->bytes;
+  ncclResult_t result = ncclGroupStart();
+  if (result != ncclSuccess) return result;
+  for (int peer = 0; peer < size && result == ncclSuccess; peer++) {
+    const char *send = (const char *)collective->send + peer * bytes;
+    char *receive = (char *)collective->receive + peer * bytes;
+    result = ncclSend(send, bytes, ncclUint8, peer, handle, stream);
+    if (result == ncclSuccess) result = ncclRecv(receive, bytes, ncclUint8, peer, handle, stream);
+  }
+  const ncclResult_t ended = ncclGroupEnd();
+  return result == ncclSuccess ? ended : result;
+}
+
+static ncclResult_t enqueue(const zl_collective *collective, int size, ncclComm_t handle,
+                            cudaStream_t stream) {
+  const void *send = collective->send;
+  void *receive = collective->receive;
+  const size_t bytes = collective->bytes;
+  const size_t floats = bytes / sizeof(float);
+  switch (collective->kind) {
+    case ZL_ALL_GATHER:
+      return ncclAllGather(send, receive, bytes, ncclUint8, handle, stream);
+    case ZL_ALL_TO_ALL:
+      return all_to_all(collective, size, handle, stream);
+    case ZL_BROADCAST:
+      return ncclBroadcast(receive, receive, bytes, ncclUint8, collective->root, handle, stream);
+    case ZL_REDUCE_SCATTER:
+      return ncclReduceScatter(send, receive, floats, ncclFloat32, ncclSum, handle, stream);
+    case ZL_ALL_REDUCE:
+      return ncclAllReduce(send, receive, floats, ncclFloat32, ncclSum, handle, stream);
+  }
+  return ncclInvalidArgument;
+}
+
+static zl_status submit_locked(nccl_transport *nccl, zl_ranks ranks,
+                               const zl_collective *collective) {
+  ZL_TRY(zl_cuda_status(nccl->device)); // the watchdog may just have aborted the communicators
+  ncclComm_t handle = find(nccl, ranks);
+  if (!handle) {
+    ZL_TRY(start_watchdog(nccl));
+    ZL_TRY(ZL_RESERVE(nccl->communicators, 1));
+    ZL_TRY(join(nccl, ranks, &handle));
+    ZL_PUSH(nccl->communicators) = (communicator){ranks, handle};
+  }
+  return check(nccl, enqueue(collective, ranks.size, handle, nccl->stream->handle),
+               "start a collective");
+}
+
+static zl_status submit_alone(nccl_transport *nccl, const zl_collective *collective) {
+  if (collective->kind == ZL_BROADCAST || collective->send == collective->receive) return ZL_OK;
+  return zl_cuda_check(nccl->device,
+                       cudaMemcpyAsync(collective->receive, collective->send, collective->bytes,
+                                       cudaMemcpyDeviceToDevice, nccl->stream->handle),
+                       "copy");
+}
+
+static zl_status submit(zl_transport *transport, zl_ranks ranks, const zl_collective *collective) {
+  nccl_transport *nccl = (nccl_transport *)transport;
+  ZL_TRY(zl_cuda_enter(nccl->device));
+  if (collective->bytes == 0) return ZL_OK;
+  if (ranks.size == 1) return submit_alone(nccl, collective);
+  pthread_mutex_lock(&nccl->mutex);
+  const zl_status status = submit_locked(nccl, ranks, collective);
+  pthread_mutex_unlock(&nccl->mutex);
+  return status;
+}
+
+zl_status zl_cuda_transport_open(const zl_module_host *host, zl_cuda_stream *stream,
+                                 zl_transport **transport) {
+  nccl_transport *nccl = zl_allocate(1, sizeof *nccl);
+  if (!nccl) return ZL_NO_MEMORY;
+  *nccl = (nccl_transport){
+      .transport = {.submit = submit, .sums = true},
+      .host = host,
+      .stream = stream,
+      .device = stream->device,
+      .mutex = PTHREAD_MUTEX_INITIALIZER,
+      .wake = PTHREAD_COND_INITIALIZER,
+  };
+  *transport = &nccl->transport;
+  return ZL_OK;
+}
+
+// Even healthy communicators are aborted: ncclCommDestroy may wait for a rank that never calls it.
+void zl_cuda_transport_close(zl_transport *transport) {
+  nccl_transport *nccl = (nccl_transport *)transport;
+  if (!nccl) return;
+  pthread_mutex_lock(&nccl->mutex);
+  nccl->closing = true;
+  abort_all(nccl);
+  pthread_cond_signal(&nccl->wake);
+  pthread_mutex_unlock(&nccl->mutex);
+  if (nccl->watched) pthread_join(nccl->watchdog, NULL);
+  free(nccl->communicators.items);
+  free(nccl);
+}
