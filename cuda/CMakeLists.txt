@@ -16,11 +16,14 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The cards to compile for")
 enable_language(CUDA)
 
+# nvcc finds its own libraries, but the system's loader may not.
+get_filename_component(nccl_folder ${NCCL_LIBRARY} DIRECTORY)
+
 add_library(zlua_cuda MODULE $<TARGET_OBJECTS:zlua_cuda_host> ${cuda_kernel_sources})
 set_target_properties(zlua_cuda PROPERTIES
   PREFIX ""
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-  LINKER_LANGUAGE CUDA
+  BUILD_RPATH "${CUDAToolkit_LIBRARY_DIR};${nccl_folder}"
   CUDA_STANDARD 17
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_include_directories(zlua_cuda PRIVATE .)

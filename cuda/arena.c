@@ -84,7 +84,8 @@ static zl_status take_best(zl_arena *arena, request wanted, void **address) {
 static int64_t region_bytes(const zl_arena *arena, int64_t bytes, int64_t limit) {
   const int64_t target = zl_min(zl_max(first_region, arena->held / 4), limit / 16);
   const int64_t whole = zl_max(1, target / bytes) * bytes;
-  return zl_min(target < driver_page ? whole : zl_round_up(whole, driver_page),
+  // The driver rounds up anyway, but under a small limit the rounding would crowd out blocks.
+  return zl_min(target < first_region ? whole : zl_round_up(whole, driver_page),
                 limit - arena->held);
 }
 

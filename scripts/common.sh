@@ -6,7 +6,7 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 
 # Only names that every Debian and Ubuntu release shares: -dev packages, not versioned libraries.
 build_packages=(
-  gcc g++ libc6-dev cmake ninja-build pkg-config
+  gcc libc6-dev cmake ninja-build pkg-config
   libluajit-5.1-dev lua-argparse libopenmpi-dev openmpi-bin
   libsleef-dev librandom123-dev libxxhash-dev libjansson-dev
 )
