@@ -7,9 +7,10 @@
 #include <string.h>
 
 #include "backend/kernel.h"
+#include "backend/portable.h"
 
 // The words of elements 4 * counter to 4 * counter + 3.
-static inline philox4x32_ctr_t zl_random_words(zl_draw draw, uint64_t counter) {
+ZL_PORTABLE philox4x32_ctr_t zl_random_words(zl_draw draw, uint64_t counter) {
   philox4x32_ctr_t position = {{(uint32_t)counter, (uint32_t)(counter >> 32), (uint32_t)draw.stream,
                                 (uint32_t)(draw.stream >> 32)}};
   philox4x32_key_t key = {{(uint32_t)draw.seed, (uint32_t)(draw.seed >> 32)}};
@@ -17,12 +18,12 @@ static inline philox4x32_ctr_t zl_random_words(zl_draw draw, uint64_t counter) {
 }
 
 // In [0, 1), from the top 24 bits.
-static inline float zl_random_uniform(uint32_t word) {
+ZL_PORTABLE float zl_random_uniform(uint32_t word) {
   return (float)(int32_t)(word >> 8) * 0x1p-24F;
 }
 
 // The logarithm of a positive normal number, as e log 2 + 2 atanh((m - 1) / (m + 1)).
-static inline float zl_random_log(float x) {
+ZL_PORTABLE float zl_random_log(float x) {
   const int32_t root_half = 0x3f3504f3; // m is in [sqrt(1/2), sqrt(2))
   int32_t bits;
   memcpy(&bits, &x, sizeof bits);
@@ -41,7 +42,7 @@ typedef struct zl_normal_pair {
 } zl_normal_pair;
 
 // Box-Muller: the normal draws of elements 2 i and 2 i + 1, from those elements' words.
-static inline zl_normal_pair zl_random_normal(uint32_t even, uint32_t odd) {
+ZL_PORTABLE zl_normal_pair zl_random_normal(uint32_t even, uint32_t odd) {
   float radius = sqrtf(-2 * zl_random_log(((float)(int32_t)(even >> 1) + 0.5F) * 0x1p-31F));
   // The top bits give an angle within an eighth of a turn; the low two add quarter turns.
   float x = (zl_random_uniform(odd) - 0.5F) * 1.57079633F;
@@ -55,6 +56,6 @@ static inline zl_normal_pair zl_random_normal(uint32_t even, uint32_t odd) {
 }
 
 // What dropout multiplies an element by, where `kept` is 1 / (1 - dropout).
-static inline float zl_random_dropout(uint32_t word, float dropout, float kept) {
+ZL_PORTABLE float zl_random_dropout(uint32_t word, float dropout, float kept) {
   return zl_random_uniform(word) < dropout ? 0 : kept;
 }

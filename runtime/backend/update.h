@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "backend/kernel.h"
+#include "backend/portable.h"
 
 // A rule's factors, rounded once. The host works them out.
 typedef struct zl_update_factors {
@@ -41,8 +42,8 @@ typedef struct zl_update_element {
   float weight, mean, variance;
 } zl_update_element;
 
-static inline zl_update_element zl_adamw_step(const zl_update_factors *factors, float weight,
-                                              float mean, float variance, float gradient) {
+ZL_PORTABLE zl_update_element zl_adamw_step(const zl_update_factors *factors, float weight,
+                                            float mean, float variance, float gradient) {
   gradient *= factors->gradient_scale;
   mean += factors->mean_rate * (gradient - mean);
   variance = variance * factors->beta2 + factors->variance_rate * gradient * gradient;
@@ -53,8 +54,8 @@ static inline zl_update_element zl_adamw_step(const zl_update_factors *factors, 
 }
 
 // Without momentum, pass 0 for it.
-static inline zl_update_element zl_sgd_step(const zl_update_factors *factors, float weight,
-                                            float momentum, float gradient) {
+ZL_PORTABLE zl_update_element zl_sgd_step(const zl_update_factors *factors, float weight,
+                                          float momentum, float gradient) {
   gradient = gradient * factors->gradient_scale + factors->weight_decay * weight;
   momentum = momentum * factors->beta1 + gradient;
   float direction = factors->nesterov ? gradient + factors->beta1 * momentum : momentum;
