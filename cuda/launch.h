@@ -17,6 +17,8 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t s
 #ifdef ZL_CUDA_EMULATED
   zl_emulated_launch(__PRETTY_FUNCTION__, grid, block, stream, [=] { kernel(arguments...); });
 #else
-  kernel<<<grid, block, 0, stream> > >(arguments...);
+  // clang-format off
+  kernel<<<grid, block, 0, stream>>>(arguments...);
+  // clang-format on
 #endif
 }
