@@ -26,6 +26,9 @@ describe("the CUDA emulator", function()
     { "race", "race between streams" },
     { "overrun", "writes out of bounds: 4 bytes at 508 of an allocation of 508" },
     { "view-overrun", "writes out of bounds: 4 bytes, at 40 of an output of 40" },
+    { "freed-block", "out of bounds, or freed" },
+    { "reused-block", "wrong result" },
+    { "waits", "wrong result" },
     { "fresh-memory", "wrong result" },
     { "host-access", "the host touched device memory" },
     { "host-pointer", "which is not device memory" },
@@ -57,9 +60,10 @@ describe("the CUDA emulator", function()
     assert.is_true(wrong > 0 and wrong < 8)
   end)
 
-  it("can have no device", function()
-    assert_caught(run("barrier", nil, { DEVICES = 0 }), "no CUDA%-capable device")
-  end)
+  it(
+    "can have no device",
+    function() assert_caught(run("barrier", nil, { DEVICES = 0 }), "no CUDA%-capable device") end
+  )
 
   it("can make NCCL fail after some collectives", function()
     assert_caught(run("collective-count", nil, { NCCL_FAILS_AFTER = 4 }), "remote process")

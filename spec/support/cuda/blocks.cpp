@@ -297,9 +297,9 @@ void launch(const Kernel &launched, dim3 grid, dim3 block, cudaStream_t stream) 
   counts.kernels++;
   std::vector<max_align_t> copy(launched.argument_bytes / sizeof(max_align_t) + 1);
   memcpy(copy.data(), launched.arguments, launched.argument_bytes);
-  submit(stream, launched.name, current_views, [=, launch_views = current_views] {
-    const Kernel queued = {launched.name, copy.data(), launched.argument_bytes,
-                           launched.run_thread};
+  const char *name = current_launch ? current_launch : launched.name;
+  submit(stream, name, current_views, [=, launch_views = current_views] {
+    const Kernel queued = {name, copy.data(), launched.argument_bytes, launched.run_thread};
     kernel = &queued;
     views = &launch_views;
     gridDim = grid;

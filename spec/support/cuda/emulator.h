@@ -75,7 +75,8 @@ Range check_access(const char *who, const Range &access, const Ranges &views);
 // For each stream, a number of its tasks.
 using Clock = std::vector<uint64_t>;
 
-// The operands of the back end's launch that this thread is in, if any.
+// The name and operands of the back end's launch that this thread is in, if any.
+extern thread_local const char *current_launch;
 extern thread_local Ranges current_views;
 
 // `step` is called until it returns true. `touched` is checked for races with other streams.

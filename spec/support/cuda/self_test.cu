@@ -135,6 +135,28 @@ void view_overrun() {
   expect(fetch(x + 7) == 7);
 }
 
+void freed_block() {
+  float *x = counted();
+  emulator::add_block({x, 64});
+  if (faulty) emulator::remove_block({x, 64});
+  fetch(x);
+}
+
+void reused_block() {
+  float *x = counted();
+  if (faulty) emulator::add_block({x, 64});
+  expect(fetch(x + 7) == 7);
+}
+
+// A second wait for the same work is none.
+void waits() {
+  counted();
+  check(cudaStreamSynchronize(stream));
+  if (faulty) counted();
+  check(cudaStreamSynchronize(stream));
+  expect(emulator::counts.waits == 1);
+}
+
 void fresh_memory() {
   const float value = fetch(faulty ? fresh() : counted());
   expect(value == value);
@@ -253,6 +275,9 @@ const struct {
     {"race", race},
     {"overrun", overrun},
     {"view-overrun", view_overrun},
+    {"freed-block", freed_block},
+    {"reused-block", reused_block},
+    {"waits", waits},
     {"fresh-memory", fresh_memory},
     {"host-access", host_access},
     {"host-pointer", host_pointer},

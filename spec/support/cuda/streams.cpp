@@ -2,6 +2,8 @@
 //
 // Vector clocks say what is ordered before what. They decide which tasks may run, and they show
 // two unordered tasks that share bytes, whichever of them happens to run first.
+#include <xmmintrin.h>
+
 #include <algorithm>
 #include <chrono>
 #include <deque>
@@ -37,6 +39,7 @@ struct CUevent_st {
 
 namespace emulator {
 
+thread_local const char *current_launch;
 thread_local Ranges current_views;
 
 namespace {
@@ -161,7 +164,10 @@ bool advance(const Clock &time) {
     if (stream.tasks.empty()) continue;
     order.insert(order.begin() + random_below(order.size() + 1), &stream);
   }
+  const unsigned host_mode = _mm_getcsr();
+  _mm_setcsr(_MM_MASK_MASK); // a device does not round or flush as its host is set to
   while (!includes(state.done, time) && std::any_of(order.begin(), order.end(), step)) continue;
+  _mm_setcsr(host_mode);
   expose_device_memory(false);
   return includes(state.done, time);
 }
