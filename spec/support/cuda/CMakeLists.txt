@@ -35,14 +35,12 @@ set_source_files_properties(${cuda_host_sources} PROPERTIES
 add_library(cuda_stand_ins OBJECT blocks.cpp cublas.cpp device.cpp memory.cpp nccl.cpp streams.cpp)
 target_link_libraries(cuda_stand_ins PUBLIC Threads::Threads ubsan rt)
 
-if(cuda_kernel_sources)
 add_library(zlua_cuda_emulated MODULE module.cpp ${cuda_host_sources} ${cuda_kernel_sources})
 set_target_properties(zlua_cuda_emulated PROPERTIES PREFIX "" OUTPUT_NAME zlua_cuda)
 target_link_libraries(zlua_cuda_emulated PRIVATE cuda_stand_ins)
 target_link_options(zlua_cuda_emulated PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined
   LINKER:-z,nodelete)
-endif()
 
 add_executable(cuda_self_test self_test.cu)
 set_target_properties(cuda_self_test PROPERTIES OUTPUT_NAME self_test)

@@ -33,7 +33,7 @@ end
 local emulator = {
   module = built("zlua_cuda.so"),
   self_test = built("self_test"),
-  missing = "the CUDA emulator needs the CUDA toolkit and NCCL, and GCC on x86-64",
+  missing = "is not built: it needs the CUDA toolkit and NCCL, and GCC on x86-64",
 }
 
 function emulator.count(name)
