@@ -23,7 +23,7 @@ matrices matrices_of(const zl_view &view) {
           transposed};
 }
 
-// out <- bias, or with `accumulate` out += bias.
+// out <- bias, or with `accumulate` out += bias, which costs a half one more rounding.
 void spread_bias(const zl_cuda_context &context, const zl_view &out, const zl_view &bias,
                  bool accumulate) {
   zl_launch work = {};

@@ -17,6 +17,10 @@ struct pack {
   T at[N];
 };
 
+// What one wide move takes. A uint4 would not do: nvcc splits its store to share a piece with the
+// narrow branch.
+using wide_word = __uint128_t;
+
 // 16 bytes of halves.
 constexpr int PACK = 8;
 using floats = pack<float, PACK>;
@@ -28,8 +32,8 @@ ANYWHERE int64_t packs_in(int64_t count) {
 
 template <typename T, int N>
 DEVICE bool moves_wide(const T *address, int64_t left, int64_t stride) {
-  return sizeof(pack<T, N>) % sizeof(uint4) == 0 && stride == 1 && left >= N &&
-         (uintptr_t)address % sizeof(uint4) == 0;
+  return sizeof(pack<T, N>) % sizeof(wide_word) == 0 && stride == 1 && left >= N &&
+         (uintptr_t)address % sizeof(wide_word) == 0;
 }
 
 // Only `left` elements exist from `from` on. The others read as 0.
@@ -38,8 +42,8 @@ DEVICE pack<T, N> load_pack(const T *from, int64_t left, int64_t stride = 1) {
   pack<T, N> values;
   if (moves_wide<T, N>(from, left, stride)) {
 #pragma unroll
-    for (int i = 0; i < (int)(sizeof values / sizeof(uint4)); i++) {
-      uint4 bytes = ((const uint4 *)from)[i];
+    for (int i = 0; i < (int)(sizeof values / sizeof(wide_word)); i++) {
+      wide_word bytes = ((const wide_word *)from)[i];
       memcpy(values.at + i * (sizeof bytes / sizeof(T)), &bytes, sizeof bytes);
     }
   } else {
@@ -54,10 +58,10 @@ template <int N, typename T>
 DEVICE void store_pack(T *to, pack<T, N> values, int64_t left, int64_t stride = 1) {
   if (moves_wide<T, N>(to, left, stride)) {
 #pragma unroll
-    for (int i = 0; i < (int)(sizeof values / sizeof(uint4)); i++) {
-      uint4 bytes;
+    for (int i = 0; i < (int)(sizeof values / sizeof(wide_word)); i++) {
+      wide_word bytes;
       memcpy(&bytes, values.at + i * (sizeof bytes / sizeof(T)), sizeof bytes);
-      ((uint4 *)to)[i] = bytes;
+      ((wide_word *)to)[i] = bytes;
     }
   } else {
     int count = (int)least(left, N);

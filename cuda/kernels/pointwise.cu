@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(BLOCK) map_floats(const pointwise job) {
 // FILL, and COPY within one dtype, which keep every bit.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) move_bits(const pointwise job, T filling) {
-  constexpr int N = sizeof(uint4) / sizeof(T);
+  constexpr int N = sizeof(wide_word) / sizeof(T);
   const int64_t *stride = job.dims.stride[0].of;
   for (int64_t number = thread_number(); number < job.pieces; number += thread_count()) {
     auto [start, left] = find_piece(job, number, N);
@@ -292,7 +292,7 @@ void launch_move(const zl_cuda_context &context, const pointwise &job, double va
   store_any({bytes, job.operand[OUT].dtype}, 0, value);
   T filling;
   memcpy(&filling, bytes, sizeof filling);
-  launch_pieces(context, move_bits<T>, sizeof(uint4) / sizeof(T), job, filling);
+  launch_pieces(context, move_bits<T>, sizeof(wide_word) / sizeof(T), job, filling);
 }
 
 } // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <math.h>
+#include <string.h>
 
 #include "backend/kernel.h"
 #include "backend/portable.h"
@@ -15,7 +16,8 @@ typedef struct zl_update_factors {
 } zl_update_factors;
 
 static inline zl_update_factors zl_sgd_factors(const zl_update_rule *rule) {
-  zl_update_factors factors = {0};
+  zl_update_factors factors;
+  memset(&factors, 0, sizeof factors);
   factors.gradient_scale = (float)rule->gradient_scale;
   factors.lr = (float)rule->lr;
   factors.weight_decay = (float)rule->weight_decay;
@@ -25,7 +27,8 @@ static inline zl_update_factors zl_sgd_factors(const zl_update_rule *rule) {
 }
 
 static inline zl_update_factors zl_adamw_factors(const zl_update_rule *rule) {
-  zl_update_factors factors = {0};
+  zl_update_factors factors;
+  memset(&factors, 0, sizeof factors);
   factors.gradient_scale = (float)rule->gradient_scale;
   factors.beta2 = (float)rule->beta2;
   factors.eps = (float)rule->eps;
