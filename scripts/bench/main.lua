@@ -17,7 +17,7 @@ local parser = z.trainer
   :usage("Usage: scripts/bench/run [options] [suites]")
 parser:argument("suites", "What to measure. (default: all)"):args("*"):choices { "step", "budget" }
 parser:integer("--rounds", "Runs of each set-up. (default: 2 for step, 1 for budget)", nil, 1, 100)
-parser:integer("--steps", "Timed steps in a run; tiny at 12 x 64 takes 40 times as many.", 2, 1, 20)
+parser:integer("--steps", "Timed steps in a run; tiny at 12 x 64 takes 40 times as many.", 3, 1, 20)
 parser
   :option("--model", "The preset; tiny makes a quick trial.", "gpt2")
   :choices { "tiny", "gpt2", "gpt2-medium", "gpt2-xl" }
