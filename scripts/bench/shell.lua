@@ -25,7 +25,7 @@ end
 ---@return string output
 function shell.run(words)
   local succeeded, output = shell.try(words)
-  if not succeeded then files.refuse("%s failed:\n%s", table.concat(words, " "), output) end
+  if not succeeded then files.refuse("%s failed:\n%s", words[1], output) end
   return output
 end
 

@@ -22,6 +22,7 @@
 ---@field timed integer steps in a run
 ---@field setups bench.Setup[] times are given relative to the first on as many ranks
 
+local files = require "zlua.io.files"
 local native = require "zlua.native"
 
 local function setup(name, program, fields)
@@ -47,7 +48,8 @@ end
 local function with_budgets(sizes)
   local setups = { setup("zlua, no budget", "zlua", { untimed = 3 }) }
   for _, size in ipairs(sizes) do
-    local bytes = native.size(size, "--budgets", "a budget")
+    local is_size, bytes = pcall(native.size, size, "--budgets", "a budget")
+    if not is_size then files.refuse("%s", bytes) end
     local name = "zlua in " .. size:gsub("(%d)(%a)", "%1 %2")
     setups[#setups + 1] = setup(name, "zlua", { untimed = 3, budget = bytes })
   end
