@@ -50,7 +50,7 @@ x:split({ 1, 1 }, 2) | split: the sizes add up to 2, but dim 2 has 3
 x:split(0) | split: the size must be a whole number of at least 1, not 0
 x:chunk(2, 3) | chunk: shape [2, 3] has no dim 3
 z.zeros(0, 2 ^ 40):unbind(2) | unbind: 1099511627776 pieces are more than 2^20
-z.cat {} | cat: tensors must be a list of tensors
+z.cat {} | cat: the list of tensors is empty
 z.cat { x, v } | cat: tensor 2 has shape [3] and the first [2, 3]
 z.stack { x, v } | stack: tensor 2 has shape [3] and the first [2, 3]
 x:repeated(2) | repeated: shape [2, 3] needs a count for each dim
