@@ -27,16 +27,29 @@ parser:integer("--threads", "Threads on each rank. (default: its share of cores)
 parser:option("--device", "Where to compute.", "cpu"):choices { "cpu" }
 parser:option("--precision", "The arithmetic.", "fp32"):choices { "fp32" }
 parser:flag("--recompute", "Recompute each block's activations, to save memory.")
+parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
+parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
+parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lua file.", "belady")
+parser:flag("--plan", "Print the plan, and train nothing.")
+parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
+parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
 parser:option("--out", "A folder for metrics.jsonl and the trained model.")
 local args = parser:parse()
 if args.eval_every and not args.val_data then z.trainer.refuse("--eval-every needs --val-data") end
+if args.ranks and not args.plan then
+  z.trainer.refuse("--ranks needs --plan; use zlua -n to train")
+end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
 if args.threads then z.set_threads(args.threads) end
-z.seed(args.seed)
-local options = { dropout = args.dropout, recompute = args.recompute }
-local model = z.init({ device = "meta" }, function() return z.models.load(args.model, options) end)
+z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
 
+local function load_model(recompute)
+  z.seed(args.seed)
+  local options = { dropout = args.dropout, recompute = recompute, weights = not args.plan }
+  return z.init({ device = "meta" }, function() return z.models.load(args.model, options) end)
+end
+local model = load_model(false)
 local seq = args.seq or math.min(256, model.positions)
 if seq > model.positions then
   z.trainer.refuse("--seq is %d, but %s has %d positions", seq, args.model, model.positions)
@@ -58,35 +71,60 @@ local data_path = args.data or (arg[0]:match("^.*/") or "") .. "sample.txt"
 local data = open_data(data_path, not args.no_shuffle, args.epochs)
 local validation = args.val_data and open_data(args.val_data, false, 1)
 local steps = data.steps or args.steps or 400
-
-z.shard(model, { stage = args.stage, chunk_size = args.chunk_size })
-local matrices, vectors, size = {}, {}, 0
-for _, parameter in model:named_parameters() do
-  table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
-  size = size + parameter:numel()
-end
 local peak = args.lr or model.folder and 1e-4 or 1e-3
-local optimizer = z.optim.AdamW({
-  { params = matrices, weight_decay = args.weight_decay },
-  { params = vectors, weight_decay = 0 },
-}, { lr = peak, clip = args.clip > 0 and args.clip or nil })
 local schedule = args.schedule == "constant"
     and z.optim.schedule.constant { lr = peak, warmup = args.warmup }
   or z.optim.schedule.cosine { lr = peak, warmup = args.warmup, steps = math.max(steps, 1) }
 
+-- The planner calls this in dry runs, and then we do, with the layout that it chose.
+local function setup(layout)
+  model = load_model(layout.recompute)
+  local group =
+    z.shard(model, { stage = args.stage, chunk_size = layout.chunk_size, blocks = layout.blocks })
+  local matrices, vectors = {}, {}
+  for _, parameter in model:named_parameters() do
+    table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
+  end
+  local optimizer = z.optim.AdamW({
+    { params = matrices, weight_decay = args.weight_decay },
+    { params = vectors, weight_decay = 0 },
+  }, { lr = peak, clip = args.clip })
+
+  local function train(step)
+    local micro_batches, labelled = data:micro_batches(step)
+    local loss = z.accumulate(micro_batches, function(micro_batch)
+      local ids, labels = micro_batch:read()
+      return model:loss(ids, labels, { reduction = "sum" }) / labelled
+    end)
+    return loss, labelled, optimizer:step { lr = schedule(step) }
+  end
+  return train, group, model.recomputable
+end
+
+local plan = z.memory.plan(setup, {
+  ram = args.memory,
+  layout = { chunk_size = args.chunk_size, recompute = args.recompute and model.recomputable },
+  ranks = args.ranks,
+  detailed = args.plan,
+})
+if args.plan then return z.dist.rank() == 0 and print(plan) end
+z.memory.configure { ram = args.memory }
+
 local report = z.trainer.Report { steps = steps, out = args.out }
+local train = setup(plan.layout)
+local size = 0
+for _, parameter in model:named_parameters() do
+  size = size + parameter:numel()
+end
 report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
 report:say("%s: %d tokens, in steps of %d x %d", data_path, data.tokens, args.batch, seq)
+if plan.disk_space > 0 then
+  report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
+end
 
 for step = 1, steps do
   local started = z.seconds()
-  local micro_batches, labelled = data:micro_batches(step)
-  local loss = z.accumulate(micro_batches, function(micro_batch)
-    local ids, labels = micro_batch:read()
-    return model:loss(ids, labels, { reduction = "sum" }) / labelled
-  end)
-  local lr = schedule(step)
-  local grad_norm, skipped, reason = optimizer:step { lr = lr }
+  local loss, labelled, grad_norm, skipped, reason = train(step)
   if skipped then report:say("step %d skipped: %s", step, reason) end
   local seconds = z.seconds() - started
   local evaluates = validation and (step == steps or step % (args.eval_every or steps) == 0)
@@ -94,7 +132,7 @@ for step = 1, steps do
     step = step,
     loss = loss,
     grad_norm = grad_norm,
-    lr = lr,
+    lr = schedule(step),
     seconds = seconds,
     tokens_per_second = labelled / seconds,
     val_loss = evaluates and z.trainer.evaluate(model, validation) or nil,
@@ -104,6 +142,9 @@ if validation and steps == 0 then
   report:say("validation loss %.4f", z.trainer.evaluate(model, validation))
 end
 
+if args.save_trace and z.dist.rank() == 0 then
+  z.memory.save_trace(args.save_trace, z.memory.trace())
+end
 if args.out then
   z.models.export(model, args.out .. "/model")
   report:say("saved the model in %s/model", args.out)

@@ -40,7 +40,8 @@ end
 
 -- Ranks that were seeded or loaded differently all start from rank 0's values.
 local function synchronize(tensor, group)
-  if group:size() == 1 or tensor:device() == "meta" then return end
+  if group:size() == 1 then return end
+  if tensor:device() == "meta" then return native.agree_on_draw(group, tensor) end
   native.no_grad(native.ops.copy_, tensor, native.broadcast(group, tensor, 0))
 end
 
@@ -102,7 +103,7 @@ function shard.shard(model, options)
   local pieces = layout.pieces(parameters)
   size = strategy == "per_tensor" and 0
     or size
-    or layout.search(pieces, layout.default_range(pieces))
+    or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))
   local chunks = layout.pack(pieces, size)
   local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
   local group = chunk.Group(pool, { group = ranks, stage = stage })

@@ -9,9 +9,10 @@
 static const char binding_key[] = "zlua.binding";
 
 // The collector is told of none of a tensor's bytes, so we start it: after this many, or later if
-// Lua's own heap is so large that collecting it would take longer than making them did.
+// Lua's own heap is so large that collecting it would take longer than making them did, or if they
+// are nothing beside the job's.
 static const int64_t least_garbage = 24 * ZL_MIB;
-enum { GARBAGE_PER_HEAP_BYTE = 32, BOOKKEEPING_PER_TENSOR = 1024 };
+enum { GARBAGE_PER_HEAP_BYTE = 32, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024 };
 
 // The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
 static void locate(void *context, char *text, int size) {
@@ -84,6 +85,16 @@ static void reclaim(void *context, int64_t worth) {
   if (binding->uncollected >= worth) zl_collect_garbage(binding);
 }
 
+static bool collection_is_due(const zl_binding *binding) {
+  const zl_runtime *runtime = binding->runtime;
+  return binding->uncollected > least_garbage &&
+         binding->uncollected >
+             GARBAGE_PER_HEAP_BYTE * ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0) &&
+         binding->uncollected >
+             zl_memory_get_stats(runtime->memory)->tiers[runtime->backend->tier].used /
+                 JOB_BYTES_PER_GARBAGE;
+}
+
 zl_binding *zl_look(lua_State *L) {
   zl_binding *binding = lua_touserdata(L, lua_upvalueindex(1));
   if (!binding->runtime) zl_error(L, "zlua has been closed");
@@ -96,10 +107,7 @@ zl_binding *zl_enter(lua_State *L) {
   if (binding->runtime->advisor)
     zl_error(L, "a %s cannot run ops: the runtime is in the middle of one",
              binding->runtime->advisor);
-  if (binding->uncollected > least_garbage &&
-      binding->uncollected > GARBAGE_PER_HEAP_BYTE * ZL_KIB * lua_gc(L, LUA_GCCOUNT, 0)) {
-    zl_collect_garbage(binding);
-  }
+  if (collection_is_due(binding)) zl_collect_garbage(binding);
   release_finalized(binding);
   return binding;
 }

@@ -1,6 +1,7 @@
 // Process groups and collectives from Lua.
 #include "bind/arguments.h"
 #include "dist/collectives.h"
+#include "tensor/initializer.h"
 
 const zl_type zl_group_type = {"zlua.ProcessGroup", NULL};
 
@@ -57,6 +58,19 @@ static int gather_numbers(lua_State *L) {
   return 1;
 }
 
+// Gives a meta tensor the random numbers that it has on the group's first rank.
+static int agree_on_draw(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_group *group = group_argument(L, "z.shard");
+  const zl_tensor *tensor = zl_tensor_argument(L, 2, "z.shard", "the tensor");
+  zl_draw *draws = lua_newuserdata(L, zl_group_ranks(group).size * sizeof *draws);
+  zl_draw *own = zl_meta_draw(tensor);
+  zl_raise_if(binding, zl_group_gather_values(group, own ? own : &(zl_draw){0}, draws,
+                                              sizeof *draws, "agree on a meta tensor's values"));
+  if (own) *own = draws[0];
+  return 0;
+}
+
 static int all_gather(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_group *group = group_argument(L, "all_gather");
@@ -93,6 +107,7 @@ void zl_open_dist(lua_State *L) {
   zl_add_type(L, &zl_group_type, (luaL_Reg[]){{"rank", group_rank}, {"size", group_size}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"process_group", process_group},
                                    {"gather_numbers", gather_numbers},
+                                   {"agree_on_draw", agree_on_draw},
                                    {"all_gather", all_gather},
                                    {"all_reduce", all_reduce},
                                    {"broadcast", broadcast},

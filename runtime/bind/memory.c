@@ -1,5 +1,4 @@
 // The buffer manager from Lua: budgets, statistics, the trace and dry runs.
-#include <malloc.h>
 
 #include "base/process.h"
 #include "bind/arguments.h"
@@ -52,37 +51,33 @@ static int memory_stats(lua_State *L) {
   };
   for (int i = 0; i < ZL_COUNT(fields); i++) zl_set_number(L, fields[i].key, fields[i].value);
   set_seconds(L, "stall_seconds", stats.stall_seconds);
+  zl_set_number(L, "trace_bytes", zl_history_bytes(zl_memory_history(runtime->memory)));
   if (runtime->backend->dry) {
     set_seconds(L, "seconds", runtime->dry.seconds);
     set_seconds(L, "flops", runtime->dry.flops);
     set_seconds(L, "bytes_sent", runtime->dry.network_bytes);
-    zl_set_number(
-        L, "held",
-        zl_min(stats.capacity, zl_heap_most_held(stats.tiers[runtime->backend->tier].peak)));
+    const int64_t peak =
+        stats.tiers[ZL_TIER_RAM].peak; // and about half the heap's slack gets mapped
+    zl_set_number(L, "held", zl_min(stats.capacity, (peak + zl_heap_most_held(peak)) / 2));
   } else {
+    zl_set_number(L, "held", runtime->backend->memory->trim(runtime->backend->memory, ZL_MAX_SIZE));
     zl_set_number(L, "resident", zl_resident_bytes());
     zl_set_number(L, "peak_resident", zl_peak_resident_bytes());
   }
   return 1;
 }
 
-// Garbage should count against neither a new budget nor new peaks.
-static zl_binding *enter_to_configure(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_collect_garbage(binding);
-  return binding;
-}
-
 // set_budget(bytes or nil for a fair share, reserve or nil for the usual one)
 static int set_budget(lua_State *L) {
-  zl_binding *binding = lua_isnoneornil(L, 1) ? zl_enter(L) : enter_to_configure(L);
+  zl_binding *binding = zl_enter(L);
+  if (!lua_isnoneornil(L, 1)) zl_collect_garbage(binding);
   zl_runtime *runtime = binding->runtime;
   const int64_t budget = lua_isnoneornil(L, 1)
                              ? zl_runtime_fair_budget(runtime)
                              : zl_size_argument(L, 1, "z.memory.configure", "ram");
   int64_t reserve = binding->owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
   if (!lua_isnoneornil(L, 2)) reserve = zl_size_argument(L, 2, "z.memory.configure", "reserve");
-  if (reserve == ZL_MEASURED_RESERVE) malloc_trim(0);
+
   zl_raise_if(binding, zl_memory_set_budget(runtime->memory, budget, reserve));
   return 0;
 }
@@ -119,11 +114,6 @@ static int spill_space(lua_State *L) {
 static int settle(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_raise_if(binding, zl_runtime_synchronize(binding->runtime));
-  return 0;
-}
-
-static int reset_stats(lua_State *L) {
-  zl_memory_reset(enter_to_configure(L)->runtime->memory);
   return 0;
 }
 
@@ -231,18 +221,21 @@ static int evict(lua_State *L) {
   return 0;
 }
 
-// placeholder(bytes, kind, name) stands for one buffer of a trace. It is not the collector's
-// business, since `discard` frees it.
+// placeholder(bytes, kind, name, temporary) stands for one buffer of a trace. It is not the
+// collector's business, since `discard` frees it.
 static int placeholder(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   const int64_t bytes = zl_size_argument(L, 1, "a trace", "bytes");
   const zl_kind kind = (zl_kind)luaL_checkoption(L, 2, NULL, zl_kind_names);
   const char *name = luaL_checkstring(L, 3);
+  const bool temporary = lua_toboolean(L, 4);
   zl_handle *handle = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_scope_open(binding->runtime);
   zl_tensor *tensor = zl_empty(&scope, ZL_BOOL, ZL_SHAPE(bytes));
-  if (tensor && zl_check(&scope, zl_tensor_set_name(tensor, name)))
+  if (tensor && zl_check(&scope, zl_tensor_set_name(tensor, name))) {
     zl_buffer_set_kind(tensor->storage->buffer, kind);
+    zl_buffer_set_temporary(tensor->storage->buffer, temporary);
+  }
   handle->object = zl_tensor_retain(tensor);
   zl_finish(binding, &scope);
   return 1;
@@ -296,7 +289,7 @@ void zl_open_memory(lua_State *L) {
                                    {"set_policy", set_policy},
                                    {"spill_space", spill_space},
                                    {"settle", settle},
-                                   {"reset_stats", reset_stats},
+
                                    {"forget_traces", forget_traces},
                                    {"trace", trace},
                                    {"use", use},

@@ -20,6 +20,7 @@ static int machine(lua_State *L) {
   const zl_runtime *runtime = zl_look(L)->runtime;
   lua_newtable(L);
   zl_set_number(L, "threads", runtime->backend->threads);
+  zl_set_number(L, "ranks_on_host", zl_comm_cores(runtime->comm).ranks);
   zl_set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
   lua_pushstring(L, runtime->backend->name);
   lua_setfield(L, -2, "device");

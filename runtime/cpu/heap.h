@@ -7,7 +7,7 @@
 #include "base/sizes.h"
 
 // Requests of at least ZL_HEAP_SMALL bytes get whole, aligned pages.
-enum { ZL_HEAP_PAGE = 4096, ZL_HEAP_SMALL = 4 * ZL_HEAP_PAGE };
+enum { ZL_HEAP_PAGE = 4096, ZL_HEAP_SMALL = ZL_HEAP_PAGE };
 
 // All zeros is an empty heap.
 typedef struct zl_heap {

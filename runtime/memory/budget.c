@@ -1,4 +1,6 @@
 // From the budget of a whole process to the capacity that buffers may fill.
+#include <malloc.h>
+
 #include "base/clock.h"
 #include "base/process.h"
 #include "memory/manager.h"
@@ -31,16 +33,23 @@ void zl_budget_refresh(zl_memory *memory) {
   memory->measured_at = zl_seconds();
 }
 
+static int64_t measure_least_reserve(const zl_memory *memory) {
+  malloc_trim(0);
+  trim(memory, 0);
+  return measure_reserve(memory);
+}
+
+void zl_budget_shrink_reserve(zl_memory *memory) {
+  if (memory->measures_reserve) apply(memory, memory->stats.budget, measure_least_reserve(memory));
+}
+
 static zl_text budget_for(int64_t capacity, int64_t reserve) {
   return zl_size_text(zl_round_up(capacity + reserve, reserve ? ZL_MIB : ZL_KIB));
 }
 
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve) {
   const bool measures = reserve == ZL_MEASURED_RESERVE;
-  if (measures) {
-    trim(memory, 0);
-    reserve = measure_reserve(memory);
-  }
+  if (measures) reserve = measure_least_reserve(memory);
   if (budget <= reserve + memory->pinned) {
     return zl_fail(ZL_NO_MEMORY,
                    "a budget of %s leaves no room for tensors: the rest of the process takes %s, "
@@ -49,12 +58,14 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
                    budget_for(memory->pinned + 1, reserve).chars);
   }
   const zl_memory_stats before = memory->stats;
+  const bool measured_before = memory->measures_reserve;
+  memory->measures_reserve = measures;
   apply(memory, budget, reserve);
   const zl_status status = zl_make_room(memory, 0);
   if (status == ZL_OK) {
-    memory->measures_reserve = measures;
-    apply(memory, budget, reserve);
+    trim(memory, memory->stats.capacity);
   } else {
+    memory->measures_reserve = measured_before;
     apply(memory, before.budget, before.reserve);
   }
   return status;

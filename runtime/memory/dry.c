@@ -9,6 +9,9 @@
 // A transfer's ticket is the time at which it ends.
 static const double tickets_per_second = 1e6;
 
+// What a transfer or a collective takes however small it is.
+static const double disk_latency = 1e-4, network_latency = 3e-5;
+
 static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
   (void)bytes, (void)limit;
   *address = allocator; // never read, but not NULL
@@ -63,15 +66,15 @@ static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
   const double bytes =
       (double)collective->bytes * (collective->kind == ZL_BROADCAST ? 1 : ranks.size - 1);
   dry->network_bytes += bytes;
-  dry->seconds += bytes / dry->rates.network_bytes;
+  dry->seconds += network_latency + bytes / dry->rates.network_bytes;
   return ZL_OK;
 }
 
 // Reads and writes share one queue.
 static zl_status submit_transfer(zl_disk *disk, const zl_transfer *transfer, zl_event *done) {
   zl_dry *dry = DRY_OF(disk, disk);
-  dry->disk_busy_until =
-      fmax(dry->disk_busy_until, dry->seconds) + (double)transfer->bytes / dry->rates.disk_bytes;
+  dry->disk_busy_until = fmax(dry->disk_busy_until, dry->seconds) + disk_latency +
+                         (double)transfer->bytes / dry->rates.disk_bytes;
   *done = (zl_event){&dry->transfers,
                      (uint64_t)fmin(dry->disk_busy_until * tickets_per_second, 0x1p62)};
   *transfer->error = 0;

@@ -194,6 +194,16 @@ const zl_log *zl_history_upcoming(zl_chapter *chapter) {
   return log;
 }
 
+int64_t zl_history_bytes(const zl_history *history) {
+  size_t bytes = 0;
+  for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) {
+    const zl_log *log = &history->chapters[name].recording;
+    bytes += log->uses.capacity * (sizeof(zl_period) + 2 * sizeof(int64_t));
+    bytes += log->touches.capacity * (sizeof(zl_touch) + 2 * sizeof(int64_t));
+  }
+  return 2 * (int64_t)bytes;
+}
+
 void zl_history_forget(zl_history *history) {
   for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) {
     zl_chapter *chapter = &history->chapters[name];

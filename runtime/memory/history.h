@@ -66,6 +66,9 @@ const zl_log *zl_history_upcoming(zl_chapter *chapter);
 zl_buffer *zl_history_holder(const zl_history *history, int64_t key);
 void zl_history_remove(zl_history *history, zl_buffer *buffer);
 
+// The memory that its records take, or will once each has a whole iteration.
+int64_t zl_history_bytes(const zl_history *history);
+
 void zl_history_forget(zl_history *history);
 void zl_history_close(zl_history *history);
 

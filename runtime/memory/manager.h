@@ -88,6 +88,8 @@ zl_status zl_bring_in(zl_buffer *buffer);
 void zl_stay(zl_buffer *buffer);
 // Its copy on disk, if any, is about to be out of date. It must be still.
 void zl_make_dirty(zl_buffer *buffer);
+// Makes a still buffer unborn again.
+void zl_discard(zl_buffer *buffer);
 // The last reference is gone.
 void zl_retire(zl_buffer *buffer);
 // Finishes the moves that are done.
@@ -113,5 +115,7 @@ bool zl_is_overcommitted(zl_memory *memory);
 
 // Every so often, measures the rest of the process again.
 void zl_budget_refresh(zl_memory *memory);
+// Gives back all that the process does not need, and measures it afresh.
+void zl_budget_shrink_reserve(zl_memory *memory);
 // Fails with what is needed, what is held and a budget that would do.
 zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refused);

@@ -58,23 +58,12 @@ void zl_memory_forget_traces(zl_memory *memory) {
 }
 
 void zl_memory_reset(zl_memory *memory) {
-  const zl_memory_stats old = *zl_memory_get_stats(memory);
-  memory->stats = (zl_memory_stats){.buffers = old.buffers,
-                                    .pins = old.pins,
-                                    .budget = old.budget,
-                                    .reserve = old.reserve,
-                                    .capacity = old.capacity};
-  for (zl_tier tier = 0; tier < ZL_TIER_COUNT; tier++) {
-    zl_tier_stats *stats = &memory->stats.tiers[tier];
-    stats->used = stats->peak = old.tiers[tier].used;
-    for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
-      stats->bytes[kind] = stats->peak_bytes[kind] = old.tiers[tier].bytes[kind];
-  }
-  if (old.tiers[ZL_TIER_DISK].used > 0) {
-    memory->stats.spill_file = old.spill_file;
-  } else {
-    memory->disk_gaps.ranges.count = memory->disk_gaps.bytes = 0;
-  }
+  zl_memory_settle(memory);
+  for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) zl_discard(buffer);
+  memory->stats = (zl_memory_stats){
+      .buffers = memory->stats.buffers, .budget = ZL_MAX_SIZE, .capacity = ZL_MAX_SIZE};
+  memory->disk_gaps.ranges.count = memory->disk_gaps.bytes = 0;
+  zl_memory_set_policy(memory, NULL);
   zl_history_forget(&memory->history);
 }
 

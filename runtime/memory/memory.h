@@ -77,7 +77,7 @@ enum { ZL_MEASURED_RESERVE = -1 };
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve);
 
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
-// Starts the peaks and counters again, and forgets the traces.
+// Ends a dry run: whatever buffers outlive it take no room, and the statistics start again.
 void zl_memory_reset(zl_memory *memory);
 void zl_memory_forget_traces(zl_memory *memory);
 

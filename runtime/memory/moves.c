@@ -131,9 +131,15 @@ void zl_stay(zl_buffer *buffer) {
   if (buffer->leaving) set_leaving(buffer, false);
 }
 
-static void destroy(zl_buffer *buffer) {
+void zl_discard(zl_buffer *buffer) {
   free_address(buffer);
   zl_make_dirty(buffer);
+  zl_account(buffer, -1);
+  buffer->born = false;
+}
+
+static void destroy(zl_buffer *buffer) {
+  zl_discard(buffer);
   free(buffer->name);
   free(buffer);
 }

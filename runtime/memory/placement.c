@@ -1,5 +1,5 @@
 // Deciding what leaves the compute tier and what comes back early, on the policy's advice.
-#include "cpu/heap.h"
+
 #include "memory/manager.h"
 
 // The look ahead stops at this many uses, or once they need this much more memory, or a third of
@@ -8,7 +8,7 @@ enum { FARTHEST_USE = 128, MOST_UPCOMING = 64 };
 static const int64_t most_bytes_ahead = 256 * ZL_MIB;
 
 // Small buffers free little for the cost of a transfer, so they are offered only as a last resort.
-enum { MOST_SMALL_CANDIDATES = 256 };
+enum { SMALL_BYTES = 16384, MOST_SMALL_CANDIDATES = 256 };
 
 static zl_buffer *buffer_of(zl_candidate *candidate) {
   return (zl_buffer *)candidate;
@@ -36,7 +36,7 @@ static zl_status list_candidates(zl_memory *memory, bool small) {
   memory->candidates.count = 0;
   for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) {
     if (!buffer->address || buffer->pins > 0 || buffer->leaving ||
-        (buffer->seen.bytes < ZL_HEAP_SMALL) != small)
+        (buffer->seen.bytes < SMALL_BYTES) != small)
       continue;
     ZL_TRY(ZL_RESERVE(memory->candidates, 1));
     zl_history_next_use(&memory->history, buffer);
@@ -74,6 +74,7 @@ static zl_status keep_room(zl_memory *memory, int64_t bytes) {
 }
 
 zl_status zl_make_room(zl_memory *memory, int64_t bytes) {
+  if (memory->pinned > memory->stats.capacity) zl_budget_shrink_reserve(memory);
   if (memory->pinned > memory->stats.capacity) return zl_budget_exceeded(memory, bytes, false);
   ZL_TRY(keep_room(memory, bytes));
   for (bool collected = false; zl_free_bytes(memory) < bytes;) {

@@ -51,6 +51,16 @@ zl_initializer *zl_kernel_initializer(zl_scope *scope, zl_kernel kernel,
   return &self->initializer;
 }
 
+zl_draw *zl_meta_draw(const zl_tensor *tensor) {
+  zl_initializer *initializer = tensor->storage->initializer;
+  while (initializer && initializer->fill == fill) {
+    kernel_initializer *self = (kernel_initializer *)initializer;
+    if (!self->base) return &self->settings.draw;
+    initializer = self->base;
+  }
+  return NULL;
+}
+
 static zl_tensor *make_meta(zl_scope *scope, zl_dtype dtype, zl_shape shape,
                             zl_initializer *initializer) {
   zl_tensor *tensor = zl_hollow(scope, dtype, shape);

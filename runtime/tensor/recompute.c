@@ -12,9 +12,14 @@ struct zl_segment {
   int64_t references;
   zl_callback *replay;
   zl_random random;
+  uint64_t draws_after;  // a module that has changed its mode draws other numbers
   uint64_t began, ended; // the first run, on the runtime's clock
   ZL_ARRAY(slot) slots;
 };
+
+static uint64_t draws_made(const zl_runtime *runtime) {
+  return runtime->random.draws + runtime->random.ordinal;
+}
 
 static void release(zl_segment *segment) {
   if (--segment->references > 0) return;
@@ -40,6 +45,7 @@ bool zl_segment_begin(zl_scope *scope, zl_segment_run *run, zl_callback *replay)
 void zl_segment_end(zl_runtime *runtime, zl_segment_run *run) {
   runtime->segment_run = run->outer;
   run->segment->ended = runtime->clock;
+  run->segment->draws_after = draws_made(runtime);
   release(run->segment);
 }
 
@@ -87,6 +93,7 @@ static void replay(zl_scope *scope, zl_segment *segment) {
   runtime->random = segment->random;
   runtime->recording = true;
   segment->replay->call(segment->replay, scope, NULL, 0, NULL, 0);
+  if (draws_made(runtime) != segment->draws_after) refuse_other_ops(scope);
   runtime->recording = recording;
   runtime->random = random;
   runtime->segment_run = run.outer;

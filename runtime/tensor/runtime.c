@@ -71,14 +71,11 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
   runtime->dry.rates = *rates;
   runtime->backend = &runtime->dry.backend;
   swap_memories(runtime);
-  zl_memory_reset(runtime->memory);
   return ZL_OK;
 }
 
 void zl_dry_run_end(zl_runtime *runtime, const zl_dry_run *run) {
-  zl_memory_settle(runtime->memory);
-  zl_memory_forget_traces(runtime->memory);
-  zl_memory_set_policy(runtime->memory, NULL);
+  zl_memory_reset(runtime->memory);
   swap_memories(runtime);
   zl_comm_imagine(runtime->comm, NULL, 0);
   runtime->backend = run->backend;

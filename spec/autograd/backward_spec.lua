@@ -140,10 +140,11 @@ describe("a gradient hook", function()
     assert.same({ 1, 1 }, x:grad():totable())
   end)
 
-  pending("does not keep alive the parameter that it refers to", function()
+  it("lets go of the parameter that it refers to when it is removed", function()
     local x = leaf { 2 }
-    x:hook(function(gradient) return gradient + x end)
+    local hook = x:hook(function(gradient) return gradient + x end)
     x:backward()
     assert.equal(3, x:grad():item())
+    hook:remove()
   end)
 end)

@@ -209,7 +209,7 @@ describe("z.shard", function()
     assert.fails(function() optimizer:step() end, "p1")
   end)
 
-  pending("starts meta models that were seeded differently from rank 0's values", function()
+  it("starts meta models that were seeded differently from rank 0's values", function()
     local function build(seed)
       z.seed(seed)
       return nn.Linear(3, 5)

@@ -87,9 +87,12 @@ describe("a loader", function()
 
   it("makes a micro-batch a rank's share, up to 4096 tokens", function()
     local path = counting(6000)
-    assert.equal(12 / z.dist.size(), z.data.Loader(path, { seq = 64, batch = 12 }).micro_batch)
-    assert.equal(4, z.data.Loader(path, { seq = 1024, batch = 60 }).micro_batch)
-    assert.equal(1, z.data.Loader(path, { seq = 5000, batch = 60 }).micro_batch)
+    local function first_size(options)
+      return z.data.Loader(path, options):micro_batches(1)[1]:read():size(1)
+    end
+    assert.equal(12 / z.dist.size(), first_size { seq = 64, batch = 12 })
+    assert.equal(4, first_size { seq = 1024, batch = 60 })
+    assert.equal(1, first_size { seq = 5000, batch = 60 })
   end)
 
   it("reads text as bytes, without a byte-order mark or the CR of CRLF", function()

@@ -35,10 +35,10 @@ function native.Fetcher:attach(model)
   check.that(modules.is_module(model), model, "attach", "the model", "a module")
   for _, module in model:named_modules() do
     local parameters = modules.own_parameters(module)
-    if parameters[1] then module:hook(hints_for(self, parameters)) end
+    if parameters[1] then modules.Module.hook(module, hints_for(self, parameters)) end
   end
   -- An error or an early return leaves hints behind.
-  model:hook { post_iteration = function() native.clear_hints(self) end }
+  modules.Module.hook(model, { post_iteration = function() native.clear_hints(self) end })
 end
 
 return chunk

@@ -64,7 +64,7 @@ end
 ---@param most number
 ---@return integer
 function layout.search(pieces, least, most)
-  local steps = 64
+  local steps = math.max(4, math.min(64, math.floor(1e5 / #pieces)))
   local best, least_held = 0, math.huge
   for step = 0, steps do
     local chunks = layout.pack(pieces, least + (most - least) * step / steps)
@@ -79,11 +79,13 @@ end
 ---The range worth searching: smaller chunks cost more collectives, and larger ones more memory and
 ---less overlap.
 ---@param pieces zlua.Piece[]
+---@param ranks integer
 ---@return number least
 ---@return number most
-function layout.default_range(pieces)
+function layout.default_range(pieces, ranks)
   local largest, total = layout.measure(pieces)
-  local least = math.max(largest, math.min(total / 8, 8 * 2 ^ 20))
+  local least =
+    math.max(largest, math.min(total / 8, math.min(math.max(8, 4 * ranks), 256) * 2 ^ 20))
   return least, 1.25 * least
 end
 

@@ -35,7 +35,7 @@ end
 ---@field is_text boolean whether the tokens are bytes of text
 ---@field seq integer
 ---@field batch integer
----@field micro_batch integer
+---@field package micro_batch integer?
 ---@field package source zlua.Tokens
 ---@field package shuffle boolean
 ---@field package seed integer
@@ -48,12 +48,17 @@ Loader.__index = Loader
 ---@return zlua.MicroBatch[]
 ---@return integer labelled how many tokens of them all have a label
 function Loader:micro_batches(step)
-  check.integer(step, "micro_batches", "the step", 1, self.steps)
+  -- A dry run may take more steps than the data has.
+  if native.is_dry() then step = 1 end
+  check.integer(step, "micro_batches", "the step", 1, not native.is_dry() and self.steps or nil)
+  local share = math.ceil(self.batch / native.process_group():size())
+  local size = self.micro_batch
+    or math.max(1, math.min(share, math.floor(most_default_tokens / self.seq)))
   local first = (step - 1) * self.batch
-  local stop = math.min(first + self.batch, self.total)
+  local stop = math.min(first + self.batch, math.max(self.total, 1))
   local list = {}
-  for place = first, stop - 1, self.micro_batch do
-    local count = math.min(self.micro_batch, stop - place)
+  for place = first, stop - 1, size do
+    local count = math.min(size, stop - place)
     list[#list + 1] = setmetatable({ loader = self, first = place, count = count }, MicroBatch)
   end
   return list, (stop - first) * self.seq
@@ -100,15 +105,11 @@ return function(path, options)
   options = check.options(options, caller, unpack(keys))
   local seq = check.integer(options.seq, caller, "seq", 1)
   local batch = check.integer(options.batch or 1, caller, "batch", 1, 2 ^ 24)
-  local share = math.ceil(batch / native.process_group():size())
-  local usual = math.max(1, math.min(share, math.floor(most_default_tokens / seq)))
   local loader = {
     seq = seq,
     batch = batch,
-    micro_batch = math.min(
-      batch,
-      check.integer(options.micro_batch or usual, caller, "micro_batch", 1)
-    ),
+    micro_batch = options.micro_batch
+      and check.integer(options.micro_batch, caller, "micro_batch", 1),
     shuffle = check.boolean(options.shuffle, caller, "shuffle", true),
     seed = check.integer(options.seed or 0, caller, "seed", 0),
     total = math.huge,

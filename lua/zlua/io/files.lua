@@ -25,28 +25,35 @@ function files.need(value, ...)
   return value, ...
 end
 
----Collective. Raises on every rank the message that rank 0 has, if it has one.
----@param message string?
-function files.share_failure(message)
+local function from_first_rank(text)
   local world = native.process_group()
-  local purpose = "learn whether rank 0 could write its files"
-  local bytes = { (world:rank() == 0 and message or ""):byte(1, 4096) }
+  local purpose = "hear from rank 0"
+  local bytes = { (world:rank() == 0 and text or ""):byte(1, 4096) }
   local length = native.gather_numbers(world, { #bytes }, purpose)[1]
-  if length == 0 then return end
   for i = #bytes + 1, length do
     bytes[i] = 0
   end
-  files.refuse("%s", string.char(unpack(native.gather_numbers(world, bytes, purpose), 1, length)))
+  return string.char(unpack(native.gather_numbers(world, bytes, purpose), 1, length))
 end
 
----Collective. Runs `fn` on rank 0, and fails on every rank if it does.
----@param fn function
-function files.on_first_rank(fn)
-  local ok, failure = true, nil
+---Collective. Raises on every rank the message that rank 0 has, if it has one.
+---@param message string?
+function files.share_failure(message)
+  message = from_first_rank(message)
+  if message ~= "" then files.refuse("%s", message) end
+end
+
+---Collective. Runs `fn(...)` on rank 0, and fails on every rank if it does.
+---@param fn fun(...): string?
+---@param ... any
+---@return string text what it returned, up to 4096 bytes
+function files.on_first_rank(fn, ...)
+  local ok, result = true, nil
   if native.process_group():rank() == 0 then
-    ok, failure = pcall(fn)
+    ok, result = pcall(fn, ...)
   end
-  files.share_failure(not ok and tostring(failure) or nil)
+  files.share_failure(not ok and tostring(result) or nil)
+  return from_first_rank(type(result) == "string" and result)
 end
 
 ---@param path string
@@ -90,17 +97,26 @@ local function open(path, mode, action)
   return files.need(file, ("cannot %s %s"):format(action, message))
 end
 
-local largest_json = 2 ^ 20
+---A whole file, without any byte-order mark.
+---@param path string
+---@param limit integer in bytes
+---@return string
+function files.read_text(path, limit)
+  local file = open(path, "rb", "read")
+  local _, failure = file:read(0)
+  local size = file:seek("end") or 0
+  file:seek("set")
+  local text = size <= limit and file:read(size)
+  file:close()
+  if failure then files.refuse("cannot read %s: %s", path, failure) end
+  if size > limit then files.refuse("%s is past the limit of %s", path, native.size_text(limit)) end
+  return ((text or ""):gsub("^\239\187\191", ""))
+end
 
 ---@param path string
 ---@return table
 function files.read_json(path)
-  local file = open(path, "rb", "read")
-  local text, failure = file:read(largest_json + 1)
-  file:close()
-  if failure then files.refuse("cannot read %s: %s", path, failure) end
-  if text and #text > largest_json then files.refuse("%s is past the limit of 1 MiB", path) end
-  local value, message = native.json_decode(((text or ""):gsub("^\239\187\191", "")))
+  local value, message = native.json_decode(files.read_text(path, 2 ^ 20))
   if not value then files.refuse("%s is not a JSON object: %s", path, message) end
   return value
 end
@@ -108,7 +124,7 @@ end
 ---Writes what `next_text` returns, until that is nil.
 ---@param path string
 ---@param next_text fun(): string?
-local function write_all(path, next_text)
+function files.write_all(path, next_text)
   local file = open(path, "wb", "write")
   local failure
   for text in next_text do
@@ -122,7 +138,7 @@ end
 ---@param value table
 function files.write_json(path, value)
   local texts = { files.need(native.json_encode(value, 2)), "\n" }
-  write_all(path, function() return table.remove(texts, 1) end)
+  files.write_all(path, function() return table.remove(texts, 1) end)
 end
 
 ---@param from string
@@ -130,7 +146,7 @@ end
 function files.copy(from, to)
   local source = open(from, "rb", "read")
   local text, failure
-  write_all(to, function()
+  files.write_all(to, function()
     text, failure = source:read(2 ^ 16)
     return text
   end)

@@ -3,7 +3,7 @@ local check = require "zlua.check"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
-local simulator = require "zlua.memory.simulator"
+
 local traces = require "zlua.memory.traces"
 
 local memory = {
@@ -12,7 +12,7 @@ local memory = {
   plan = require "zlua.memory.planner",
   save_trace = traces.save,
   load_trace = traces.load,
-  simulate = simulator.simulate,
+  simulate = require "zlua.memory.simulator",
 }
 
 native.Tensor.tier = native.tier
@@ -52,7 +52,9 @@ function memory.use(tensors, fn, ...) return native.use(tensors, {}, fn, ...) en
 function memory.trace(name)
   check.that(name == nil or type(name) == "string", name, "z.memory.trace", "the name", "a string")
   local number = iteration.number(name)
-  return number and native.trace(number) or {}
+  local trace = number and native.trace(number) or {}
+  trace.reserve = memory.stats().reserve
+  return trace
 end
 
 policies.install("belady")

@@ -1,1 +1,222 @@
-return function() end
+-- The planner tries layouts in dry runs of the job itself, and keeps the one that ends soonest.
+local check = require "zlua.check"
+local dist = require "zlua.dist"
+local dry = require "zlua.memory.dry"
+local files = require "zlua.io.files"
+local measure_rates = require "zlua.memory.rates"
+local native = require "zlua.native"
+local policies = require "zlua.memory.policies"
+local report = require "zlua.memory.report"
+
+local MiB = 2 ^ 20
+local search_seconds = 3 -- after which the best layout so far is taken
+local worthwhile = 0.97 -- of the time, for a layout to replace an earlier and simpler one
+
+---@class zlua.Layout
+---@field chunk_size integer?
+---@field blocks integer?
+---@field recompute integer how many of the model's parts to recompute
+
+---Builds the job. It returns a function that takes one step, the chunk group, and how many parts of
+---the model could be recomputed.
+---@alias zlua.Setup fun(layout: zlua.Layout): fun(step: integer), zlua.ChunkGroup?, integer?
+
+local function with(layout, key, value)
+  local changed =
+    { chunk_size = layout.chunk_size, blocks = layout.blocks, recompute = layout.recompute }
+  changed[key] = value
+  return changed
+end
+
+local function try(job, layout, capacity, steps)
+  local trial = { layout = layout }
+  local machine = { ranks = job.ranks, capacity = capacity, policy = job.policy, rates = job.rates }
+
+  trial.stats = dry.run(machine, steps, function()
+    local step, group, recomputable = job.setup(with(layout, "recompute", layout.recompute))
+    local pool = group and group:pool():info()
+    trial.recomputable, trial.chunks = recomputable or 0, group and #group:chunks() or 0
+    trial.chunk_size, trial.blocks = pool and pool.block_size, pool and pool.blocks
+    return check.callable(step, "z.memory.plan", "what the set-up returns")
+  end)
+  return trial
+end
+
+-- Chunks set the least budget unless they are as small as the slabs allow.
+local function shrink_chunks(job, trial, capacity)
+  while trial.stats.peak_pinned > capacity and trial.chunk_size and not job.fixed.chunk_size do
+    local size = capacity > 0 and math.ceil(trial.chunk_size / 4) or 1
+    local smaller =
+      try(job, with(trial.layout, "chunk_size", size), dry.unlimited, capacity > 0 and 2 or 1)
+    if smaller.stats.peak_pinned >= trial.stats.peak_pinned then break end
+    trial = smaller
+    if size == 1 then break end
+  end
+  return trial
+end
+
+local function run_within(job, layout)
+  local ok, trial = pcall(try, job, layout, job.capacity, job.spills and dry.steps_to_settle or 2)
+  if not ok and not tostring(trial):find("out of memory", 1, true) then error(trial, 0) end
+  return ok and trial or nil, trial
+end
+
+local function search(job, first)
+  local deadline = native.seconds() + search_seconds
+  local best, failure = run_within(job, first.layout)
+  local function consider(key, value)
+    local layout = best and best.layout or first.layout
+    if job.fixed[key] or layout[key] == value or best and native.seconds() > deadline then
+      return
+    end
+    local trial = run_within(job, with(layout, key, value))
+    if trial and (not best or trial.stats.seconds < worthwhile * best.stats.seconds) then
+      best = trial
+    end
+  end
+  local function is_tight() return not best or best.stats.stall_seconds > 0 end
+  local parts = first.recomputable
+  for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do
+    if is_tight() or best and best.layout.recompute > 0 then
+      consider("recompute", math.ceil(parts * fraction))
+    end
+  end
+  -- Blocks save gathers, and take the room of optimizer state that must then spill.
+  for _, blocks in
+    ipairs(
+      job.ranks > 1 and first.chunks > 0 and { first.chunks, math.ceil(first.chunks / 2), 3 } or {}
+    )
+  do
+    if blocks ~= first.blocks and blocks >= 3 then consider("blocks", blocks) end
+  end
+  for _, factor in ipairs(first.chunk_size and { 1 / 2, 2 } or {}) do
+    if is_tight() then consider("chunk_size", math.ceil(first.chunk_size * factor)) end
+  end
+  return best or error(failure, 0)
+end
+
+-- What the process will add to itself once it trains: stacks, traces and MPI's buffers.
+local function growth(job, trial)
+  return (1 + native.machine().threads) * MiB
+    + math.min(job.ranks - 1, 8) * MiB
+    + trial.stats.trace_bytes
+end
+
+local function least_budget(job, trial)
+  local needed = job.policy == "resident" and trial.stats.ram.peak or trial.stats.peak_pinned
+  -- The reserve is measured, and may come out a little higher in the next run.
+  return math.ceil((needed + job.reserve + growth(job, trial)) / MiB + 3) * MiB
+end
+
+local function refuse_budget(job, trial)
+  files.refuse(
+    "a budget of %s is too small for this job; the least that works is %dMiB%s",
+    native.size_text(job.budget),
+    least_budget(job, trial) / MiB,
+    job.policy == "resident" and ", since the policy 'resident' never evicts" or ""
+  )
+end
+
+local function survey(job)
+  local first = try(job, with(job.fixed, "recompute", job.fixed.recompute or 0), dry.unlimited, 2)
+  job.capacity = job.budget - job.reserve - growth(job, first)
+  job.first = shrink_chunks(job, first, job.capacity)
+  if job.first.stats.peak_pinned > job.capacity then
+    refuse_budget(job, shrink_chunks(job, job.first, 0))
+  end
+  job.spills = job.first.stats.ram.peak > job.capacity
+  return { peak = job.first.stats.ram.peak, spills = job.spills, capacity = job.capacity }
+end
+
+local function decide(job, needs_search, detailed)
+  local ok, best = true, job.first
+  if needs_search then
+    ok, best = pcall(search, job, job.first)
+  end
+  if not ok and job.policy == "resident" then refuse_budget(job, job.first) end
+  if not ok then error(best, 0) end
+  local stats = best.stats
+  return {
+    layout = {
+      chunk_size = best.chunk_size,
+      blocks = best.blocks,
+      recompute = best.layout.recompute,
+    },
+    chunks = best.chunks,
+    recomputable = best.recomputable,
+    ranks = job.ranks,
+    policy = select(2, policies.resolve(job.policy)),
+    budget = job.budget,
+    least_budget = detailed and least_budget(job, shrink_chunks(job, job.first, 0)) or nil,
+    peak = math.min(job.budget, job.process + growth(job, best) + stats.held),
+    peak_without_budget = job.process + growth(job, best) + job.first.stats.held,
+    ram = stats.ram,
+    disk = stats.disk,
+    disk_space = stats.spill_file,
+    bytes_read = stats.bytes_read,
+    bytes_written = stats.bytes_written,
+    bytes_sent = stats.bytes_sent,
+    seconds = detailed and stats.seconds or nil,
+    stall_seconds = detailed and stats.stall_seconds or nil,
+    rates = detailed and job.rates or nil,
+  }
+end
+
+-- Rank 0 works it out, and all get the same answer or the same refusal.
+local function from_first_rank(fn, ...)
+  local text = files.on_first_rank(
+    function(...) return files.need(native.json_encode(fn(...))) end,
+    ...
+  )
+  return files.need(native.json_decode(text))
+end
+
+local function require_disk_space(plan)
+  local folder, free = native.spill_space()
+  local needed = 1.05 * plan.disk_space * native.machine().ranks_on_host
+  if needed <= free then return end
+  files.refuse(
+    "this job spills %s, but %s has only %s free; name another spill folder, or give it a budget nearer the %s that needs none",
+    native.size_text(needed),
+    folder,
+    native.size_text(free),
+    native.size_text(plan.peak_without_budget)
+  )
+end
+
+---@class zlua.PlanOptions
+---@field ram integer|string|nil this rank's budget; by default the one in force
+---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer? }? what is not to be chosen
+---@field ranks integer? to plan for another job than this one
+---@field detailed boolean? also find the step's time and the least budget
+
+---Collective. Plans for the smallest of the ranks' budgets, or refuses it with one that works.
+---@param setup zlua.Setup is called several times, in dry runs
+---@param options zlua.PlanOptions?
+---@return zlua.Plan
+return function(setup, options)
+  local caller = "z.memory.plan"
+  options = check.options(options, caller, "ram", "layout", "ranks", "detailed")
+  local detailed = check.boolean(options.detailed, caller, "detailed", false)
+  local stats = native.memory_stats()
+  local budget = options.ram and native.size(options.ram, caller, "ram") or stats.budget
+  local job = {
+    setup = check.callable(setup, caller, "the set-up"),
+    fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute"),
+    ranks = check.integer(options.ranks or dist.size(), caller, "ranks", 1),
+    policy = policies.current,
+    rates = dry.nominal_rates,
+    budget = dist.all_reduce(budget, { op = "min" }),
+    reserve = dist.all_reduce(stats.reserve, { op = "max" }),
+    process = stats.reserve > 0 and stats.resident - stats.held or 0,
+  }
+  local outlook = from_first_rank(survey, job)
+  local needs_search = detailed or outlook.spills or job.ranks > 1
+  if needs_search then
+    job.rates = measure_rates(math.min(outlook.peak, outlook.capacity) / 2, outlook.spills)
+  end
+  local plan = from_first_rank(decide, job, needs_search, detailed)
+  if plan.disk_space > 0 and job.ranks == dist.size() then require_disk_space(plan) end
+  native.forget_traces()
+  return setmetatable(plan, { __tostring = report.plan })
+end

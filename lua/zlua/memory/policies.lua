@@ -1,5 +1,6 @@
 -- Turning what a user gives as a policy into the one in force.
 local check = require "zlua.check"
+local files = require "zlua.io.files"
 local builtin = require "zlua.policy"
 local native = require "zlua.native"
 
@@ -9,9 +10,11 @@ policies.names = { "belady", "auto", "offload", "resident", "static", "lru" }
 
 local function load_file(path)
   local chunk, problem = loadfile(path, "t")
-  if not chunk then check.fail("cannot load the policy %s: %s", path, problem) end
+  if not chunk then files.refuse("cannot load the policy %s: %s", path, problem) end
   local ok, result = pcall(chunk --[[@as function]])
-  if not ok then check.fail("the policy %s failed as it was loaded: %s", path, tostring(result)) end
+  if not ok then
+    files.refuse("the policy %s failed as it was loaded: %s", path, tostring(result))
+  end
   return check.that(type(result) == "table", result, path, "what a policy file returns", "a table")
 end
 
@@ -34,7 +37,7 @@ function policies.resolve(policy)
   local found = builtin[policy]
   if found then return getmetatable(found) and found() or found, policy end
   if not policy:lower():find("%.lua$") then
-    check.fail(
+    files.refuse(
       "there is no policy '%s'; use %s, or a .lua file",
       policy,
       table.concat(policies.names, ", ")

@@ -129,24 +129,35 @@ end
 ---A preset with random weights, or the model in a Hugging Face folder. Inside
 ---`z.init { device = "meta" }` it has no values until `z.shard` gives each rank its own.
 ---@param name string
----@param options { dropout: number?, recompute: boolean? }?
+---@param options { dropout: number?, recompute: boolean|integer|nil, weights: boolean? }?
 ---@return zlua.Module
 return function(name, options)
   local caller = "z.models.load"
   check.that(type(name) == "string", name, caller, "the model", "a preset's name or a folder")
-  options = check.options(options, caller, "dropout", "recompute")
-  local recompute = check.boolean(options.recompute, caller, "recompute", false)
+  options = check.options(options, caller, "dropout", "recompute", "weights")
+  local recompute = options.recompute == true and 2 ^ 52 or options.recompute or 0
+  check.that(
+    type(recompute) == "number" and recompute >= 0,
+    recompute,
+    caller,
+    "recompute",
+    "true, false or a number of blocks"
+  )
   local family, config, folder = describe(name)
   for _, key in ipairs(options.dropout and family.dropouts or {}) do
     config[key] = check.number(options.dropout, caller, "dropout", 0, 1)
   end
   local model = native.with_meta(true, family.Model, config)
-  if folder then
+  if folder and check.boolean(options.weights, caller, "weights", true) then
     native.with_meta(true, attach_weights, model, family, weights_path(folder))
     model.folder, model.tokenizer = folder, find_tokenizer(folder)
   end
+  model.recomputable = 0
   for _, module in model:named_modules() do
-    if module.recompute ~= nil then module.recompute = recompute end
+    if module.recompute ~= nil then
+      model.recomputable = model.recomputable + 1
+      module.recompute = model.recomputable <= recompute
+    end
   end
   if native.ops.zeros(0):device() ~= "meta" then
     for _, parameter in model:named_parameters() do

@@ -1,0 +1,69 @@
+-- Dry runs: the real runtime on a machine that holds no bytes and only keeps time.
+local iteration = require "zlua.iteration"
+local native = require "zlua.native"
+local policies = require "zlua.memory.policies"
+
+local dry = {}
+
+dry.unlimited = 2 ^ 52
+
+---Each is per second.
+---@class zlua.Rates
+---@field flops number
+---@field memory number bytes that a pointwise kernel reads and writes
+---@field disk number bytes, reads and writes together
+---@field network number bytes that a rank sends
+---@field launches number
+
+---For runs whose times will not be looked at.
+---@type zlua.Rates
+dry.nominal_rates = { flops = 150e9, memory = 20e9, disk = 750e6, network = 4e9, launches = 2e5 }
+
+---@class zlua.DryMachine
+---@field ranks integer
+---@field capacity number
+---@field policy zlua.Policy|string
+---@field rates zlua.Rates
+
+local counters =
+  { "seconds", "stall_seconds", "bytes_read", "bytes_written", "bytes_sent", "flops" }
+
+local function run_steps(machine, steps, setup)
+  policies.install(machine.policy)
+  native.set_budget(machine.capacity, 0)
+
+  local step = setup()
+  local before
+  for number = 1, steps do
+    before = native.memory_stats()
+    step(number)
+  end
+  local after = native.memory_stats()
+  for _, counter in ipairs(counters) do
+    after[counter] = after[counter] - before[counter]
+  end
+  return after
+end
+
+---Calls `setup`, and then the function that it returns, `steps` times.
+---@param machine zlua.DryMachine
+---@param steps integer
+---@param setup fun(): fun(step: integer)
+---@return zlua.MemoryStats stats with the peaks of the whole run, and the counters of its last step
+function dry.run(machine, steps, setup)
+  return iteration.apart(
+    native.dry_run,
+    machine.ranks,
+    machine.rates,
+    run_steps,
+    machine,
+    steps,
+    setup
+  )
+end
+
+---How many steps a run under a budget takes to repeat itself: the first has no trace, the second
+---makes the optimizer's state, and the third is the first to fetch it.
+dry.steps_to_settle = 4
+
+return dry

@@ -1,0 +1,64 @@
+-- Measuring the machine for the planner, with all ranks at it together, as in a job.
+local dist = require "zlua.dist"
+local dry = require "zlua.memory.dry"
+local native = require "zlua.native"
+
+local ops = native.ops
+
+-- Amounts per second, from the fastest of some tries.
+local function rate(amount, tries, fn)
+  local fastest = math.huge
+  for _ = 1, tries do
+    native.settle()
+    local began = native.seconds()
+    local result = fn()
+    native.settle()
+    fastest = math.min(fastest, native.seconds() - began)
+    if result then native.discard(result) end
+  end
+  return amount / math.max(fastest, 1e-9)
+end
+
+local function through_disk(tensor, times)
+  for _ = 1, times do
+    ops.copy_(ops.select(tensor, 1, 1), 1)
+    native.evict(tensor)
+    native.settle()
+    native.use({ tensor }, {}, native.settle)
+  end
+end
+
+local function measure(bytes, with_disk)
+  local side = math.max(16, math.floor(math.sqrt(bytes / 4 / 4)))
+  local square = ops.full({ side, side }, 0.5)
+  local inner = ops.narrow(square, 2, 1, math.min(side, 768))
+  local outer = ops.narrow(inner, 1, 1, math.min(side, 768))
+  local size, one = side * side * 4, ops.ones()
+  local rates = {
+    flops = rate(2 * side * outer:numel(), 4, function() return ops.matmul(inner, outer) end),
+    memory = rate(3 * size, 4, function() return ops.add(square, square) end),
+    launches = rate(1, 8, function() return ops.add(one, one) end),
+    disk = with_disk and rate(6 * size, 1, function() through_disk(square, 3) end)
+      or dry.nominal_rates.disk,
+  }
+  -- Ranks that are only imagined are taken to be on this host.
+  rates.network = rates.memory / 4
+  if dist.size() > 1 then
+    local piece = ops.narrow(square, 1, 1, math.ceil(side / dist.size()))
+    rates.network = rate(
+      4 * piece:numel() * (dist.size() - 1),
+      4,
+      function() return dist.all_gather(piece) end
+    )
+  end
+  native.discard(square)
+  return rates
+end
+
+---Collective.
+---@param bytes number the most memory to use
+---@param with_disk boolean
+---@return zlua.Rates
+return function(bytes, with_disk)
+  return native.with_meta(false, native.no_grad, measure, math.min(bytes, 64 * 2 ^ 20), with_disk)
+end

@@ -1,0 +1,121 @@
+-- Plans and simulations as text.
+local native = require "zlua.native"
+
+local report = {}
+
+local size = native.size_text
+
+local function columns(rows, left)
+  local widths, lines = {}, {}
+  for _, row in ipairs(rows) do
+    for i, cell in ipairs(row) do
+      widths[i] = math.max(widths[i] or 0, #cell)
+    end
+  end
+  for number, row in ipairs(rows) do
+    local cells = {}
+    for i, cell in ipairs(row) do
+      local padding = (" "):rep(widths[i] - #cell)
+      cells[i] = i <= left and cell .. padding or padding .. cell
+    end
+    lines[number] = table.concat(cells, "  "):gsub("%s+$", "")
+  end
+  return table.concat(lines, "\n")
+end
+
+---All figures are for one rank, and those of traffic and time for one step.
+---@class zlua.Plan
+---@field layout zlua.Layout
+---@field chunks integer
+---@field recomputable integer
+---@field ranks integer
+---@field policy string
+---@field budget integer
+---@field peak integer resident bytes
+---@field peak_without_budget integer
+---@field ram zlua.TierStats
+---@field disk zlua.TierStats
+---@field disk_space integer
+---@field bytes_read integer
+---@field bytes_written integer
+---@field bytes_sent integer
+---@field least_budget integer? this and the rest only if `detailed`
+---@field seconds number?
+---@field stall_seconds number?
+---@field rates zlua.Rates?
+
+local function tiers(plan)
+  local rows = { { "most held", "ram", "disk" } }
+  for _, kind in ipairs { "parameter", "gradient", "optimizer", "activation" } do
+    rows[#rows + 1] = { "  " .. kind, size(plan.ram.peaks[kind]), size(plan.disk.peaks[kind]) }
+  end
+  rows[#rows + 1] = { "  at one time", size(plan.ram.peak), size(plan.disk.peak) }
+  return columns(rows, 1)
+end
+
+---@param plan zlua.Plan
+---@return string
+function report.plan(plan)
+  local rows = {}
+  local function line(label, format, ...) rows[#rows + 1] = { label, format:format(...) } end
+  local layout, rates = plan.layout, plan.rates
+  line("ranks", "%d; what follows is for each", plan.ranks)
+  line("budget", "%s, with the policy %s", size(plan.budget), plan.policy)
+  if plan.least_budget then line("least budget", "%dMiB", plan.least_budget / 2 ^ 20) end
+  line("peak resident", "%s (%s with no budget)", size(plan.peak), size(plan.peak_without_budget))
+  if layout.chunk_size then
+    line(
+      "chunks",
+      "%d of up to %s, with %d blocks to gather into",
+      plan.chunks,
+      size(layout.chunk_size),
+      layout.blocks
+    )
+  end
+  line("recomputed", "%d of the model's %d blocks", layout.recompute, plan.recomputable)
+  local state = plan.disk.peaks.optimizer
+  line(
+    "optimizer state",
+    state == 0 and "in ram" or "on disk between updates, up to %s of it",
+    size(state)
+  )
+  line("disk space", "%s", size(plan.disk_space))
+  line(
+    "traffic a step",
+    "%s read, %s written, %s sent",
+    size(plan.bytes_read),
+    size(plan.bytes_written),
+    size(plan.bytes_sent)
+  )
+  if rates then
+    line("step time", "%.3g s, with %.3g s waiting for the disk", plan.seconds, plan.stall_seconds)
+    local disk = plan.disk_space > 0 and (", disk %.0f MB/s"):format(rates.disk / 1e6) or ""
+    line(
+      "measured",
+      "%.0f GFLOP/s, memory %.1f GB/s%s",
+      rates.flops / 1e9,
+      rates.memory / 1e9,
+      disk
+    )
+  end
+  return columns(rows, 2) .. "\n\n" .. tiers(plan)
+end
+
+---@param results zlua.Simulation[]
+---@return string
+function report.simulations(results)
+  local rows, notes = { { "budget", "policy", "read", "written", "stalled", "step" } }, {}
+  for _, result in ipairs(results) do
+    local row = { size(result.budget), result.policy, "-", "-", "-", "fails" }
+    if result.failure then
+      notes[#notes + 1] = ("\n%s in %s: %s"):format(result.policy, row[1], result.failure)
+    else
+      row[3], row[4] = size(result.bytes_read), size(result.bytes_written)
+      row[5], row[6] = ("%.2f s"):format(result.stall_seconds), ("%.2f s"):format(result.seconds)
+    end
+    rows[#rows + 1] = row
+  end
+  return columns(rows, 2) .. (notes[1] and "\n" or "") .. table.concat(notes)
+end
+
+return report
