@@ -49,7 +49,7 @@ local function with_budgets(sizes)
   local setups = { setup("zlua, no budget", "zlua", { untimed = 3 }) }
   for _, size in ipairs(sizes) do
     local is_size, bytes = pcall(native.size, size, "--budgets", "a budget")
-    if not is_size then files.refuse("%s", bytes) end
+    if not is_size then files.refuse("--budgets: '%s' is not a size, such as 1.5GiB", size) end
     local name = "zlua in " .. size:gsub("(%d)(%a)", "%1 %2")
     setups[#setups + 1] = setup(name, "zlua", { untimed = 3, budget = bytes })
   end
