@@ -5,6 +5,7 @@ local native = require "zlua.native"
 
 local autograd = {}
 
+---@class zlua.Tensor
 local Tensor = native.Tensor
 Tensor.requires_grad = native.requires_grad
 Tensor.backward = native.backward

@@ -71,7 +71,7 @@ end
 ---@return integer
 function check.integer(value, caller, what, least, most)
   local whole = type(value) == "number" and value % 1 == 0
-  if whole and value >= least and value <= (most or 2 ^ 52) then return value end
+  if whole and value >= least and value <= (most or (2 ^ 52)) then return value end
   local range = most and ("from %d to %d"):format(least, most) or ("of at least %d"):format(least)
   return check.that(false, value, caller, what, "a whole number " .. range)
 end

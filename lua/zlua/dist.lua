@@ -6,6 +6,10 @@ local dist = {}
 
 local world = native.process_group
 
+native.metatables.ProcessGroup.__tostring = function(group)
+  return ("ProcessGroup(rank %d of %d)"):format(group:rank(), group:size())
+end
+
 ---This process's rank in the job, from 0.
 ---@return integer
 function dist.rank() return world():rank() end
@@ -52,7 +56,9 @@ end
 ---@return any
 function dist.all_gather(value, options)
   local group = check.options(options, "all_gather", "group").group or world()
-  if native.role(value) then return native.all_gather(group, value) end
+  if native.role(value) then
+    return native.all_gather(group, value --[[@as zlua.Tensor]])
+  end
   return gather_number(value, group, "all_gather", "all_gather a number")
 end
 

@@ -55,7 +55,7 @@ for _, family in ipairs { "create", "shape", "pointwise", "reduce", "window", "l
 end
 
 ---With a dim and an index, the op. With neither, gathers a sharded parameter's chunk.
----@param ... integer|zlua.Tensor
+---@param ... any
 ---@return zlua.Tensor
 function Tensor:gather(...)
   return (select("#", ...) == 0 and native.gather or ops.gather)(self, ...)

@@ -26,6 +26,22 @@ describe("a chunk", function()
     assert.same({ p1 = { 1, 2, 3 }, p2 = { 4, 5, 6, 7 }, p3 = { 8 } }, toy.weights(model))
   end)
 
+  it("describes itself, its group, its pool and its ranks in a line each", function()
+    local group = new_group(2)
+    local chunk = group:allocate(toy.vectors(3):parameters())
+    assert.equal("Chunk(id 1, 3 of 8 float32 elements used, not gathered)", tostring(chunk))
+    group:access(chunk)
+    assert.equal("ChunkGroup(1 chunk)", tostring(group))
+    assert.equal(
+      "Pool(1 of 2 public blocks of 32 B in use, 0 of 0 private)",
+      tostring(group:pool())
+    )
+    assert.equal(
+      ("ProcessGroup(rank %d of %d)"):format(rank, ranks),
+      tostring(require("zlua.native").process_group())
+    )
+  end)
+
   it("leaves a parameter its shape and dtype without a replica", function()
     local weight = nn.Parameter(z.ones(2, 3))
     local chunk = new_group(1):allocate { weight }

@@ -6,8 +6,38 @@ local schedulers = require "zlua.chunk.schedulers"
 
 local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = schedulers }
 
+---@class zlua.Fetcher
+local Fetcher = native.Fetcher
+
 local Tensor = native.Tensor
 Tensor.state, Tensor.release = native.state, native.release
+
+native.metatables.Pool.__tostring = function(pool)
+  local info = pool:info()
+  return ("Pool(%d of %d public blocks of %s in use, %d of %d private)"):format(
+    info.blocks_used,
+    info.blocks,
+    native.size_text(info.block_size),
+    info.private_used,
+    info.private
+  )
+end
+
+native.metatables.ChunkGroup.__tostring = function(group)
+  local count = #group:chunks()
+  return ("ChunkGroup(%d chunk%s)"):format(count, count == 1 and "" or "s")
+end
+
+native.metatables.Chunk.__tostring = function(self)
+  local info = self:info()
+  return ("Chunk(id %d, %d of %d %s elements used, %s)"):format(
+    info.id,
+    info.used,
+    info.elements,
+    info.dtype,
+    info.gathered and "gathered" or "not gathered"
+  )
+end
 
 ---Makes a chunk group gather, move states and reduce by itself, around each op.
 ---@param group zlua.ChunkGroup
@@ -31,7 +61,7 @@ end
 ---Adds ZeRO's module hook: each module's own parameters stay gathered while it runs. Ops fetch what
 ---they need without it.
 ---@param model zlua.Module
-function native.Fetcher:attach(model)
+function Fetcher:attach(model)
   check.that(modules.is_module(model), model, "attach", "the model", "a module")
   for _, module in model:named_modules() do
     local parameters = modules.own_parameters(module)

@@ -118,7 +118,7 @@ end
 function files.read_json(path)
   local value, message = native.json_decode(files.read_text(path, 2 ^ 20))
   if not value then files.refuse("%s is not a JSON object: %s", path, message) end
-  return value
+  return value --[[@as table]]
 end
 
 ---Writes what `next_text` returns, until that is nil.

@@ -181,7 +181,7 @@ end
 
 -- The innermost module that an error passes adds its name.
 local function finish_call(module, outer, ok, ...)
-  local failure = not ok and ...
+  local failure = not ok and ... ---@type any
   if type(failure) == "string" and failure ~= last_error then
     failure = ("%s (in %s)"):format(failure, select(2, pcall(path_to, module)))
   end
