@@ -24,10 +24,14 @@ parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
 parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
 parser:size("--chunk-size", "The bytes in a chunk. (default: searched for)")
 parser:integer("--threads", "Threads on each rank. (default: its share of cores)", nil, 1, 1024)
-parser:option("--device", "Where to compute.", "cpu"):choices { "cpu" }
-parser:option("--precision", "The arithmetic.", "fp32"):choices { "fp32" }
+parser:option("--device", "Where to compute. (default: a GPU if any)"):choices { "cpu", "cuda" }
+parser
+  :option("--precision", "(default: bf16 on a GPU, else fp32)")
+  :choices { "fp32", "bf16", "fp16" }
+parser:flag("--unordered", "Let NCCL sum the gradients, which ties their bits to the ranks.")
 parser:flag("--recompute", "Recompute each block's activations, to save memory.")
 parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
+parser:size("--gpu-memory", "What a rank may use of its GPU. (default: nearly all)")
 parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
 parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lua file.", "belady")
 parser:flag("--plan", "Print the plan, and train nothing.")
@@ -41,6 +45,7 @@ if args.ranks and not args.plan then
 end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
+if args.device then z.set_device(args.device) end
 if args.threads then z.set_threads(args.threads) end
 z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
 
@@ -79,8 +84,16 @@ local schedule = args.schedule == "constant"
 -- The planner calls this in dry runs, and then we do, with the layout that it chose.
 local function setup(layout)
   model = load_model(layout.recompute)
-  local group =
-    z.shard(model, { stage = args.stage, chunk_size = layout.chunk_size, blocks = layout.blocks })
+  local group = z.shard(
+    model,
+    {
+      stage = args.stage,
+      precision = args.precision,
+      ordered = not args.unordered,
+      chunk_size = layout.chunk_size,
+      blocks = layout.blocks,
+    }
+  )
   local matrices, vectors = {}, {}
   for _, parameter in model:named_parameters() do
     table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
@@ -108,7 +121,7 @@ local plan = z.memory.plan(setup, {
   detailed = args.plan,
 })
 if args.plan then return z.dist.rank() == 0 and print(plan) end
-z.memory.configure { ram = args.memory }
+z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
 local report = z.trainer.Report { steps = steps, out = args.out }
 local train = setup(plan.layout)

@@ -31,15 +31,16 @@ local combine = { sum = add, mean = add, max = max, min = min }
 ---Combines every rank's value, in order of rank.
 ---@generic T: number|zlua.Tensor
 ---@param value T
----@param options { op: "sum"|"mean"|"max"|"min"|nil, group: zlua.ProcessGroup? }?
+---@param options { op: "sum"|"mean"|"max"|"min"|nil, group: zlua.ProcessGroup?, ordered: boolean? }?
 ---@return T
 function dist.all_reduce(value, options)
-  options = check.options(options, "all_reduce", "op", "group")
+  options = check.options(options, "all_reduce", "op", "group", "ordered")
+  local ordered = check.boolean(options.ordered, "all_reduce", "ordered", true)
   local op = check.choice(options.op or "sum", "all_reduce", "op", "sum", "mean", "max", "min")
   local group = options.group or world()
   local total
   if native.role(value) then
-    total = native.all_reduce(group, value, op == "mean" and "sum" or op)
+    total = native.all_reduce(group, value, op == "mean" and "sum" or op, not ordered)
   else
     for _, number in
       ipairs(gather_number(value, group, "all_reduce", ("all_reduce (%s) a number"):format(op)))

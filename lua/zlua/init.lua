@@ -22,6 +22,7 @@ local z = {
   recompute = autograd.recompute,
   seconds = native.seconds,
   seed = native.seed,
+  set_device = native.set_device,
   shard = require("zlua.shard").shard,
   trainer = require "zlua.trainer",
 }

@@ -7,6 +7,8 @@ local native = require "zlua.native"
 
 local shard = {}
 
+local dtypes = { fp32 = "float32", bf16 = "bfloat16", fp16 = "float16" }
+
 -- For each sharded parameter, a weak reference to its model, and whether it was frozen.
 local records = setmetatable({}, { __mode = "k" })
 
@@ -75,6 +77,8 @@ end
 ---@field strategy "bucketed"|"per_tensor"|nil
 ---@field scheduler zlua.Scheduler|"fifo"|"prefetch"|nil
 ---@field group zlua.ProcessGroup?
+---@field precision "fp32"|"bf16"|"fp16"|nil what ops compute in; by default bf16 on a GPU and fp32 on the CPU
+---@field ordered boolean? false lets NCCL sum the gradients, so that their bits depend on the ranks
 
 ---Collective. Shards the model's parameters that are not sharded yet, filling in meta ones.
 ---@param model zlua.Module
@@ -90,7 +94,9 @@ function shard.shard(model, options)
     "blocks",
     "strategy",
     "scheduler",
-    "group"
+    "group",
+    "precision",
+    "ordered"
   )
   local stage = check.integer(options.stage or 3, "z.shard", "stage", 0, 3)
   local strategy =
@@ -98,25 +104,33 @@ function shard.shard(model, options)
   local size = options.chunk_size and native.size(options.chunk_size, "z.shard", "chunk_size")
   local blocks = options.blocks and check.integer(options.blocks, "z.shard", "blocks", 1)
   local ranks = options.group or native.process_group()
+  local usual = native.machine().device == "cpu" and "fp32" or "bf16"
+  local precision =
+    check.choice(options.precision or usual, "z.shard", "precision", "fp32", "bf16", "fp16")
 
   local parameters = unsharded_parameters(model)
-  local pieces = layout.pieces(parameters)
+  local pieces = layout.pieces(parameters, precision ~= "fp32")
   size = strategy == "per_tensor" and 0
     or size
     or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))
   local chunks = layout.pack(pieces, size)
   local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
-  local group = chunk.Group(pool, { group = ranks, stage = stage })
+  local group = chunk.Group(
+    pool,
+    { group = ranks, stage = stage, dtype = dtypes[precision], ordered = options.ordered }
+  )
   local fetcher = chunk.Fetcher(group, options.scheduler)
   local _, total = layout.measure(chunks)
   native.gather_numbers(
     ranks,
     {},
-    ("shard %d parameters, %.0f bytes, into %d chunks at stage %d"):format(
+    ("shard %d parameters, %.0f bytes, into %d chunks at stage %d, in %s on the %s"):format(
       #parameters,
       total,
       #chunks,
-      stage
+      stage,
+      precision,
+      native.machine().device
     )
   )
 

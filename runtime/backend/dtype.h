@@ -23,5 +23,9 @@ static inline bool zl_dtype_is_floating(zl_dtype dtype) {
   return dtype >= ZL_FLOAT16;
 }
 
+static inline bool zl_dtype_is_half(zl_dtype dtype) {
+  return dtype == ZL_FLOAT16 || dtype == ZL_BFLOAT16;
+}
+
 const char *zl_dtype_name(zl_dtype dtype);
 zl_status zl_dtype_parse(const char *name, zl_dtype *dtype);

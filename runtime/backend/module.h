@@ -1,6 +1,8 @@
 // A back end in a shared library of its own, loaded at run time.
 #pragma once
 
+#include <stddef.h>
+
 #include "backend/backend.h"
 
 // Changes with any struct that a module sees.
@@ -21,3 +23,7 @@ typedef struct zl_module_host {
 // The runtime calls the back end from one thread at a time, but any thread may wait for its events.
 typedef zl_status zl_module_open(const zl_module_host *host, zl_backend **backend);
 #define ZL_MODULE_ENTRY "zl_open_backend"
+
+// Where the module of that name is: beside libzlua.
+void zl_module_path(const char *name, char *path, size_t size);
+zl_status zl_module_load(const char *path, const zl_module_host *host, zl_backend **backend);

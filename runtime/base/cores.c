@@ -41,6 +41,7 @@ zl_cores zl_cores_share(const cpu_set_t *masks, int count, int own) {
   if (threads < 1) threads = zl_min(CPU_COUNT(&masks[own]) / sharers, limit / count);
   return (zl_cores){
       .threads = (int)zl_max(1, zl_min(threads, ZL_MAX_THREADS)),
+      .rank = own,
       .ranks = count,
       .idle = (int)zl_max(0, zl_min(sysconf(_SC_NPROCESSORS_ONLN), limit) - CPU_COUNT(&used)),
   };

@@ -6,9 +6,9 @@
 enum { ZL_MAX_THREADS = 1024 };
 
 typedef struct zl_cores {
-  int threads; // this rank's share
-  int ranks;   // on this host
-  int idle;    // cores of the host that no rank is allowed to run on
+  int threads;     // this rank's share
+  int rank, ranks; // on this host
+  int idle;        // cores of the host that no rank is allowed to run on
 } zl_cores;
 
 cpu_set_t zl_cores_allowed(void);

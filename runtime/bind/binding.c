@@ -164,8 +164,8 @@ void zl_push_binding(lua_State *L) {
     lua_setmetatable(L, -2);
     zl_raise_if(binding, zl_runtime_open(&binding->runtime));
     zl_comm_set_locator(binding->runtime->comm, locate, binding);
-    zl_memory_set_reclaimer(binding->runtime->memory, reclaim, binding);
-    zl_memory_set_reclaimer(binding->runtime->idle_memory, reclaim, binding);
+    zl_memory_set_reclaimer(binding->runtime->ram, reclaim, binding);
+    zl_memory_set_reclaimer(binding->runtime->dry_ram, reclaim, binding);
     lua_getfield(L, LUA_REGISTRYINDEX, ZL_OWNS_PROCESS);
     binding->owns_process = lua_toboolean(L, -1);
     lua_pop(L, 1);

@@ -2,6 +2,7 @@
 #include "bind/arguments.h"
 #include "bind/scheduler.h"
 #include "chunk/group.h"
+#include "chunk/master.h"
 #include "chunk/reduce.h"
 
 static void release_pool(void *pool) {
@@ -77,15 +78,22 @@ static int new_group(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   lua_settop(L, 2);
   zl_pool *pool = zl_object_argument(L, 1, &pool_type, caller, "the pool");
-  zl_check_options(L, 2, caller, (const char *[]){"group", "stage"}, 2);
+  zl_check_options(L, 2, caller, (const char *[]){"group", "stage", "dtype", "ordered"}, 4);
   zl_group *ranks = zl_push_option(L, 2, "group")
                         ? zl_object_argument(L, -1, &zl_group_type, caller, "group")
                         : zl_comm_world(binding->runtime->comm);
   const int stage =
       zl_push_option(L, 2, "stage") ? (int)zl_bounded_argument(L, -1, 0, 3, caller, "stage") : 3;
+  const zl_dtype precision =
+      zl_push_option(L, 2, "dtype") ? zl_dtype_argument(L, -1, caller) : ZL_FLOAT32;
+  if (!zl_dtype_is_floating(precision)) zl_type_error(L, -1, caller, "dtype", "a floating one");
+  const bool ordered =
+      !zl_push_option(L, 2, "ordered") || zl_boolean_argument(L, -1, caller, "ordered");
   zl_handle *handle = zl_push_handle(L, &group_type);
   zl_chunk_group *group = NULL;
-  zl_raise_if(binding, zl_chunk_group_create(binding->runtime, pool, ranks, stage, &group));
+  zl_raise_if(binding,
+              zl_chunk_group_create(binding->runtime, pool,
+                                    (zl_group_options){ranks, stage, precision, ordered}, &group));
   handle->object = group;
   return 1;
 }
@@ -310,6 +318,19 @@ static int is_sharded(lua_State *L) {
   return 1;
 }
 
+// The parameter's values in full precision.
+static int master(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
+  zl_parameter *parameter = zl_dtype_is_half(tensor->dtype) ? zl_parameter_of(tensor) : NULL;
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
+                      : zl_tensor_is_meta(tensor) ? tensor
+                                                  : zl_alias(&scope, tensor);
+  return zl_return_tensor(binding, &scope, result, values);
+}
+
 static int parameter_state(lua_State *L) {
   lua_pushstring(L, zl_state_names[zl_parameter_state(parameter_argument(L, 1, NULL, "state"))]);
   return 1;
@@ -353,6 +374,7 @@ void zl_open_chunk(lua_State *L) {
                                    {"hint", hint},
                                    {"clear_hints", clear_hints},
                                    {"is_sharded", is_sharded},
+                                   {"master", master},
                                    {"state", parameter_state},
                                    {"gather", gather_parameter},
                                    {"release", release_parameter},

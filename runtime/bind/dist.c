@@ -87,9 +87,12 @@ static int all_reduce(lua_State *L) {
   zl_tensor *tensor = zl_tensor_argument(L, 2, "all_reduce", "the value");
   const zl_kernel kernel =
       kernels[luaL_checkoption(L, 3, NULL, (const char *[]){"sum", "max", "min", NULL})];
+  const bool unordered = lua_toboolean(L, 4) && kernel == ZL_KERNEL_ADD;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_scope_open(binding->runtime);
-  return zl_return_tensor(binding, &scope, result, zl_all_reduce(&scope, group, tensor, kernel));
+  return zl_return_tensor(binding, &scope, result,
+                          unordered ? zl_all_reduce_unordered(&scope, group, tensor)
+                                    : zl_all_reduce(&scope, group, tensor, kernel));
 }
 
 static int broadcast(lua_State *L) {

@@ -12,7 +12,7 @@ static void set_seconds(lua_State *L, const char *key, double value) {
   lua_setfield(L, -2, key);
 }
 
-static void set_tier(lua_State *L, zl_tier tier, const zl_tier_stats *stats) {
+static void push_tier(lua_State *L, const zl_tier_stats *stats) {
   lua_newtable(L);
   zl_set_number(L, "used", stats->used);
   zl_set_number(L, "peak", stats->peak);
@@ -22,16 +22,10 @@ static void set_tier(lua_State *L, zl_tier tier, const zl_tier_stats *stats) {
   for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++)
     zl_set_number(L, zl_kind_names[kind], stats->peak_bytes[kind]);
   lua_setfield(L, -2, "peaks");
-  lua_setfield(L, -2, zl_tier_names[tier]);
 }
 
-static int memory_stats(lua_State *L) {
-  const zl_binding *binding = zl_look(L);
-  zl_runtime *runtime = binding->runtime->advisor ? binding->runtime : zl_enter(L)->runtime;
-  const zl_memory_stats stats = *zl_memory_get_stats(runtime->memory);
-  lua_newtable(L);
-  for (zl_tier tier = runtime->backend->tier; tier < ZL_TIER_COUNT; tier++)
-    set_tier(L, tier, &stats.tiers[tier]);
+// The budget of one manager, and its traffic with the tier below.
+static void set_manager(lua_State *L, zl_memory_stats stats) {
   const struct {
     const char *key;
     int64_t value;
@@ -40,7 +34,7 @@ static int memory_stats(lua_State *L) {
       {"reserve", stats.reserve},
       {"capacity", stats.capacity},
       {"peak_pinned", stats.peak_pinned},
-      {"spill_file", stats.spill_file},
+
       {"evictions", stats.evictions},
       {"loads", stats.loads},
       {"stores", stats.stores},
@@ -51,6 +45,25 @@ static int memory_stats(lua_State *L) {
   };
   for (int i = 0; i < ZL_COUNT(fields); i++) zl_set_number(L, fields[i].key, fields[i].value);
   set_seconds(L, "stall_seconds", stats.stall_seconds);
+}
+
+static int memory_stats(lua_State *L) {
+  const zl_binding *binding = zl_look(L);
+  zl_runtime *runtime = binding->runtime->advisor ? binding->runtime : zl_enter(L)->runtime;
+  lua_newtable(L);
+  if (runtime->memory != runtime->ram) {
+    const zl_memory_stats gpu = *zl_memory_get_stats(runtime->memory);
+    push_tier(L, &gpu.tiers[ZL_TIER_GPU]);
+    set_manager(L, gpu);
+    lua_setfield(L, -2, zl_tier_names[ZL_TIER_GPU]);
+  }
+  const zl_memory_stats stats = *zl_memory_get_stats(runtime->ram);
+  for (zl_tier tier = ZL_TIER_RAM; tier < ZL_TIER_COUNT; tier++) {
+    push_tier(L, &stats.tiers[tier]);
+    lua_setfield(L, -2, zl_tier_names[tier]);
+  }
+  set_manager(L, stats);
+  zl_set_number(L, "spill_file", stats.spill_file);
   zl_set_number(L, "trace_bytes", zl_history_bytes(zl_memory_history(runtime->memory)));
   if (runtime->backend->dry) {
     set_seconds(L, "seconds", runtime->dry.seconds);
@@ -60,7 +73,7 @@ static int memory_stats(lua_State *L) {
         stats.tiers[ZL_TIER_RAM].peak; // and about half the heap's slack gets mapped
     zl_set_number(L, "held", zl_min(stats.capacity, (peak + zl_heap_most_held(peak)) / 2));
   } else {
-    zl_set_number(L, "held", runtime->backend->memory->trim(runtime->backend->memory, ZL_MAX_SIZE));
+    zl_set_number(L, "held", zl_memory_held(runtime->ram));
     zl_set_number(L, "resident", zl_resident_bytes());
     zl_set_number(L, "peak_resident", zl_peak_resident_bytes());
   }
@@ -78,14 +91,31 @@ static int set_budget(lua_State *L) {
   int64_t reserve = binding->owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
   if (!lua_isnoneornil(L, 2)) reserve = zl_size_argument(L, 2, "z.memory.configure", "reserve");
 
-  zl_raise_if(binding, zl_memory_set_budget(runtime->memory, budget, reserve));
+  zl_raise_if(binding, zl_memory_set_budget(runtime->ram, budget, reserve));
+  return 0;
+}
+
+static int set_gpu_budget(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  zl_runtime *runtime = binding->runtime;
+  const int64_t budget = zl_size_argument(L, 1, "z.memory.configure", "gpu");
+  zl_runtime_choose_device(runtime);
+  const zl_backend *backend = runtime->backend;
+  if (backend == runtime->host)
+    zl_error(L, "z.memory.configure: there is no gpu tier, since the device is the CPU");
+  if (!backend->dry && budget > backend->available) {
+    zl_error(L, "z.memory.configure: a GPU budget of %s is more than the %s that the GPU has free",
+             zl_size_text(budget).chars, zl_size_text(backend->available).chars);
+  }
+  zl_collect_garbage(binding);
+  zl_raise_if(binding, zl_memory_set_budget(runtime->memory, budget, backend->reserve));
   return 0;
 }
 
 // set_policy(table, name)
 static int set_policy(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  zl_memory_set_policy(binding->runtime->memory, zl_new_policy(binding, 1, luaL_checkstring(L, 2)));
+  zl_memory_set_policy(binding->runtime->ram, zl_new_policy(binding, 1, luaL_checkstring(L, 2)));
   return 0;
 }
 
@@ -98,7 +128,7 @@ static int spill_space(lua_State *L) {
     if (runtime->backend->dry) zl_error(L, "z.memory.configure: a dry run has no spill folder");
     zl_collect_garbage(binding);
     zl_raise_if(binding, zl_memory_settle(runtime->memory));
-    const int64_t spilled = zl_memory_get_stats(runtime->memory)->tiers[ZL_TIER_DISK].used;
+    const int64_t spilled = zl_memory_get_stats(runtime->ram)->tiers[ZL_TIER_DISK].used;
     if (spilled > 0)
       zl_error(L, "z.memory.configure: spill_dir cannot change while %s is spilled to %s",
                zl_size_text(spilled).chars, runtime->disk->folder);
@@ -203,7 +233,7 @@ static int tier(lua_State *L) {
   zl_look(L);
   const zl_storage *storage = zl_tensor_argument(L, 1, "tier", "self")->storage;
   zl_source *source = storage->source;
-  if (!source && !storage->buffer) return 0;
+  if (source ? !source->methods->tier : !storage->buffer) return 0;
   lua_pushstring(
       L, zl_tier_names[source ? source->methods->tier(source) : zl_buffer_tier(storage->buffer)]);
   return 1;
@@ -215,9 +245,13 @@ static zl_buffer *buffer_argument(lua_State *L, const char *caller) {
   return storage->buffer;
 }
 
+// evict(tensor, to_disk)
 static int evict(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  zl_raise_if(binding, zl_buffer_evict(buffer_argument(L, "evict")));
+  zl_buffer *buffer = buffer_argument(L, "evict");
+  zl_raise_if(binding, zl_buffer_evict(buffer));
+  if (lua_toboolean(L, 2) && zl_buffer_backing(buffer))
+    zl_raise_if(binding, zl_buffer_evict(zl_buffer_backing(buffer)));
   return 0;
 }
 
@@ -261,13 +295,19 @@ static double rate_field(lua_State *L, const char *key) {
   return rate;
 }
 
-// dry_run(ranks, rates, body, ...)
+// dry_run(ranks, rates, body, ...) imagines a GPU if the rates have one's `link`.
 static int dry_run(lua_State *L) {
   enum { MOST_RANKS = 1 << 20 };
   zl_binding *binding = zl_enter(L);
   const int ranks = (int)zl_bounded_argument(L, 1, 1, MOST_RANKS, "a dry run", "ranks");
-  const zl_dry_rates rates = {rate_field(L, "flops"), rate_field(L, "memory"),
-                              rate_field(L, "disk"), rate_field(L, "network"),
+  const bool with_device = zl_push_option(L, 2, "link");
+  lua_pop(L, 1);
+  const zl_dry_rates rates = {rate_field(L, "flops"),
+                              rate_field(L, "memory"),
+                              rate_field(L, "disk"),
+                              rate_field(L, "network"),
+                              with_device ? rate_field(L, "link") : 0,
+                              with_device ? rate_field(L, "host_memory") : 0,
                               rate_field(L, "launches")};
   zl_function_argument(L, 3, "a dry run", "the body");
   zl_dry_run run;
@@ -286,6 +326,7 @@ static int is_dry(lua_State *L) {
 void zl_open_memory(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"memory_stats", memory_stats},
                                    {"set_budget", set_budget},
+                                   {"set_gpu_budget", set_gpu_budget},
                                    {"set_policy", set_policy},
                                    {"spill_space", spill_space},
                                    {"settle", settle},

@@ -48,5 +48,10 @@ const char *zl_leave(lua_State *L) {
   zl_binding *binding = zl_find_binding(L);
   if (!binding || !binding->runtime) return NULL;
   binding->L = L;
-  return zl_comm_leave(binding->runtime->comm) == ZL_OK ? NULL : zl_message();
+  // A device's collectives are abandoned when it closes, so they must have ended everywhere by
+  // then.
+  zl_runtime *runtime = binding->runtime;
+  zl_status status = runtime->device ? zl_stream_synchronize(runtime->device->collectives) : ZL_OK;
+  if (status == ZL_OK) status = zl_comm_leave(runtime->comm);
+  return status == ZL_OK ? NULL : zl_message();
 }

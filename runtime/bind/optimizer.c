@@ -80,8 +80,13 @@ static int zero_grad(lua_State *L) {
   return 0;
 }
 
+static int loss_scale(lua_State *L) {
+  lua_pushnumber(L, zl_look(L)->runtime->loss_scale);
+  return 1;
+}
+
 void zl_open_optimizer(lua_State *L) {
   zl_add_type(L, &optimizer_type,
               (luaL_Reg[]){{"add", add}, {"step", step}, {"zero_grad", zero_grad}, {0}});
-  zl_add_functions(L, (luaL_Reg[]){{"stepper", new_optimizer}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"stepper", new_optimizer}, {"loss_scale", loss_scale}, {0}});
 }

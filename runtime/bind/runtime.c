@@ -1,4 +1,6 @@
 // The runtime's own state from Lua, and the checks that zlua's Lua modules share with C.
+#include <string.h>
+
 #include "base/clock.h"
 
 #include "bind/arguments.h"
@@ -12,20 +14,26 @@ static int census(lua_State *L) {
   zl_set_number(L, "tensors", runtime->live_tensors);
   zl_set_number(L, "nodes", runtime->live_nodes);
   zl_set_number(L, "buffers", stats->buffers);
-  zl_set_number(L, "pins", stats->pins);
+  zl_set_number(
+      L, "pins",
+      stats->pins +
+          (runtime->ram != runtime->memory ? zl_memory_get_stats(runtime->ram)->pins : 0));
   return 1;
 }
 
 static int machine(lua_State *L) {
-  const zl_runtime *runtime = zl_look(L)->runtime;
+  zl_runtime *runtime = zl_look(L)->runtime;
+  zl_runtime_choose_device(runtime);
   lua_newtable(L);
-  zl_set_number(L, "threads", runtime->backend->threads);
+  zl_set_number(L, "threads", runtime->host->threads);
   zl_set_number(L, "ranks_on_host", zl_comm_cores(runtime->comm).ranks);
   zl_set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
   lua_pushstring(L, runtime->backend->name);
   lua_setfield(L, -2, "device");
-  lua_pushstring(L, runtime->backend->variant);
+  lua_pushstring(L, runtime->host->variant);
   lua_setfield(L, -2, "instruction_set");
+  lua_pushstring(L, runtime->backend != runtime->host ? runtime->backend->variant : NULL);
+  lua_setfield(L, -2, "gpu");
   return 1;
 }
 
@@ -43,20 +51,25 @@ static int configure(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_runtime *runtime = binding->runtime;
   if (runtime->backend->dry) return 0;
-  zl_check_options(L, 1, "configure",
-                   (const char *[]){"threads", "instruction_set", "late", "slab_elements"}, 4);
+  zl_check_options(
+      L, 1, "configure",
+      (const char *[]){"threads", "instruction_set", "late", "slab_elements", "cuda_module"}, 5);
+  if (zl_push_option(L, 1, "cuda_module")) {
+    snprintf(runtime->module_path, sizeof runtime->module_path, "%s",
+             zl_string_argument(L, -1, "configure", "cuda_module"));
+  }
   if (zl_push_option(L, 1, "threads"))
-    runtime->backend->threads =
+    runtime->host->threads =
         (int)zl_bounded_argument(L, -1, 1, ZL_MAX_THREADS, "z.set_threads", "the count");
   if (zl_push_option(L, 1, "instruction_set")) {
     zl_raise_if(binding,
                 zl_cpu_use_instruction_set(
-                    runtime->backend, zl_string_argument(L, -1, "configure", "instruction_set")));
+                    runtime->host, zl_string_argument(L, -1, "configure", "instruction_set")));
   }
   if (zl_push_option(L, 1, "late")) {
     require_no_tensors(binding, "late");
     zl_spill_run_late(runtime->disk, lua_toboolean(L, -1));
-    zl_raise_if(binding, zl_cpu_run_late(runtime->backend, lua_toboolean(L, -1)));
+    zl_raise_if(binding, zl_cpu_run_late(runtime->host, lua_toboolean(L, -1)));
   }
   if (zl_push_option(L, 1, "slab_elements")) {
     require_no_tensors(binding, "slab_elements");
@@ -65,6 +78,14 @@ static int configure(lua_State *L) {
             ? zl_bounded_argument(L, -1, 1, ZL_MAX_SIZE, "configure", "slab_elements")
             : ZL_SLAB_ELEMENTS;
   }
+  return 0;
+}
+
+static int set_device(lua_State *L) {
+  zl_binding *binding = zl_enter(L);
+  const char *name = zl_string_argument(L, 1, "z.set_device", "the device");
+  if (strcmp(name, binding->runtime->backend->name) != 0) zl_collect_garbage(binding);
+  zl_raise_if(binding, zl_runtime_set_device(binding->runtime, name));
   return 0;
 }
 
@@ -155,6 +176,7 @@ void zl_open_runtime(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"census", census},
                                    {"machine", machine},
                                    {"configure", configure},
+                                   {"set_device", set_device},
                                    {"seed", seed},
                                    {"deal", deal},
                                    {"micro_batch", micro_batch},

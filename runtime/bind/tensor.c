@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "bind/arguments.h"
+#include "chunk/group.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
@@ -226,7 +227,8 @@ static int slabs(lua_State *L) {
   const zl_slabs cut = zl_slabs_of(tensor->storage->runtime, &tensor->shape);
   lua_pushnumber(L, (double)cut.count);
   lua_pushnumber(L, (double)cut.elements);
-  return 2;
+  lua_pushnumber(L, (double)zl_slab_footprint(tensor->storage->runtime, 1));
+  return 3;
 }
 
 void zl_open_tensor(lua_State *L) {

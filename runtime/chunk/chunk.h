@@ -40,7 +40,7 @@ typedef struct zl_member {
 } zl_member;
 
 struct zl_parameter {
-  zl_source weights, gradients;
+  zl_source weights, gradients, masters;
   zl_chunk_group *group;
   zl_storage *storage; // NULL once the parameter is gone; its place in the chunk stays
   zl_text name;
@@ -54,13 +54,15 @@ struct zl_parameter {
 
 struct zl_chunk {
   zl_chunk_group *group;
-  int64_t id; // from 1
-  zl_dtype dtype;
-  int64_t size, used; // in elements; the size is a multiple of the ranks
+  int64_t id;           // from 1
+  zl_dtype dtype;       // what ops see
+  zl_dtype given_dtype; // what its parameters had before they were placed
+  int64_t size, used;   // in elements; the size is a multiple of the ranks
   bool fused;
   ZL_ARRAY(zl_member *) members;
 
   zl_tensor *weights;
+  zl_tensor *master; // float32, for the share that this rank updates, if the weights are halves
   bool weights_stale;
   struct zl_update *owed; // settled before the weights are next read or written
   zl_tensor *replica;     // NULL unless gathered; may be `weights` itself
@@ -97,6 +99,8 @@ struct zl_chunk_group {
   zl_group *process_group;
   zl_ranks ranks;
   int stage;
+  zl_dtype precision; // what float32 parameters become
+  bool ordered;       // or else the transport sums gradients, in an order of its own
   zl_pool *pool;
   ZL_ARRAY(zl_chunk *) chunks;
   ZL_ARRAY(zl_parameter *) parameters;
@@ -107,6 +111,8 @@ struct zl_chunk_group {
   bool in_pass;
   bool agreed; // on every parameter's has_gradient
   zl_chunk_stats stats;
+  zl_tensor *gathered_master; // of the chunk last read that way, so that its members share a gather
+  const zl_chunk *gathered_master_chunk;
 };
 
 // Elements [first, first + count) of a chunk.

@@ -1,5 +1,6 @@
 #include "chunk/fetcher.h"
 
+#include "chunk/master.h"
 #include "tensor/launch.h"
 
 // Runs after a failure too, so that the scheduler's picture stays true.
@@ -132,6 +133,7 @@ void zl_fetcher_release(zl_source *source, zl_scope *scope, int64_t slab, zl_acc
     zl_store(scope, zl_chunk_view(scope, chunk, chunk->weights, own),
              zl_chunk_view(scope, chunk, chunk->replica, own), false);
   }
+  if (access == ZL_WRITE) zl_master_follow(scope, member);
   if (chunk->group->scheduler && chunk->group->in_pass && member->state == ZL_HOLD)
     member->state = ZL_HOLD_AFTER_BACKWARD;
   member->pins--;

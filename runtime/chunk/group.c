@@ -4,22 +4,27 @@
 #include <xxhash.h>
 
 #include "chunk/fetcher.h"
+#include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "chunk/update.h"
+#include "dist/collectives.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
-zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group *process_group,
-                                int stage, zl_chunk_group **group) {
+zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_options options,
+                                zl_chunk_group **group) {
+  if (!options.ordered) ZL_TRY(zl_require_sums(runtime));
   if (pool->has_group) return zl_fail(ZL_INVALID, "this pool already belongs to a chunk group");
   *group = zl_allocate(1, sizeof **group);
   if (!*group) return ZL_NO_MEMORY;
   **group = (zl_chunk_group){
       .references = 1,
       .runtime = runtime,
-      .process_group = process_group,
-      .ranks = zl_group_ranks(process_group),
-      .stage = stage,
+      .process_group = options.process_group,
+      .ranks = zl_group_ranks(options.process_group),
+      .stage = options.stage,
+      .precision = options.precision,
+      .ordered = options.ordered,
       .pool = pool,
       .trace.iterations = &runtime->iterations,
       .agreed = true,
@@ -31,8 +36,8 @@ zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group *pr
 
 static void destroy_chunk(zl_chunk *chunk) {
   zl_update_release(chunk->owed);
-  zl_tensor *const arrays[] = {chunk->weights, chunk->replica, chunk->block, chunk->gradient,
-                               chunk->squares};
+  zl_tensor *const arrays[] = {chunk->weights, chunk->master,   chunk->replica,
+                               chunk->block,   chunk->gradient, chunk->squares};
   for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
   free(chunk->members.items);
   free(chunk);
@@ -45,6 +50,7 @@ void zl_chunk_group_release(zl_chunk_group *group) {
   for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
   for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
   if (group->scheduler) group->scheduler->release(group->scheduler);
+  zl_tensor_release(group->gathered_master);
   zl_trace_close(&group->trace);
   zl_pool_release(group->pool);
   free(group->reduces.items);
@@ -84,12 +90,23 @@ typedef struct slab_span {
   int64_t first, end, elements;
 } slab_span;
 
+int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements) {
+  enum { DEVICE_ALIGNMENT = 128 };
+  return zl_round_up(elements, runtime->backend->tier == ZL_TIER_GPU ? DEVICE_ALIGNMENT : 1);
+}
+
 static slab_span span_of(const zl_runtime *runtime, zl_placement placement) {
   const zl_slabs slabs = zl_slabs_of(runtime, &placement.parameter->shape);
   const int64_t count = zl_tensor_count(placement.parameter);
-  if (placement.slab == ZL_ALL_SLABS) return (slab_span){0, slabs.count, count};
-  return (slab_span){placement.slab, placement.slab + 1,
-                     zl_min(slabs.elements, count - placement.slab * slabs.elements)};
+  if (placement.slab == ZL_ALL_SLABS) {
+    const int64_t full = slabs.count - 1;
+    return (slab_span){0, slabs.count,
+                       full * zl_slab_footprint(runtime, slabs.elements) +
+                           zl_slab_footprint(runtime, count - full * slabs.elements)};
+  }
+  return (slab_span){
+      placement.slab, placement.slab + 1,
+      zl_slab_footprint(runtime, zl_min(slabs.elements, count - placement.slab * slabs.elements))};
 }
 
 static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_placement placement,
@@ -160,26 +177,40 @@ static zl_parameter *enrol(zl_scope *scope, zl_chunk_group *group, zl_tensor *te
   return parameter;
 }
 
+// Fills the part of a member that this rank keeps of an array that is sharded from `stage` on.
+static void fill_share(zl_scope *scope, const zl_member *member, zl_tensor *tensor, int64_t first,
+                       zl_tensor *array, int stage) {
+  const zl_range own = zl_member_within(member, zl_chunk_extent(member->chunk, stage));
+  if (own.count == 0 || !array) return;
+  zl_tensor *target = zl_chunk_view(scope, member->chunk, array, own);
+  zl_tensor *values =
+      array->dtype == tensor->dtype ? target : zl_empty(scope, tensor->dtype, ZL_SHAPE(own.count));
+  zl_storage_export(scope, tensor, first + own.first - member->offset, values);
+  if (values != target) zl_store(scope, target, values, false);
+}
+
 static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int64_t slab) {
   zl_member member = {.chunk = chunk, .index = chunk->members.count, .offset = chunk->used};
-  member.count = span_of(scope->runtime, (zl_placement){tensor, slab}).elements;
-  const zl_range own = zl_member_within(&member, zl_chunk_extent(chunk, ZL_STAGE_OF_WEIGHTS));
-  const int64_t first =
-      slab * zl_slabs_of(scope->runtime, &tensor->shape).elements + own.first - member.offset;
-  if (own.count > 0)
-    zl_storage_export(scope, tensor, first, zl_chunk_view(scope, chunk, chunk->weights, own));
+  const int64_t slab_elements = zl_slabs_of(scope->runtime, &tensor->shape).elements;
+  const int64_t first = slab * slab_elements;
+  member.count = zl_min(slab_elements, zl_tensor_count(tensor) - first);
+  if (tensor->requires_grad) zl_master_ensure(scope, chunk);
+  zl_master_invalidate(chunk);
+  fill_share(scope, &member, tensor, first, chunk->weights, ZL_STAGE_OF_WEIGHTS);
+  fill_share(scope, &member, tensor, first, chunk->master, ZL_STAGE_OF_STATE);
   zl_check(scope, ZL_RESERVE(chunk->members, 1));
   member.parameter = zl_ok(scope) ? enrol(scope, chunk->group, tensor) : NULL;
   if (!member.parameter) return;
   member.parameter->members[slab] = member;
   ZL_PUSH(chunk->members) = &member.parameter->members[slab];
-  chunk->used += member.count;
+  chunk->used += zl_slab_footprint(scope->runtime, member.count);
   if (++member.parameter->placed < member.parameter->slab_count) return;
   zl_storage *storage = tensor->storage;
   zl_buffer_release(storage->buffer);
   zl_initializer_release(storage->initializer);
   storage->buffer = NULL;
   storage->initializer = NULL;
+  tensor->dtype = storage->dtype = chunk->dtype;
 }
 
 static void place(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
@@ -192,7 +223,7 @@ static void place(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
 }
 
 void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
-  check_placement(scope, chunk->group, placement, chunk->dtype);
+  check_placement(scope, chunk->group, placement, chunk->given_dtype);
   if (!zl_ok(scope)) return;
   const int64_t elements = span_of(scope->runtime, placement).elements;
   if (elements > chunk->size - chunk->used) {
@@ -232,11 +263,12 @@ static int64_t find_block(zl_scope *scope, const zl_chunk_group *group, zl_dtype
 
 zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_placement *placements,
                             int count, int64_t bytes, bool fused) {
-  const zl_dtype dtype = count > 0 ? placements[0].parameter->dtype : ZL_FLOAT32;
+  const zl_dtype given = count > 0 ? placements[0].parameter->dtype : ZL_FLOAT32;
+  const zl_dtype dtype = given == ZL_FLOAT32 ? group->precision : given;
   const int64_t element = zl_dtype_size(dtype);
   int64_t needed = 0;
   for (int i = 0; i < count && zl_ok(scope); i++) {
-    check_placement(scope, group, placements[i], dtype);
+    check_placement(scope, group, placements[i], given);
     if (zl_ok(scope))
       needed =
           zl_min(needed + span_of(scope->runtime, placements[i]).elements * element, ZL_MAX_SIZE);
@@ -247,7 +279,11 @@ zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_pla
               (long long)bytes);
   zl_private_block *block = NULL;
   const int64_t block_bytes = find_block(scope, group, dtype, zl_max(bytes, needed), fused, &block);
-  zl_chunk shape = {.group = group, .id = group->chunks.count + 1, .dtype = dtype, .fused = fused};
+  zl_chunk shape = {.group = group,
+                    .id = group->chunks.count + 1,
+                    .dtype = dtype,
+                    .given_dtype = given,
+                    .fused = fused};
   shape.size =
       zl_round_up(zl_max(1, (bytes >= 0 ? bytes : block_bytes) / element), group->ranks.size);
   zl_tensor *weights = zl_chunk_array(scope, &shape, "weights of", ZL_KIND_PARAMETER, dtype,

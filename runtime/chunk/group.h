@@ -4,11 +4,22 @@
 
 #include "chunk/chunk.h"
 
-zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group *process_group,
-                                int stage, zl_chunk_group **group);
+typedef struct zl_group_options {
+  zl_group *process_group;
+  int stage;
+  zl_dtype precision;
+  bool ordered;
+} zl_group_options;
+
+zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_options options,
+                                zl_chunk_group **group);
 void zl_chunk_group_release(zl_chunk_group *group);
 
 enum { ZL_ALL_SLABS = -1 };
+
+// The elements that a slab takes up. cuBLAS chooses its order of summation by alignment, so on a
+// device each starts at a multiple of 256 bytes, wherever it is packed.
+int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements);
 
 typedef struct zl_placement {
   zl_tensor *parameter;

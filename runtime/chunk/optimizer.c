@@ -2,6 +2,7 @@
 
 #include "backend/exact_sum.h"
 #include "chunk/fetcher.h"
+#include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "chunk/update.h"
 #include "tensor/launch.h"
@@ -112,8 +113,8 @@ static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer
       problem =
           "was sharded after it had been stepped, which would lose its state; call z.shard first, "
           "or make a new optimizer";
-    if (has_gradient(parameter) && parameter->tensor->dtype != ZL_FLOAT32)
-      problem = "is not float32, and so cannot be trained";
+    if (has_gradient(parameter) && !sharded && parameter->tensor->dtype != ZL_FLOAT32)
+      problem = "is not float32, and only z.shard keeps master weights";
     if (has_gradient(parameter) && !sharded && group && zl_group_ranks(group).size > 1) {
       problem =
           "is not sharded as the others are, so the ranks would drift apart; call z.shard on its "
@@ -128,29 +129,40 @@ static zl_tensor *flat(zl_scope *scope, const zl_tensor *tensor) {
   return zl_view_as(scope, tensor, ZL_SHAPE(zl_tensor_count(tensor)));
 }
 
+static zl_tensor *plain_squares(zl_scope *scope, const zl_tensor *gradient) {
+  zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(ZL_EXACT_WORDS), 0);
+  ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL, squares, flat(scope, gradient));
+  if (zl_ok(scope)) zl_check(scope, zl_buffer_write_back(squares->storage->buffer));
+  return squares;
+}
+
+typedef struct slab_squares {
+  zl_tensor *words;
+  int64_t parameter;
+} slab_squares;
+
+// Launches all before it reads any, so that a device is waited for once.
 static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer) {
-  const int64_t count = optimizer->parameters.count;
-  zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(count * ZL_EXACT_WORDS), 0);
-  const int64_t mark = zl_scope_mark(scope);
-  for (int64_t i = 0; i < count; i++) {
+  ZL_ARRAY(slab_squares) slabs = {0};
+  for (int64_t i = 0; i < optimizer->parameters.count; i++) {
     const trained *parameter = &optimizer->parameters.items[i];
     const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
-    if (!has_gradient(parameter)) continue;
-    zl_tensor *row = zl_slice(scope, squares, 0, i * ZL_EXACT_WORDS, ZL_EXACT_WORDS);
-    if (!sharded)
-      ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL, row, flat(scope, parameter->tensor->grad));
-    for (int64_t slab = 0; sharded && slab < sharded->slab_count; slab++)
-      zl_store(scope, row, zl_member_squares(scope, &sharded->members[slab]), true);
-    zl_scope_unwind(scope, mark, NULL);
+    const int64_t count = !has_gradient(parameter) ? 0 : sharded ? sharded->slab_count : 1;
+    for (int64_t slab = 0; slab < count && zl_check(scope, ZL_RESERVE(slabs, 1)); slab++) {
+      ZL_PUSH(slabs) = (slab_squares){sharded ? zl_member_squares(scope, &sharded->members[slab])
+                                              : plain_squares(scope, parameter->tensor->grad),
+                                      i};
+    }
   }
-  norm_part part = {.not_finite = count};
-  int64_t *words = zl_scope_allocate(scope, count * ZL_EXACT_WORDS, sizeof *words);
-  zl_tensor_read(scope, squares, words);
-  for (int64_t i = count - 1; i >= 0 && words; i--) {
-    zl_exact_merge(part.squares, &words[i * ZL_EXACT_WORDS]);
-    if (words[i * ZL_EXACT_WORDS + ZL_EXACT_NOT_FINITE]) part.not_finite = i;
+  norm_part part = {.not_finite = optimizer->parameters.count};
+  for (int64_t i = 0; i < slabs.count; i++) {
+    int64_t words[ZL_EXACT_WORDS] = {0};
+    zl_tensor_read(scope, slabs.items[i].words, words);
+    zl_exact_merge(part.squares, words);
+    if (words[ZL_EXACT_NOT_FINITE])
+      part.not_finite = zl_min(part.not_finite, slabs.items[i].parameter);
   }
-  free(words);
+  free(slabs.items);
   return part;
 }
 
@@ -209,9 +221,13 @@ static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member 
   if (!own->update) {
     zl_update_settle(scope, &chunk->owed);
     if (extent.count == chunk->size) zl_chunk_refresh_gradient(scope, chunk);
-    own->update = begin_update(scope, optimizer, chunk, &own->state,
-                               zl_chunk_view(scope, chunk, chunk->weights, extent),
-                               zl_chunk_view(scope, chunk, chunk->gradient, extent));
+    zl_master_ensure(scope, chunk);
+    zl_master_invalidate(chunk);
+    zl_tensor *weights = zl_chunk_view(scope, chunk, chunk->weights, extent);
+    own->update =
+        begin_update(scope, optimizer, chunk, &own->state, chunk->master ? chunk->master : weights,
+                     zl_chunk_view(scope, chunk, chunk->gradient, extent));
+    if (own->update && chunk->master) own->update->rounded = zl_tensor_retain(weights);
   }
   const zl_range piece = zl_member_within(member, extent);
   add_piece(scope, own->update, (zl_update_piece){piece.first - extent.first, piece.count, *rule});
@@ -271,9 +287,21 @@ static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
   for (int64_t i = 0; i < optimizer->chunks.count; i++) {
     zl_chunk *chunk = optimizer->chunks.items[i].chunk;
     if (!defer || zl_chunk_has_gradients(chunk)) zl_update_settle(scope, &chunk->owed);
+    zl_update_prepare(scope, chunk->owed);
     zl_chunk_clear_gradients(scope, chunk);
     zl_scope_unwind(scope, mark, NULL);
   }
+}
+
+static void adjust_loss_scale(zl_runtime *runtime, const zl_optimizer *optimizer, bool overflowed) {
+  enum { CLEAN_STEPS_TO_DOUBLE = 1000 };
+  bool scaled = false;
+  for (int64_t i = 0; i < optimizer->chunks.count; i++)
+    scaled |= optimizer->chunks.items[i].chunk->dtype == ZL_FLOAT16 &&
+              optimizer->chunks.items[i].chunk->gradient;
+  if (!scaled || (!overflowed && ++runtime->clean_steps < CLEAN_STEPS_TO_DOUBLE)) return;
+  runtime->loss_scale = fmin(fmax(runtime->loss_scale * (overflowed ? 0.5 : 2), 0x1p-24), 0x1p64);
+  runtime->clean_steps = 0;
 }
 
 zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
@@ -282,6 +310,7 @@ zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const
   const zl_step_result result =
       find_norm(scope, optimizer, check_parameters(scope, optimizer, group_count));
   if (!zl_ok(scope)) return result;
+  adjust_loss_scale(scope->runtime, optimizer, result.not_finite >= 0);
   if (result.not_finite < 0) update_all(scope, optimizer, rates, result.norm);
   clear_gradients(scope, optimizer);
   zl_runtime *runtime = scope->runtime;

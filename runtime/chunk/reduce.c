@@ -30,16 +30,11 @@ static zl_place acquire_block(zl_source *source, zl_scope *scope, int64_t slab, 
                     member->offset * zl_dtype_size(ZL_FLOAT32)};
 }
 
-static void release_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
-  (void)source, (void)scope, (void)slab, (void)access;
-}
-
 static void detach_block(zl_source *source) {
   zl_chunk_group_release(owner(source)->group);
 }
 
-static const zl_source_methods block_methods = {
-    .acquire = acquire_block, .release = release_block, .detach = detach_block};
+static const zl_source_methods block_methods = {.acquire = acquire_block, .detach = detach_block};
 
 static void measure(zl_scope *scope, zl_chunk *chunk) {
   zl_tensor *squares =
@@ -51,7 +46,9 @@ static void measure(zl_scope *scope, zl_chunk *chunk) {
            zl_slice(scope, squares, 0, i * ZL_EXACT_WORDS, ZL_EXACT_WORDS),
            zl_chunk_view(scope, chunk, chunk->gradient, own));
   }
-  if (zl_ok(scope)) zl_chunk_keep(&chunk->squares, squares);
+  // On its way to the host before the loss is, so that one wait for the device brings both.
+  if (zl_ok(scope) && zl_check(scope, zl_buffer_write_back(squares->storage->buffer)))
+    zl_chunk_keep(&chunk->squares, squares);
 }
 
 zl_tensor *zl_member_squares(zl_scope *scope, const zl_member *member) {
@@ -73,8 +70,10 @@ static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
         chunk->gradient ? chunk->gradient
                         : zl_chunk_array(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32,
                                          zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count);
-    zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(ranks, share.count));
-    if (reduce->round.group) parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
+    const int64_t pieces = zl_tensor_count(reduce->parts) / share.count;
+    zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(pieces, share.count));
+    if (reduce->round.group && pieces > 1)
+      parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
     ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings, zl_chunk_view(scope, chunk, total, share),
            parts);
     if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
@@ -122,7 +121,14 @@ void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk) {
     member->parameter->has_gradient |= member->written;
   }
   zl_tensor *parts = chunk->block;
-  if (group->ranks.size > 1) {
+  if (group->ranks.size > 1 && !group->ordered) {
+    if (chunk->round.group && group->ranks.rank >= chunk->round.contributors)
+      zl_fill(scope, chunk->block, 0);
+    parts = zl_chunk_array(scope, chunk, "gradient piece of", ZL_KIND_GRADIENT, ZL_FLOAT32,
+                           zl_chunk_share(chunk).count);
+    zl_collect(scope, group->process_group, ZL_REDUCE_SCATTER, chunk->block, parts, 0,
+               zl_chunk_purpose(chunk, "reduce").chars);
+  } else if (group->ranks.size > 1) {
     parts = zl_chunk_temporary(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32);
     zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, chunk->block, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);

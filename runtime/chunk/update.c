@@ -18,6 +18,7 @@ void zl_update_release(zl_update *update) {
   zl_tensor_release(update->weights);
   zl_tensor_release(update->gradient);
   zl_tensor_release(update->state);
+  zl_tensor_release(update->rounded);
   free(update->pieces.items);
   free(update);
 }
@@ -32,23 +33,53 @@ static void apply(zl_scope *scope, const zl_update *update, const zl_update_piec
   zl_run(scope, update->kernel, &(zl_settings){.update = piece->rule}, views, 2 + moments);
 }
 
-void zl_update_settle(zl_scope *scope, zl_update **owed) {
-  zl_update *update = *owed;
-  if (!update) return;
+// What ops will read afterwards.
+static zl_buffer *result_of(const zl_update *update) {
+  return (update->rounded ? update->rounded : update->weights)->storage->buffer;
+}
+
+// An update is done where its state lives: the gradient and the weights are the fewer bytes to
+// move.
+static bool is_for_host(const zl_runtime *runtime, const zl_update *update) {
+  const zl_tensor *state = update->state ? update->state : update->rounded ? update->weights : NULL;
+  if (runtime->backend == runtime->host || !state || zl_buffer_is_pinned(result_of(update)))
+    return false;
+  return zl_buffer_tier(state->storage->buffer) != runtime->backend->tier;
+}
+
+void zl_update_prepare(zl_scope *scope, const zl_update *update) {
+  if (!update || !zl_ok(scope) || !is_for_host(scope->runtime, update)) return;
+  zl_buffer_withhold(result_of(update), true);
+  zl_check(scope, zl_buffer_evict(update->gradient->storage->buffer));
+}
+
+static void run(zl_scope *scope, zl_update *update) {
   // One use for all the pieces, so that nothing is sent away between them.
   zl_operand arrays[] = {{.tensor = update->weights, .access = ZL_WRITE},
                          {.tensor = update->state, .access = ZL_WRITE},
+                         {.tensor = update->rounded, .access = ZL_WRITE},
                          {.tensor = update->gradient}};
   zl_pin pins[ZL_COUNT(arrays)];
-  if (!zl_acquire(scope, ZL_LANE_COMPUTE, arrays, pins, ZL_COUNT(arrays))) return;
+  const zl_lane lane = scope->on_host ? ZL_LANE_HOST : ZL_LANE_COMPUTE;
+  if (!zl_acquire(scope, lane, arrays, pins, ZL_COUNT(arrays))) return;
   const int64_t mark = zl_scope_mark(scope);
   while (update->done < update->pieces.count && zl_ok(scope)) {
     apply(scope, update, &update->pieces.items[update->done]);
     update->done += zl_ok(scope);
     zl_scope_unwind(scope, mark, NULL);
   }
-  zl_release(scope, ZL_LANE_COMPUTE, arrays, pins, ZL_COUNT(arrays));
-  if (update->done < update->pieces.count) return;
+  if (update->rounded) zl_store(scope, update->rounded, update->weights, false);
+  zl_release(scope, lane, arrays, pins, ZL_COUNT(arrays));
+}
+
+void zl_update_settle(zl_scope *scope, zl_update **owed) {
+  zl_update *update = *owed;
+  if (!update || !zl_ok(scope)) return;
+  scope->on_host = is_for_host(scope->runtime, update);
+  run(scope, update);
+  scope->on_host = false;
+  zl_buffer_withhold(result_of(update), false);
+  if (!zl_ok(scope)) return;
   zl_update_release(update);
   *owed = NULL;
 }

@@ -13,6 +13,7 @@ typedef struct zl_update {
   zl_kernel kernel;
   zl_tensor *weights, *gradient; // vectors of one length
   zl_tensor *state;              // that many elements for each moment, or NULL
+  zl_tensor *rounded;            // if set, `weights` is a master, and this gets its values
   ZL_ARRAY(zl_update_piece) pieces;
   int64_t done; // pieces, in case a failure comes between them
 } zl_update;
@@ -21,6 +22,9 @@ zl_update *zl_update_create(zl_scope *scope, zl_kernel kernel, zl_tensor *weight
                             zl_tensor *gradient, zl_tensor *state);
 // NULL is harmless.
 void zl_update_release(zl_update *update);
+
+// Starts bringing an update that is left owing to where it will be done. NULL is harmless.
+void zl_update_prepare(zl_scope *scope, const zl_update *update);
 
 // Does the update, if there is one, and clears it.
 void zl_update_settle(zl_scope *scope, zl_update **owed);

@@ -136,9 +136,9 @@ static bool has_peers(const zl_group *group) {
   return group->ranks.size > 1 && !group->backend->dry;
 }
 
-zl_status zl_group_submit(zl_group *group, const zl_collective *collective, const char *purpose) {
-  zl_backend *backend = group->backend;
-  if (has_peers(group)) {
+zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
+                          const char *purpose) {
+  if (has_peers(group) && !backend->dry) {
     check_task task = {.group = group};
     task.own = (signature){
         .number = group->collectives++,
@@ -153,7 +153,10 @@ zl_status zl_group_submit(zl_group *group, const zl_collective *collective, cons
     };
     snprintf(task.own.purpose, sizeof task.own.purpose, "%s", purpose);
     locate(group->comm, task.own.place);
-    ZL_TRY(zl_host_stream_submit(backend->collectives, check, &task, sizeof task));
+    zl_stream *checks = group->backend->collectives;
+    ZL_TRY(zl_host_stream_submit(checks, check, &task, sizeof task));
+    // NCCL would hang on a mismatch. This waits for the other ranks' hosts, not for any device.
+    if (backend != group->backend) ZL_TRY(zl_stream_synchronize(checks));
   }
   return backend->transport->submit(backend->transport, group->ranks, collective);
 }
@@ -167,7 +170,7 @@ zl_status zl_group_gather_values(zl_group *group, const void *send, void *receiv
   }
   const zl_collective gather = {
       .kind = ZL_ALL_GATHER, .send = send, .receive = receive, .bytes = bytes};
-  ZL_TRY(zl_group_submit(group, &gather, purpose));
+  ZL_TRY(zl_group_submit(group, group->backend, &gather, purpose));
   return zl_stream_synchronize(group->backend->collectives);
 }
 

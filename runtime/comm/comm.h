@@ -40,9 +40,10 @@ zl_ranks zl_group_ranks(const zl_group *group);
 // Notes that this rank used a parameter, which `identity` stands for on every rank.
 void zl_group_note_use(zl_group *group, uint64_t identity, const char *name);
 
-// Submits a collective whose buffers are pinned on the collectives stream. `purpose` completes
-// "rank 0 wants to ...", and must be the same on all ranks.
-zl_status zl_group_submit(zl_group *group, const zl_collective *collective, const char *purpose);
+// Submits a collective whose buffers are pinned on that back end's collectives stream. `purpose`
+// completes "rank 0 wants to ...", and must be the same on all ranks.
+zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
+                          const char *purpose);
 
 // Gathers `bytes` of host memory from each rank into `receive`, and waits for them.
 zl_status zl_group_gather_values(zl_group *group, const void *send, void *receive, int64_t bytes,

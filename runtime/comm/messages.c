@@ -163,7 +163,7 @@ zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
   zl_mpi *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   *opened = (zl_mpi){
-      .transport = {submit},
+      .transport = {.submit = submit},
       .communicator = MPI_COMM_NULL,
       .world = {.stride = 1, .size = 1},
       .backend = backend,

@@ -15,9 +15,9 @@ typedef struct zl_heap {
   int64_t used_bytes, peak_used_bytes;
 } zl_heap;
 
-// What a request really takes.
+// What a request really takes, here and on a device, whose blocks are aligned to 256 bytes.
 static inline int64_t zl_heap_footprint(int64_t bytes) {
-  return zl_round_up(bytes, bytes < ZL_HEAP_SMALL ? 64 : ZL_HEAP_PAGE);
+  return zl_round_up(bytes, bytes < ZL_HEAP_SMALL ? 256 : ZL_HEAP_PAGE);
 }
 
 // With no limit: enough slack for a repeating step to settle without mapping again.

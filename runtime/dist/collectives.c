@@ -11,11 +11,12 @@ void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_te
                            {.tensor = receive, .access = ZL_WRITE}};
   zl_pin pins[2];
   if (!zl_acquire(scope, ZL_LANE_COLLECTIVES, operands, pins, 2)) return;
-  const int pieces = kind == ZL_BROADCAST ? 1 : zl_group_ranks(group).size;
+  const int pieces =
+      kind == ZL_ALL_GATHER || kind == ZL_ALL_TO_ALL ? zl_group_ranks(group).size : 1;
   const zl_collective collective = {
       kind, pins[0].address, pins[1].address,
       zl_tensor_count(receive) / pieces * zl_dtype_size(receive->dtype), root};
-  zl_check(scope, zl_group_submit(group, &collective, purpose));
+  zl_check(scope, zl_group_submit(group, scope->runtime->backend, &collective, purpose));
   zl_release(scope, ZL_LANE_COLLECTIVES, operands, pins, 2);
 }
 
@@ -43,7 +44,7 @@ zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl
                      : kernel == ZL_KERNEL_MAXIMUM ? "all_reduce (max)"
                                                    : "all_reduce (min)";
   const zl_text purpose = purpose_of(verb, tensor);
-  const zl_dtype dtype = zl_arithmetic_dtype(scope, tensor->dtype, tensor->dtype);
+  const zl_dtype dtype = zl_arithmetic_dtype(tensor->dtype, tensor->dtype);
   const int ranks = zl_group_ranks(group).size;
   const int64_t count = zl_tensor_count(tensor);
   const int64_t piece = zl_divide_up(count, ranks);
@@ -57,6 +58,21 @@ zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl
     ZL_RUN(scope, kernel, NULL, total, total, zl_slice(scope, pieces, 0, rank * piece, piece));
   zl_collect(scope, group, ZL_ALL_GATHER, total, padded, 0, purpose.chars);
   return result;
+}
+
+zl_tensor *zl_all_reduce_unordered(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
+  zl_check(scope, zl_require_sums(scope->runtime));
+  zl_require_dtype(scope, tensor, ZL_FLOAT32, "with ordered = false, the value");
+  zl_tensor *sum = zl_copy(scope, tensor);
+  zl_collect(scope, group, ZL_ALL_REDUCE, sum, sum, 0,
+             purpose_of("all_reduce (unordered)", tensor).chars);
+  return sum;
+}
+
+zl_status zl_require_sums(const zl_runtime *runtime) {
+  if (runtime->backend->transport->sums) return ZL_OK;
+  return zl_fail(ZL_INVALID, "an unordered sum is NCCL's, and the device is the %s",
+                 runtime->backend->name);
 }
 
 zl_tensor *zl_broadcast_from(zl_scope *scope, zl_group *group, zl_tensor *tensor, int root) {

@@ -16,3 +16,7 @@ zl_tensor *zl_all_gather(zl_scope *scope, zl_group *group, zl_tensor *tensor);
 zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl_kernel kernel);
 
 zl_tensor *zl_broadcast_from(zl_scope *scope, zl_group *group, zl_tensor *tensor, int root);
+
+// A sum by the transport itself, in an order of its own; and the refusal of one that cannot.
+zl_tensor *zl_all_reduce_unordered(zl_scope *scope, zl_group *group, zl_tensor *tensor);
+zl_status zl_require_sums(const zl_runtime *runtime);

@@ -8,13 +8,17 @@
 static const double seconds_between_measures = 0.01;
 
 static int64_t trim(const zl_memory *memory, int64_t limit) {
-  return memory->backend->memory->trim(memory->backend->memory, limit);
+  return memory->allocator->trim(memory->allocator, limit);
+}
+
+int64_t zl_memory_held(const zl_memory *memory) {
+  return trim(memory, ZL_MAX_SIZE);
 }
 
 // The process, less the buffers, plus what it may add before the next measure: stacks and library
 // pages that have not been touched yet, and growth of the Lua heap.
 static int64_t measure_reserve(const zl_memory *memory) {
-  const int64_t rest = zl_resident_bytes() - trim(memory, ZL_MAX_SIZE);
+  const int64_t rest = zl_resident_bytes() - zl_memory_held(memory);
   return zl_round_up(zl_max(rest, 0), ZL_MIB) + (6 + memory->backend->threads) * ZL_MIB;
 }
 
@@ -51,11 +55,12 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
   const bool measures = reserve == ZL_MEASURED_RESERVE;
   if (measures) reserve = measure_least_reserve(memory);
   if (budget <= reserve + memory->pinned) {
-    return zl_fail(ZL_NO_MEMORY,
-                   "a budget of %s leaves no room for tensors: the rest of the process takes %s, "
-                   "so it needs at least %s",
-                   zl_size_text(budget).chars, zl_size_text(reserve).chars,
-                   budget_for(memory->pinned + 1, reserve).chars);
+    return zl_fail(
+        ZL_NO_MEMORY,
+        "a budget of %s leaves no room for tensors: %s takes %s, so it needs at least %s",
+        zl_size_text(budget).chars,
+        memory->backend->tier == ZL_TIER_GPU ? "the GPU's workspace" : "the rest of the process",
+        zl_size_text(reserve).chars, budget_for(memory->pinned + 1, reserve).chars);
   }
   const zl_memory_stats before = memory->stats;
   const bool measured_before = memory->measures_reserve;
@@ -74,8 +79,9 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
 zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refused) {
   const zl_memory_stats *stats = &memory->stats;
   const int64_t needed = policy_refused ? zl_compute_tier(memory)->used + bytes : memory->pinned;
-  zl_set_message("the budget of %s leaves %s for tensors", zl_size_text(stats->budget).chars,
-                 zl_size_text(zl_max(0, stats->capacity)).chars);
+  zl_set_message("the %sbudget of %s leaves %s for tensors",
+                 memory->backend->tier == ZL_TIER_GPU ? "GPU " : "",
+                 zl_size_text(stats->budget).chars, zl_size_text(zl_max(0, stats->capacity)).chars);
   if (policy_refused) {
     zl_set_message("%s, %s is held, %s more is needed, and the policy '%s' names no victim",
                    zl_message(), zl_size_text(needed - bytes).chars, zl_size_text(bytes).chars,

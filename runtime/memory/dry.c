@@ -49,13 +49,16 @@ static double flops_of(const zl_launch *launch) {
 }
 
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
-  zl_dry *dry = DRY_OF(backend, backend);
+  const bool on_host = backend->tier == ZL_TIER_RAM;
+  zl_dry *dry = on_host ? DRY_OF(backend, host) : DRY_OF(backend, device);
+  const double bandwidth =
+      on_host && dry->has_device ? dry->rates.host_bytes : dry->rates.memory_bytes;
   double bytes = 0;
   for (int i = 0; i < ZL_MAX_VIEWS; i++)
     bytes += elements(&launch->views[i]) * (double)zl_dtype_size(launch->views[i].dtype);
   dry->flops += flops_of(launch);
-  dry->seconds += 1 / dry->rates.launches +
-                  fmax(flops_of(launch) / dry->rates.flops, bytes / dry->rates.memory_bytes);
+  dry->seconds +=
+      1 / dry->rates.launches + fmax(flops_of(launch) / dry->rates.flops, bytes / bandwidth);
   return ZL_OK;
 }
 
@@ -70,13 +73,16 @@ static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
   return ZL_OK;
 }
 
+static zl_event ending_at(zl_dry *dry, double time) {
+  return (zl_event){&dry->transfers, (uint64_t)fmin(time * tickets_per_second, 0x1p62)};
+}
+
 // Reads and writes share one queue.
 static zl_status submit_transfer(zl_disk *disk, const zl_transfer *transfer, zl_event *done) {
   zl_dry *dry = DRY_OF(disk, disk);
   dry->disk_busy_until = fmax(dry->disk_busy_until, dry->seconds) + disk_latency +
                          (double)transfer->bytes / dry->rates.disk_bytes;
-  *done = (zl_event){&dry->transfers,
-                     (uint64_t)fmin(dry->disk_busy_until * tickets_per_second, 0x1p62)};
+  *done = ending_at(dry, dry->disk_busy_until);
   *transfer->error = 0;
   return ZL_OK;
 }
@@ -100,22 +106,55 @@ static zl_event record(zl_stream *stream) {
   return (zl_event){0};
 }
 
-void zl_dry_init(zl_dry *dry, zl_tier tier) {
+static zl_status wait_for(zl_stream *stream, zl_event event) {
+  (void)stream;
+  return zl_event_synchronize(event);
+}
+
+static zl_status copy(zl_backend *backend, zl_stream *stream, void *to, const void *from,
+                      int64_t bytes) {
+  (void)to, (void)from;
+  zl_dry *dry = DRY_OF(backend, device);
+  double *busy_until =
+      stream == &dry->uploads ? &dry->uploads_busy_until : &dry->downloads_busy_until;
+  *busy_until = fmax(*busy_until, dry->seconds) + (double)bytes / dry->rates.link_bytes;
+  return ZL_OK;
+}
+
+static zl_event record_upload(zl_stream *stream) {
+  return ending_at(DRY_OF(stream, uploads), DRY_OF(stream, uploads)->uploads_busy_until);
+}
+
+static zl_event record_download(zl_stream *stream) {
+  return ending_at(DRY_OF(stream, downloads), DRY_OF(stream, downloads)->downloads_busy_until);
+}
+
+void zl_dry_init(zl_dry *dry) {
   *dry = (zl_dry){
-      .backend = {.name = "dry",
-                  .variant = "none",
-                  .tier = tier,
-                  .threads = 1,
-                  .dry = true,
-                  .compute = &dry->instant,
-                  .collectives = &dry->instant,
-                  .transport = &dry->transport,
-                  .memory = &dry->allocator,
-                  .launch = launch_kernel},
+      .host = {.name = "cpu",
+               .variant = "dry",
+               .tier = ZL_TIER_RAM,
+               .threads = 1,
+               .dry = true,
+               .memory = &dry->allocator,
+               .compute = &dry->instant,
+               .collectives = &dry->instant,
+               .transport = &dry->transport,
+               .launch = launch_kernel},
       .allocator = {allocate, free_nothing, trim},
-      .transport = {submit_collective},
+      .transport = {.submit = submit_collective},
       .disk = {.folder = "a dry run", .submit = submit_transfer, .seconds = seconds},
-      .instant = {.record = record},
+      .instant = {.record = record, .wait = wait_for},
       .transfers = {.reached = transfer_ended, .synchronize = await_transfer},
+      .uploads = {.record = record_upload, .wait = wait_for},
+      .downloads = {.record = record_download, .wait = wait_for},
   };
+  dry->device = dry->host;
+  dry->device.name = "cuda";
+  dry->device.tier = ZL_TIER_GPU;
+  dry->device.takes_halves = true;
+  dry->device.host_memory = &dry->allocator;
+  dry->device.uploads = &dry->uploads;
+  dry->device.downloads = &dry->downloads;
+  dry->device.copy = copy;
 }

@@ -10,19 +10,21 @@
 typedef struct zl_dry_rates {
   double flops;
   double memory_bytes, disk_bytes, network_bytes;
+  double link_bytes, host_bytes; // with a device: between it and RAM, and for kernels in RAM
   double launches;
 } zl_dry_rates;
 
 typedef struct zl_dry {
-  zl_backend backend;
+  zl_backend host, device;
   zl_allocator allocator;
   zl_transport transport;
   zl_disk disk;
-  zl_stream instant, transfers;
+  zl_stream instant, transfers, uploads, downloads;
   zl_dry_rates rates;
-  double seconds, disk_busy_until;
+  bool has_device;
+  double seconds, disk_busy_until, uploads_busy_until, downloads_busy_until;
   double flops, network_bytes; // so far
 } zl_dry;
 
 // The machine must not move afterwards.
-void zl_dry_init(zl_dry *dry, zl_tier tier);
+void zl_dry_init(zl_dry *dry);

@@ -82,7 +82,7 @@ static int64_t shape_of(const zl_pin *pins, int count) {
     const bool lasting =
         (kind == ZL_KIND_PARAMETER || kind == ZL_KIND_OPTIMIZER) && !buffer->temporary;
     const int64_t words[] = {buffer->seen.bytes, kind, pins[i].access, !buffer->key,
-                             lasting ? buffer->seen.id : 0};
+                             lasting ? buffer->identity : 0};
     hash = XXH3_64bits_withSeed(words, sizeof words, hash);
   }
   return (int64_t)(hash >> 2);

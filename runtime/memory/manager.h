@@ -11,6 +11,9 @@
 //   loading   has an address, being filled       -> resident, or on disk if it fails
 //   (zl_moves_poll)
 //
+// For a device's manager, "on disk" is having a backing buffer in RAM's, and its copies need no
+// states of their own.
+//
 // A released buffer that is still in use stays leaving until it can be destroyed.
 #pragma once
 
@@ -26,12 +29,14 @@ struct zl_buffer {
   zl_buffer *older, *newer;
   int64_t references, pins;
   char *name;
-  bool temporary;
+  int64_t identity; // its id, or that of the buffer that it backs
+  bool temporary, withheld;
   zl_tier home; // ZL_TIER_COUNT until the policy has been asked
 
   bool born, leaving, prefetched;
   void *address;
   int64_t disk_offset; // or -1
+  zl_buffer *backing;
   zl_event written, used[ZL_LANE_HOST];
   zl_motion motion;
   zl_event moved;
@@ -47,6 +52,9 @@ struct zl_buffer {
 
 struct zl_memory {
   zl_backend *backend;
+  zl_allocator *allocator;
+  zl_memory *upper, *lower;
+  zl_event fence; // the last kernel that used any freed address, on a device
   zl_disk *disk;
   zl_policy *policy;
   zl_reclaimer *reclaimer;
@@ -65,6 +73,7 @@ struct zl_memory {
   int failed_errno; // of a move that no call has reported yet
   bool failed_write;
 
+  bool stopped; // with its streams, so that their events are gone
   bool measures_reserve;
   double measured_at;
   int64_t looks;
@@ -79,12 +88,23 @@ static inline int64_t zl_free_bytes(zl_memory *memory) {
   return memory->stats.capacity - zl_compute_tier(memory)->used;
 }
 
+// NULL for the host's.
+zl_stream *zl_lane_stream(const zl_memory *memory, zl_lane lane);
+
+// stacked.c
+
+zl_status zl_upload(zl_buffer *buffer);
+// Pins the buffers' copies in RAM for the host, and puts those in the pins.
+zl_status zl_pin_below(zl_memory *memory, zl_pin *pins, int count);
+
 // moves.c
 
 // Takes a buffer's bytes out of the statistics (-1), or puts them back (1), around a change.
 void zl_account(zl_buffer *buffer, int sign);
 // Gives it an address, for which the caller has made room, and starts loading it if it is on disk.
-zl_status zl_bring_in(zl_buffer *buffer);
+// The allocator may hold up to `limit` bytes.
+zl_status zl_bring_in(zl_buffer *buffer, int64_t limit);
+void zl_count_move(const zl_buffer *buffer, bool out);
 void zl_stay(zl_buffer *buffer);
 // Its copy on disk, if any, is about to be out of date. It must be still.
 void zl_make_dirty(zl_buffer *buffer);
@@ -105,6 +125,8 @@ void zl_moves_abandon(zl_memory *memory);
 
 // Evicts, and waits, until `bytes` more fit.
 zl_status zl_make_room(zl_memory *memory, int64_t bytes);
+// For an allocator whose free bytes are too scattered: evicts some more. Sets whether it could.
+zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
 // Starts the loads and the evictions that the next few uses will need.
 zl_status zl_look_ahead(zl_memory *memory);
 // Asks the policy whether a buffer that has just been unpinned should leave.

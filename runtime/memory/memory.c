@@ -12,6 +12,7 @@ zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations
   zl_memory *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   opened->backend = backend;
+  opened->allocator = backend->memory;
   opened->disk = disk;
   opened->history.iterations = iterations;
   opened->moving_end = &opened->moving;
@@ -23,7 +24,8 @@ zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations
 void zl_memory_close(zl_memory *memory) {
   if (!memory) return;
   zl_moves_abandon(memory);
-  zl_memory_set_policy(memory, NULL);
+  if (memory->lower) memory->lower->upper = NULL;
+  if (memory->backend->tier == ZL_TIER_RAM) zl_memory_set_policy(memory, NULL);
   zl_history_close(&memory->history);
   free(memory->disk_gaps.ranges.items);
   free(memory->candidates.items);
@@ -43,9 +45,12 @@ static void forget_advice(zl_buffer *buffer) {
 }
 
 void zl_memory_set_policy(zl_memory *memory, zl_policy *policy) {
-  for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) forget_advice(buffer);
-  if (memory->policy) memory->policy->release(memory->policy);
-  memory->policy = policy;
+  zl_policy *old = memory->policy;
+  for (; memory; memory = memory->upper) {
+    for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) forget_advice(buffer);
+    memory->policy = policy;
+  }
+  if (old) old->release(old);
 }
 
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory) {
@@ -54,7 +59,7 @@ const zl_memory_stats *zl_memory_get_stats(zl_memory *memory) {
 }
 
 void zl_memory_forget_traces(zl_memory *memory) {
-  zl_history_forget(&memory->history);
+  for (; memory; memory = memory->lower) zl_history_forget(&memory->history);
 }
 
 void zl_memory_reset(zl_memory *memory) {
@@ -63,7 +68,6 @@ void zl_memory_reset(zl_memory *memory) {
   memory->stats = (zl_memory_stats){
       .buffers = memory->stats.buffers, .budget = ZL_MAX_SIZE, .capacity = ZL_MAX_SIZE};
   memory->disk_gaps.ranges.count = memory->disk_gaps.bytes = 0;
-  zl_memory_set_policy(memory, NULL);
   zl_history_forget(&memory->history);
 }
 
@@ -72,6 +76,8 @@ zl_status zl_buffer_create(zl_memory *memory, int64_t bytes, zl_kind kind, zl_bu
   if (!created) return ZL_NO_MEMORY;
   created->seen = (zl_candidate){
       .id = ++memory->ids, .bytes = zl_heap_footprint(zl_max(bytes, 1)), .kind = kind};
+  created->seen.dirty = true;
+  created->identity = created->seen.id;
   created->memory = memory;
   created->references = 1;
   created->home = ZL_TIER_COUNT;
@@ -119,9 +125,22 @@ void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary) {
   buffer->temporary = temporary;
 }
 
-static zl_stream *stream_of(const zl_memory *memory, zl_lane lane) {
-  if (lane == ZL_LANE_HOST) return NULL;
-  return lane == ZL_LANE_COMPUTE ? memory->backend->compute : memory->backend->collectives;
+void zl_buffer_withhold(zl_buffer *buffer, bool withheld) {
+  buffer->withheld = withheld;
+}
+
+bool zl_buffer_is_pinned(const zl_buffer *buffer) {
+  return buffer->pins > 0;
+}
+
+zl_buffer *zl_buffer_backing(const zl_buffer *buffer) {
+  return buffer->backing;
+}
+
+zl_stream *zl_lane_stream(const zl_memory *memory, zl_lane lane) {
+  const zl_backend *backend = (memory->upper ? memory->upper : memory)->backend;
+  return (zl_stream *const[]){backend->compute, backend->collectives, backend->uploads,
+                              backend->downloads, NULL}[lane];
 }
 
 // Returns the bytes that have yet to be brought in for it.
@@ -161,17 +180,54 @@ static zl_status make_ready(zl_stream *stream, zl_pin *pin) {
   return ZL_OK;
 }
 
+// Packed, the allocator takes no more than each buffer needs.
+static zl_status allocate_all(zl_memory *memory, const zl_pin *pins, int count, bool packed) {
+  for (int i = 0; i < count; i++) {
+    zl_buffer *buffer = pins[i].buffer;
+    if (!buffer || buffer->address) continue;
+    const int64_t least =
+        packed ? memory->allocator->trim(memory->allocator, 0) + buffer->seen.bytes : ZL_MAX_SIZE;
+    ZL_TRY(zl_bring_in(buffer, zl_min(least, memory->stats.capacity)));
+  }
+  return ZL_OK;
+}
+
+static zl_status evict_own(zl_memory *memory, const zl_pin *pins, int count) {
+  zl_status status = ZL_OK;
+  for (int i = 0; i < count; i++) {
+    if (pins[i].buffer && --pins[i].buffer->pins == 0 && status == ZL_OK)
+      status = zl_buffer_evict(pins[i].buffer);
+  }
+  if (status == ZL_OK) status = zl_memory_settle(memory);
+  for (int i = 0; i < count; i++) {
+    if (!pins[i].buffer) continue;
+    pins[i].buffer->pins++;
+    zl_stay(pins[i].buffer);
+  }
+  return status;
+}
+
+// An arena's free bytes may be in pieces. Then more is evicted, and at last the use's own buffers.
+static zl_status find_addresses(zl_memory *memory, const zl_pin *pins, int count, int64_t missing) {
+  zl_status status = allocate_all(memory, pins, count, false);
+  if (!memory->upper && !memory->lower) return status;
+  for (bool evicted = true; status == ZL_NO_MEMORY && evicted;) {
+    ZL_TRY(zl_evict_more(memory, missing, &evicted));
+    if (!evicted) ZL_TRY(evict_own(memory, pins, count));
+    status = allocate_all(memory, pins, count, !evicted);
+  }
+  return status;
+}
+
 static zl_status bring_in_all(zl_memory *memory, zl_lane lane, zl_pin *pins, int count,
                               int64_t missing) {
   ZL_TRY(zl_history_begin_use(memory, pins, count));
   ZL_TRY(zl_make_room(memory, missing));
-  for (int i = 0; i < count; i++) {
-    if (pins[i].buffer && !pins[i].buffer->address) ZL_TRY(zl_bring_in(pins[i].buffer));
-  }
+  ZL_TRY(find_addresses(memory, pins, count, missing));
   ZL_TRY(zl_look_ahead(memory));
   const double stalled = memory->stats.stall_seconds;
   for (int i = 0; i < count; i++) {
-    if (pins[i].buffer) ZL_TRY(make_ready(stream_of(memory, lane), &pins[i]));
+    if (pins[i].buffer) ZL_TRY(make_ready(zl_lane_stream(memory, lane), &pins[i]));
   }
   // Writes that ended during the wait have left room for more loads.
   if (memory->stats.stall_seconds > stalled) ZL_TRY(zl_look_ahead(memory));
@@ -186,7 +242,8 @@ zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count
                    memory->backend->dry ? "a dry run can use only the tensors that it makes itself"
                                         : "this tensor was made in a dry run, and has no values");
   }
-  zl_budget_refresh(memory);
+  if (memory->lower && lane == ZL_LANE_HOST) return zl_pin_below(memory, pins, count);
+  zl_budget_refresh(memory->lower ? memory->lower : memory);
   zl_moves_poll(memory);
   ZL_TRY(zl_moves_failure(memory));
   int64_t missing = 0;
@@ -200,7 +257,7 @@ zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count
 }
 
 zl_status zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count) {
-  zl_stream *stream = stream_of(memory, lane);
+  zl_stream *stream = zl_lane_stream(memory, lane);
   const zl_event event = stream ? stream->record(stream) : (zl_event){0};
   zl_status status = ZL_OK;
   for (int i = 0; i < count; i++) {

@@ -3,7 +3,7 @@
 // A reference keeps a buffer alive. An address is valid only under a pin, and only for work on the
 // pin's lane. Unpinning records an event, which other lanes, any move and any reuse of the bytes
 // await. A buffer takes no memory before its first pin, and its contents start undefined. Between
-// pins it may be in the compute tier, on disk, or both.
+// pins it may be in any tiers: see stacked.c for a device's.
 #pragma once
 
 #include "backend/backend.h"
@@ -29,7 +29,9 @@ extern const char *const zl_tier_names[ZL_TIER_COUNT + 1];
 typedef enum zl_lane {
   ZL_LANE_COMPUTE,
   ZL_LANE_COLLECTIVES,
-  ZL_LANE_HOST, // the calling thread, which waits for the bytes
+  ZL_LANE_UPLOADS,
+  ZL_LANE_DOWNLOADS,
+  ZL_LANE_HOST, // the calling thread, which waits for the bytes, in RAM
 } zl_lane;
 
 typedef enum zl_access { ZL_READ, ZL_WRITE } zl_access;
@@ -66,6 +68,11 @@ zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations
 // Call after the back end and the disk have stopped, with no buffer alive.
 void zl_memory_close(zl_memory *memory);
 
+// Puts a device's manager on top of RAM's, or takes it off. Neither may hold any bytes. The upper
+// one then makes all buffers, and shares the lower one's policy and reclaimer.
+void zl_memory_stack(zl_memory *upper, zl_memory *lower, bool stacked);
+
+// These two are for the manager of RAM.
 void zl_memory_set_reclaimer(zl_memory *memory, zl_reclaimer *reclaimer, void *context);
 // Takes over the policy.
 void zl_memory_set_policy(zl_memory *memory, zl_policy *policy);
@@ -77,6 +84,8 @@ enum { ZL_MEASURED_RESERVE = -1 };
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve);
 
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
+// What its allocator holds, in use or kept.
+int64_t zl_memory_held(const zl_memory *memory);
 // Ends a dry run: whatever buffers outlive it take no room, and the statistics start again.
 void zl_memory_reset(zl_memory *memory);
 void zl_memory_forget_traces(zl_memory *memory);
@@ -99,6 +108,13 @@ void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary);
 
 // The fastest tier that it is in and not leaving.
 zl_tier zl_buffer_tier(const zl_buffer *buffer);
+// Starts copying it from a device to RAM, for a host that will read it.
+zl_status zl_buffer_write_back(zl_buffer *buffer);
+// While it is withheld, it is not prefetched.
+void zl_buffer_withhold(zl_buffer *buffer, bool withheld);
+bool zl_buffer_is_pinned(const zl_buffer *buffer);
+// Its copy in RAM if it is a device's, and else NULL.
+zl_buffer *zl_buffer_backing(const zl_buffer *buffer);
 // Starts moving it out of the compute tier, unless it is pinned.
 zl_status zl_buffer_evict(zl_buffer *buffer);
 

@@ -21,13 +21,13 @@ void zl_account(zl_buffer *buffer, int sign) {
   if (buffer->born && (!buffer->address || buffer->leaving)) memory->absent[kind] += bytes;
   if (buffer->leaving) memory->leaving += bytes;
   buffer->seen.tier = zl_buffer_tier(buffer);
-  buffer->seen.dirty = buffer->disk_offset < 0;
+  buffer->seen.dirty = buffer->disk_offset < 0 && !buffer->backing;
   buffer->seen.changed = true;
 }
 
 zl_tier zl_buffer_tier(const zl_buffer *buffer) {
-  return buffer->born && (!buffer->address || buffer->leaving) ? ZL_TIER_DISK
-                                                               : buffer->memory->backend->tier;
+  if (!buffer->born || (buffer->address && !buffer->leaving)) return buffer->memory->backend->tier;
+  return buffer->backing ? zl_buffer_tier(buffer->backing) : ZL_TIER_DISK;
 }
 
 static void set_leaving(zl_buffer *buffer, bool leaving) {
@@ -37,7 +37,10 @@ static void set_leaving(zl_buffer *buffer, bool leaving) {
 }
 
 static void free_address(zl_buffer *buffer) {
-  zl_allocator *allocator = buffer->memory->backend->memory;
+  zl_memory *memory = buffer->memory;
+  zl_allocator *allocator = memory->allocator;
+  const zl_event last_kernel = buffer->used[ZL_LANE_COMPUTE];
+  if (memory->lower && last_kernel.ticket > memory->fence.ticket) memory->fence = last_kernel;
   zl_account(buffer, -1);
   if (buffer->address) allocator->free(allocator, buffer->address, buffer->seen.bytes);
   buffer->address = NULL;
@@ -50,9 +53,13 @@ static int64_t disk_bytes(const zl_buffer *buffer) {
 }
 
 void zl_make_dirty(zl_buffer *buffer) {
-  if (buffer->disk_offset < 0) return;
+  if (buffer->seen.dirty) return;
   zl_account(buffer, -1);
-  zl_extents_add(&buffer->memory->disk_gaps, (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
+  if (buffer->disk_offset >= 0)
+    zl_extents_add(&buffer->memory->disk_gaps,
+                   (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
+  zl_buffer_release(buffer->backing);
+  buffer->backing = NULL;
   buffer->disk_offset = -1;
   zl_account(buffer, 1);
 }
@@ -63,6 +70,12 @@ static void list(zl_buffer *buffer) {
   buffer->next_moving = NULL;
   *buffer->memory->moving_end = buffer;
   buffer->memory->moving_end = &buffer->next_moving;
+}
+
+void zl_count_move(const zl_buffer *buffer, bool out) {
+  zl_memory *memory = buffer->memory;
+  *(out ? &memory->stats.stores : &memory->stats.loads) += 1;
+  *(out ? &memory->stats.bytes_written : &memory->stats.bytes_read) += buffer->seen.bytes;
 }
 
 static zl_status start(zl_buffer *buffer, zl_motion motion) {
@@ -77,8 +90,7 @@ static zl_status start(zl_buffer *buffer, zl_motion motion) {
                                 &buffer->error};
   ZL_TRY(memory->disk->submit(memory->disk, &transfer, &buffer->moved));
   buffer->motion = motion;
-  *(write ? &memory->stats.stores : &memory->stats.loads) += 1;
-  *(write ? &memory->stats.bytes_written : &memory->stats.bytes_read) += buffer->seen.bytes;
+  zl_count_move(buffer, write);
   list(buffer);
   return ZL_OK;
 }
@@ -95,14 +107,23 @@ static zl_status start_store(zl_buffer *buffer) {
   return status;
 }
 
+// A device's kernels run far behind, and in order: its next kernel may reuse an address at once,
+// and any other lane waits for the fence.
+static zl_lane first_awaited_lane(const zl_buffer *buffer) {
+  return buffer->memory->lower ? ZL_LANE_COLLECTIVES : ZL_LANE_COMPUTE;
+}
+
 static bool is_idle(const zl_buffer *buffer) {
-  return buffer->motion == ZL_STILL && zl_event_happened(buffer->used[ZL_LANE_COMPUTE]) &&
-         zl_event_happened(buffer->used[ZL_LANE_COLLECTIVES]);
+  for (zl_lane lane = first_awaited_lane(buffer); lane < ZL_LANE_HOST; lane++) {
+    if (!zl_event_happened(buffer->used[lane])) return false;
+  }
+  return buffer->motion == ZL_STILL;
 }
 
 zl_status zl_buffer_evict(zl_buffer *buffer) {
   if (!buffer->address || buffer->pins > 0 || buffer->leaving) return ZL_OK;
-  if (buffer->disk_offset < 0) ZL_TRY(start_store(buffer));
+  if (buffer->seen.dirty)
+    ZL_TRY(buffer->memory->lower ? zl_buffer_write_back(buffer) : start_store(buffer));
   buffer->memory->stats.evictions++;
   if (is_idle(buffer)) {
     free_address(buffer);
@@ -113,16 +134,18 @@ zl_status zl_buffer_evict(zl_buffer *buffer) {
   return ZL_OK;
 }
 
-zl_status zl_bring_in(zl_buffer *buffer) {
+zl_status zl_bring_in(zl_buffer *buffer, int64_t limit) {
   zl_memory *memory = buffer->memory;
   void *address = NULL;
-  zl_allocator *allocator = memory->backend->memory;
-  ZL_TRY(allocator->allocate(allocator, buffer->seen.bytes, memory->stats.capacity, &address));
+  ZL_TRY(memory->allocator->allocate(memory->allocator, buffer->seen.bytes, limit, &address));
+  if (memory->lower) buffer->used[ZL_LANE_COMPUTE] = memory->fence;
   zl_account(buffer, -1);
   buffer->address = address;
   buffer->born = true;
   zl_account(buffer, 1);
-  const zl_status status = buffer->disk_offset >= 0 ? start(buffer, ZL_LOADING) : ZL_OK;
+  const zl_status status = buffer->seen.dirty ? ZL_OK
+                           : buffer->backing  ? zl_upload(buffer)
+                                              : start(buffer, ZL_LOADING);
   if (status != ZL_OK) free_address(buffer);
   return status;
 }
@@ -149,7 +172,7 @@ void zl_retire(zl_buffer *buffer) {
   buffer->born = false;
   buffer->leaving = buffer->address != NULL;
   zl_account(buffer, 1);
-  if (!buffer->listed && (!buffer->address || is_idle(buffer))) {
+  if (!buffer->listed && (!buffer->address || buffer->memory->stopped || is_idle(buffer))) {
     destroy(buffer);
   } else {
     list(buffer);
@@ -200,22 +223,25 @@ zl_status zl_moves_await(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
   const double began = memory->disk->seconds(memory->disk);
   if (buffer->motion != ZL_STILL) ZL_TRY(zl_event_synchronize(buffer->moved));
-  memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
-  for (zl_lane lane = 0; lane < ZL_LANE_HOST && buffer->leaving; lane++)
+  for (zl_lane lane = first_awaited_lane(buffer); lane < ZL_LANE_HOST && buffer->leaving; lane++)
     ZL_TRY(zl_event_synchronize(buffer->used[lane]));
+  memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
   zl_moves_poll(memory);
   return zl_moves_failure(memory);
 }
 
 zl_status zl_memory_settle(zl_memory *memory) {
   while (memory->moving) ZL_TRY(zl_moves_await(memory->moving));
-  return zl_moves_failure(memory);
+  return memory->lower ? zl_memory_settle(memory->lower) : zl_moves_failure(memory);
 }
 
 void zl_moves_abandon(zl_memory *memory) {
+  memory->stopped = true;
+  if (memory->lower) memory->lower->stopped = true;
   while (memory->moving) {
     zl_buffer *buffer = memory->moving;
     memory->moving = buffer->next_moving;
+    buffer->listed = false;
     if (buffer->references == 0) destroy(buffer);
   }
 }

@@ -46,11 +46,17 @@ static zl_status list_candidates(zl_memory *memory, bool small) {
   return ZL_OK;
 }
 
+// Not for the manager above, which is in the middle of a move.
+static bool can_reclaim(const zl_memory *memory) {
+  return memory->reclaimer && !memory->upper;
+}
+
 // Starts evictions until `bytes` will be free, or the policy offers no victim that can wait until
 // after `horizon`. With a horizon of 0 the room is needed now.
 static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
   if (zl_free_bytes(memory) + memory->leaving >= bytes) return ZL_OK;
-  if (memory->reclaimer) memory->reclaimer(memory->reclaimer_context, memory->stats.capacity / 32);
+  if (can_reclaim(memory))
+    memory->reclaimer(memory->reclaimer_context, memory->stats.capacity / 32);
   while (zl_free_bytes(memory) + memory->leaving < bytes && memory->policy) {
     ZL_TRY(list_candidates(memory, false));
     if (memory->candidates.count == 0 && horizon == 0) ZL_TRY(list_candidates(memory, true));
@@ -66,7 +72,7 @@ static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
 }
 
 static zl_status keep_room(zl_memory *memory, int64_t bytes) {
-  if (!memory->policy || !memory->policy->room) return ZL_OK;
+  if (!memory->policy || !memory->policy->room || memory->upper) return ZL_OK;
   const zl_request request = request_for(memory, bytes);
   int64_t room = 0;
   ZL_TRY(memory->policy->room(memory->policy, &request, &room));
@@ -84,13 +90,21 @@ zl_status zl_make_room(zl_memory *memory, int64_t bytes) {
     while (leaving && !leaving->leaving) leaving = leaving->next_moving;
     if (leaving) {
       ZL_TRY(zl_moves_await(leaving));
-    } else if (!collected && memory->reclaimer) {
+    } else if (!collected && can_reclaim(memory)) {
       memory->reclaimer(memory->reclaimer_context, 0);
       collected = true;
     } else {
       return zl_budget_exceeded(memory, bytes, true);
     }
   }
+  return ZL_OK;
+}
+
+zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted) {
+  const int64_t free = zl_free_bytes(memory);
+  ZL_TRY(evict_for(memory, zl_max(free, 0) + zl_max(bytes, zl_compute_tier(memory)->used / 16), 0));
+  ZL_TRY(zl_memory_settle(memory));
+  *evicted = zl_free_bytes(memory) > free;
   return ZL_OK;
 }
 
@@ -133,7 +147,7 @@ static outlook survey(zl_memory *memory, int64_t window) {
       if (wanted) loads += buffer->seen.bytes;
       if (loads + zl_max(ahead.growth, net) > window || ahead.count == MOST_UPCOMING) return ahead;
       ahead.growth = zl_max(ahead.growth, net);
-      if (wanted && !buffer->address && buffer->born) {
+      if (wanted && !buffer->address && buffer->born && !buffer->withheld) {
         zl_history_next_use(history, buffer);
         ahead.upcoming[ahead.count++] = &zl_buffer_retain(buffer)->seen;
       }
@@ -162,7 +176,9 @@ static zl_status act_on(zl_memory *memory, outlook *ahead) {
       waiting += buffer->seen.bytes;
       continue;
     }
-    ZL_TRY(zl_bring_in(buffer));
+    const zl_status status = zl_bring_in(buffer, memory->stats.capacity);
+    if (status == ZL_NO_MEMORY) break; // the use itself will try harder
+    ZL_TRY(status);
     buffer->prefetched = true;
   }
   return zl_is_overcommitted(memory)
@@ -171,9 +187,9 @@ static zl_status act_on(zl_memory *memory, outlook *ahead) {
 }
 
 zl_status zl_look_ahead(zl_memory *memory) {
-  if (!memory->policy ||
-      (memory->stats.tiers[ZL_TIER_DISK].used == 0 && !zl_is_overcommitted(memory)))
-    return ZL_OK;
+  bool spilling = false;
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++) spilling |= memory->absent[kind] > 0;
+  if (!memory->policy || !(spilling || zl_is_overcommitted(memory))) return ZL_OK;
   const outlook ahead = survey(memory, zl_min(memory->stats.capacity / 3, most_bytes_ahead));
   outlook chosen = ahead;
   const zl_status status = act_on(memory, &chosen);
@@ -188,11 +204,15 @@ zl_status zl_after_use(zl_buffer *buffer) {
   zl_policy *policy = memory->policy;
   if (!policy || (!policy->home && !policy->after_use)) return ZL_OK;
   const int64_t next_use = zl_history_next_use(&memory->history, buffer);
-  if (policy->home && buffer->home == ZL_TIER_COUNT && buffer->seen.kind != ZL_KIND_ACTIVATION &&
-      !buffer->temporary) {
+  const bool computes = !memory->upper; // or else the buffer has the home of the one that it backs
+  if (computes && policy->home && buffer->home == ZL_TIER_COUNT &&
+      buffer->seen.kind != ZL_KIND_ACTIVATION && !buffer->temporary) {
     ZL_TRY(policy->home(policy, &buffer->seen, &buffer->home));
+    if (buffer->backing) buffer->backing->home = buffer->home;
   }
-  bool evict = buffer->home == ZL_TIER_DISK && next_use > memory->history.now + SOON;
-  if (!evict && policy->after_use) ZL_TRY(policy->after_use(policy, &buffer->seen, &evict));
+  bool evict = buffer->home > memory->backend->tier && buffer->home < ZL_TIER_COUNT &&
+               next_use > memory->history.now + SOON;
+  if (!evict && computes && policy->after_use)
+    ZL_TRY(policy->after_use(policy, &buffer->seen, &evict));
   return evict ? zl_buffer_evict(buffer) : ZL_OK;
 }

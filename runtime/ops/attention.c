@@ -10,7 +10,8 @@ enum { BATCH, HEADS, POSITIONS, WIDTH };
 static void rule(zl_scope *scope, zl_call *call) {
   static const char *const names[] = {"the query", "the key", "the value"};
   for (int i = 0; i < 3; i++) {
-    zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, names[i]);
+    zl_require_floating(scope, call->inputs[i], names[i]);
+    zl_require_dtype(scope, call->inputs[i], call->dtype, names[i]);
     zl_require_rank(scope, call->inputs[i], 4, 4, names[i]);
   }
   zl_require_shape(scope, call->inputs[2], call->inputs[1]->shape, "the value, like the key,");
@@ -42,11 +43,11 @@ static zl_tensor *with_contiguous_rows(zl_scope *scope, zl_tensor *tensor) {
 }
 
 // Stored by position, so that joining the heads afterwards is only a view.
-static zl_tensor *empty_by_position(zl_scope *scope, const zl_shape *shape) {
+static zl_tensor *empty_by_position(zl_scope *scope, zl_dtype dtype, const zl_shape *shape) {
   const int64_t *size = shape->size;
   return zl_swap_dims(
       scope,
-      zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(size[BATCH], size[POSITIONS], size[HEADS], size[WIDTH])),
+      zl_empty(scope, dtype, ZL_SHAPE(size[BATCH], size[POSITIONS], size[HEADS], size[WIDTH])),
       HEADS, POSITIONS);
 }
 
@@ -61,7 +62,7 @@ static zl_settings settings_of(const zl_call *call) {
 static zl_tensor *forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *saved[5];
   for (int i = 0; i < 3; i++) saved[i] = with_contiguous_rows(scope, call->inputs[i]);
-  saved[3] = empty_by_position(scope, &call->shape);
+  saved[3] = empty_by_position(scope, call->dtype, &call->shape);
   saved[4] = zl_empty(scope, ZL_FLOAT32, zl_shape_without(call->shape, WIDTH));
   const zl_settings settings = settings_of(call);
   if (zl_shape_count(&call->shape) > 0)
@@ -73,7 +74,8 @@ static zl_tensor *forward(zl_scope *scope, const zl_call *call) {
 static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   zl_tensor *views[9] = {[3] = with_contiguous_rows(scope, gradient)};
   for (int i = 0; i < 5; i++) views[4 + i] = zl_load(scope, call->node, i);
-  for (int i = 0; i < 3; i++) views[i] = empty_by_position(scope, &call->node->inputs[i].shape);
+  for (int i = 0; i < 3; i++)
+    views[i] = empty_by_position(scope, call->dtype, &call->node->inputs[i].shape);
   const zl_settings settings = settings_of(call);
   const bool empty = zl_shape_count(&call->shape) == 0;
   if (!empty) zl_run(scope, ZL_KERNEL_ATTENTION_BACKWARD, &settings, views, ZL_COUNT(views));

@@ -7,10 +7,10 @@ static bool compares(zl_kernel kernel) {
   return kernel >= ZL_KERNEL_EQ && kernel <= ZL_KERNEL_GE;
 }
 
-static zl_dtype operand_dtype(zl_scope *scope, zl_kernel kernel, const zl_tensor *a,
-                              const zl_tensor *b) {
-  const zl_dtype dtype = zl_arithmetic_dtype(scope, a->dtype, b->dtype);
-  return kernel == ZL_KERNEL_DIV || kernel == ZL_KERNEL_POW ? ZL_FLOAT32 : dtype;
+static zl_dtype operand_dtype(zl_kernel kernel, const zl_tensor *a, const zl_tensor *b) {
+  const zl_dtype dtype = zl_operands_dtype(a, b);
+  return dtype == ZL_INT64 && (kernel == ZL_KERNEL_DIV || kernel == ZL_KERNEL_POW) ? ZL_FLOAT32
+                                                                                   : dtype;
 }
 
 static zl_tensor *fit(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype, zl_shape shape) {
@@ -22,15 +22,18 @@ static zl_tensor *fit(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype, zl_sha
 zl_tensor *zl_binary(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_tensor *b) {
   if (!zl_ok(scope)) return NULL;
   const zl_shape shape = zl_broadcast_shapes(scope, &a->shape, &b->shape);
-  const zl_dtype dtype = operand_dtype(scope, kernel, a, b);
+  const zl_dtype dtype = operand_dtype(kernel, a, b);
   zl_tensor *out = zl_empty(scope, compares(kernel) ? ZL_BOOL : dtype, shape);
-  ZL_RUN(scope, kernel, NULL, out, fit(scope, a, dtype, shape), fit(scope, b, dtype, shape));
+  // Kernels read floats of any width, so a number keeps its precision.
+  a = fit(scope, a, zl_dtype_is_floating(a->dtype) ? a->dtype : dtype, shape);
+  b = fit(scope, b, zl_dtype_is_floating(b->dtype) ? b->dtype : dtype, shape);
+  ZL_RUN(scope, kernel, NULL, out, a, b);
   return out;
 }
 
 static void rule(zl_scope *scope, zl_call *call) {
   call->shape = zl_broadcast_shapes(scope, &call->inputs[0]->shape, &call->inputs[1]->shape);
-  call->dtype = operand_dtype(scope, call->op->kernel, call->inputs[0], call->inputs[1]);
+  call->dtype = operand_dtype(call->op->kernel, call->inputs[0], call->inputs[1]);
   if (compares(call->op->kernel)) call->dtype = ZL_BOOL;
 }
 
@@ -112,9 +115,8 @@ static void where_rule(zl_scope *scope, zl_call *call) {
   zl_require_dtype(scope, inputs[0], ZL_BOOL, "the condition");
   const zl_shape values = zl_broadcast_shapes(scope, &inputs[1]->shape, &inputs[2]->shape);
   call->shape = zl_broadcast_shapes(scope, &inputs[0]->shape, &values);
-  call->dtype = inputs[1]->dtype == inputs[2]->dtype
-                    ? inputs[1]->dtype
-                    : zl_arithmetic_dtype(scope, inputs[1]->dtype, inputs[2]->dtype);
+  call->dtype = inputs[1]->dtype == inputs[2]->dtype ? inputs[1]->dtype
+                                                     : zl_operands_dtype(inputs[1], inputs[2]);
 }
 
 static zl_tensor *where_forward(zl_scope *scope, const zl_call *call) {

@@ -65,6 +65,14 @@ static zl_tensor *initialize(zl_scope *scope, const zl_call *call) {
                         zl_kernel_initializer(scope, call->op->kernel, &settings));
 }
 
+static zl_tensor *arange_forward(zl_scope *scope, const zl_call *call) {
+  zl_tensor *range = initialize(scope, call);
+  if (range && call->attributes.value == 0 && call->attributes.increment == 1) {
+    range->storage->counts_up_at = range->storage->version = ++scope->runtime->clock;
+  }
+  return range;
+}
+
 static const zl_op zeros = {
     "zeros", {SHAPE, DTYPE}, shape_rule, initialize, .kernel = ZL_KERNEL_FILL};
 static const zl_op ones = {"ones", {SHAPE, DTYPE}, ones_rule, initialize, .kernel = ZL_KERNEL_FILL};
@@ -84,7 +92,7 @@ static const zl_op arange = {
      {"step", ZL_ARG_NUMBER, ZL_OPTIONAL, ZL_FIELD(increment), 1},
      {"dtype", ZL_ARG_DTYPE, ZL_NAMED, ZL_FIELD(dtype), ZL_DTYPE_COUNT}},
     arange_rule,
-    initialize,
+    arange_forward,
     .kernel = ZL_KERNEL_ARANGE,
 };
 

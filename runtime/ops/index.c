@@ -41,7 +41,7 @@ static zl_tensor *gather_forward(zl_scope *scope, const zl_call *call) {
 
 static void gather_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   zl_tensor *index = zl_load(scope, call->node, 0);
-  scatter_into(scope, call, zl_gradient(scope, call->node, 0), gradient, index);
+  scatter_into(scope, call, zl_gradient(scope, call->node, 0, true), gradient, index);
 }
 
 static const zl_op gather = {"gather",
@@ -51,17 +51,17 @@ static const zl_op gather = {"gather",
                              .backward = gather_backward};
 
 static void scatter_add_rule(zl_scope *scope, zl_call *call) {
-  zl_require_dtype(scope, call->inputs[0], ZL_FLOAT32, "the input");
-  zl_require_dtype(scope, call->inputs[2], ZL_FLOAT32, "the source");
+  zl_require_floating(scope, call->inputs[0], "the input");
+  zl_require_floating(scope, call->inputs[2], "the source");
   zl_require_shape(scope, call->inputs[2], call->inputs[1]->shape, "the source");
   require_index(scope, call);
 }
 
 static zl_tensor *scatter_add_forward(zl_scope *scope, const zl_call *call) {
-  zl_tensor *out = zl_copy(scope, call->inputs[0]);
+  zl_tensor *out = zl_copy_as(scope, call->inputs[0], ZL_FLOAT32);
   scatter_into(scope, call, out, call->inputs[2], call->inputs[1]);
   zl_save(scope, call->node, call->inputs[1]);
-  return out;
+  return zl_as(scope, out, call->dtype);
 }
 
 static void scatter_add_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
@@ -89,8 +89,7 @@ static void cat_rule(zl_scope *scope, zl_call *call) {
                 zl_shape_text(&call->inputs[0]->shape).chars, (long long)dim + 1);
     }
     call->shape.size[dim] = zl_min(call->shape.size[dim] + input->shape.size[dim], ZL_MAX_SIZE);
-    if (input->dtype != call->dtype)
-      call->dtype = zl_arithmetic_dtype(scope, call->dtype, input->dtype);
+    if (input->dtype != call->dtype) call->dtype = zl_arithmetic_dtype(call->dtype, input->dtype);
   }
 }
 
@@ -126,7 +125,7 @@ static const zl_op cat = {"cat",
 static void embedding_rule(zl_scope *scope, zl_call *call) {
   const zl_tensor *weight = call->inputs[1];
   zl_require_dtype(scope, call->inputs[0], ZL_INT64, "the ids");
-  zl_require_dtype(scope, weight, ZL_FLOAT32, "the weight");
+  zl_require_floating(scope, weight, "the weight");
   zl_require_rank(scope, weight, 2, 2, "the weight");
   zl_check_indices(scope, call->inputs[0], weight->shape.size[0], NULL, "token id");
   call->shape = zl_shape_with(scope, call->shape, weight->shape.size[1]);

@@ -8,6 +8,7 @@ enum { STATS_PER_ROW = 3 };
 static void labels_rule(zl_scope *scope, zl_call *call, zl_tensor *labels) {
   if (!zl_ok(scope)) return;
   const int64_t classes = call->shape.size[--call->shape.rank];
+  call->dtype = ZL_FLOAT32;
   if (classes == 0) zl_refuse(scope, "there are no classes");
   zl_require_dtype(scope, labels, ZL_INT64, "the labels");
   zl_require_shape(scope, labels, call->shape, "the labels");
@@ -32,7 +33,7 @@ static zl_tensor *losses(zl_scope *scope, const zl_call *call, zl_tensor *stats,
 }
 
 static void cross_entropy_rule(zl_scope *scope, zl_call *call) {
-  zl_require_dtype(scope, call->inputs[0], ZL_FLOAT32, "the logits");
+  zl_require_floating(scope, call->inputs[0], "the logits");
   zl_require_rank(scope, call->inputs[0], 1, ZL_MAX_DIMS, "the logits");
   labels_rule(scope, call, call->inputs[1]);
 }
@@ -96,7 +97,8 @@ static void head_rule(zl_scope *scope, zl_call *call) {
 
 static zl_tensor *head_forward(zl_scope *scope, const zl_call *call) {
   const tiling tiles = tiling_of(scope, call, &call->inputs[1]->shape);
-  zl_tensor *x = zl_as_rows(scope, call->inputs[0]);
+  const zl_dtype dtype = call->inputs[1]->dtype;
+  zl_tensor *x = zl_as_rows(scope, zl_as(scope, call->inputs[0], dtype));
   zl_tensor *weight = zl_packed(scope, call->inputs[1]);
   zl_tensor *labels = zl_as_vector(scope, call->inputs[2]);
   zl_tensor *stats = empty_stats(scope, call);
@@ -111,7 +113,7 @@ static zl_tensor *head_forward(zl_scope *scope, const zl_call *call) {
     zl_tensor *rows = rows_of(scope, x, &tiles, band);
     zl_tensor *columns = zl_swap_dims(scope, zl_slab(scope, weight, slab), 0, 1);
     zl_tensor *logits =
-        columns ? zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(rows->shape.size[0], columns->shape.size[1]))
+        columns ? zl_empty(scope, dtype, ZL_SHAPE(rows->shape.size[0], columns->shape.size[1]))
                 : NULL;
     zl_multiply_into(scope, logits, rows, columns, NULL, false);
     ZL_RUN(scope, ZL_KERNEL_LOSS_SCAN, &settings, rows_of(scope, stats, &tiles, band), logits,

@@ -27,8 +27,10 @@ static zl_tensor *as_stack(zl_scope *scope, zl_tensor *tensor) {
 
 void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
                       bool accumulate) {
+  if (!zl_ok(scope)) return;
   ZL_RUN(scope, ZL_KERNEL_MATMUL, &(zl_settings){.accumulate = accumulate}, as_stack(scope, out),
-         as_stack(scope, a), as_stack(scope, b), bias);
+         as_stack(scope, zl_as(scope, a, b->dtype)), as_stack(scope, b),
+         bias ? zl_as(scope, bias, b->dtype) : NULL);
 }
 
 static zl_shape batch_of(const zl_shape *shape) {
@@ -58,7 +60,7 @@ static zl_tensor *product(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
   if (!zl_ok(scope)) return NULL;
   const zl_shape shape = product_shape(scope, &a->shape, &b->shape);
   const int64_t inner = a->shape.size[a->shape.rank - 1];
-  zl_tensor *out = zl_empty(scope, ZL_FLOAT32, shape);
+  zl_tensor *out = zl_empty(scope, b->dtype, shape);
   if (b->shape.rank == 2 && a->shape.rank > 2) {
     zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, NULL, false);
   } else {
@@ -71,7 +73,7 @@ static zl_tensor *product(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
 
 static void matmul_rule(zl_scope *scope, zl_call *call) {
   for (int i = 0; i < 2; i++) {
-    zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, "each operand");
+    zl_require_floating(scope, call->inputs[i], "each operand");
     zl_require_rank(scope, call->inputs[i], 1, ZL_MAX_DIMS, "each operand");
   }
   if (!zl_ok(scope)) return;
@@ -82,6 +84,8 @@ static void matmul_rule(zl_scope *scope, zl_call *call) {
               zl_shape_text(&call->inputs[1]->shape).chars);
   }
   call->shape = product_shape(scope, &a, &b);
+  // A half-precision weight sets the precision of what is multiplied by it.
+  if (zl_dtype_is_half(call->inputs[1]->dtype)) call->dtype = call->inputs[1]->dtype;
   if (call->inputs[0]->shape.rank == 1)
     call->shape = zl_shape_without(call->shape, call->shape.rank - 2);
   if (call->inputs[1]->shape.rank == 1) call->shape.rank--;
@@ -90,7 +94,8 @@ static void matmul_rule(zl_scope *scope, zl_call *call) {
 static zl_tensor *matmul_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *matrices[2];
   for (int i = 0; i < 2; i++) {
-    matrices[i] = zl_view_as(scope, call->inputs[i], as_matrix(&call->inputs[i]->shape, i));
+    matrices[i] = zl_view_as(scope, zl_as(scope, call->inputs[i], call->dtype),
+                             as_matrix(&call->inputs[i]->shape, i));
     zl_save(scope, call->node, zl_wants(call->node, 1 - i) ? matrices[i] : NULL);
   }
   return zl_view_as(scope, product(scope, matrices[0], matrices[1]), call->shape);
@@ -126,8 +131,8 @@ static const zl_op matmul = {"matmul",
 void zl_linear_rule(zl_scope *scope, zl_call *call) {
   const zl_tensor *input = call->inputs[0];
   const zl_tensor *weight = call->inputs[1];
-  zl_require_dtype(scope, input, ZL_FLOAT32, "the input");
-  zl_require_dtype(scope, weight, ZL_FLOAT32, "the weight");
+  zl_require_floating(scope, input, "the input");
+  zl_require_floating(scope, weight, "the weight");
   zl_require_rank(scope, input, 1, ZL_MAX_DIMS, "the input");
   zl_require_rank(scope, weight, 2, 2, "the weight");
   if (!zl_ok(scope)) return;
@@ -138,11 +143,12 @@ void zl_linear_rule(zl_scope *scope, zl_call *call) {
               zl_shape_text(&input->shape).chars);
   }
   *width = weight->shape.size[0];
+  call->dtype = weight->dtype;
 }
 
 static void linear_rule(zl_scope *scope, zl_call *call) {
   zl_linear_rule(scope, call);
-  zl_require_dtype(scope, call->inputs[2], ZL_FLOAT32, "the bias");
+  zl_require_floating(scope, call->inputs[2], "the bias");
   zl_require_shape(scope, call->inputs[2], ZL_SHAPE(call->inputs[1]->shape.size[0]), "the bias");
 }
 
@@ -157,7 +163,7 @@ static zl_tensor *outputs_of(zl_scope *scope, const zl_tensor *tensor, zl_slabs 
 
 static zl_tensor *linear_forward(zl_scope *scope, const zl_call *call) {
   const zl_slabs slabs = zl_slabs_of(scope->runtime, &call->inputs[1]->shape);
-  zl_tensor *x = zl_as_rows(scope, call->inputs[0]);
+  zl_tensor *x = zl_as_rows(scope, zl_as(scope, call->inputs[0], call->dtype));
   zl_tensor *weight = zl_packed(scope, call->inputs[1]);
   zl_tensor *bias = call->inputs[2] ? zl_packed(scope, call->inputs[2]) : NULL;
   zl_tensor *out = zl_result(scope, call);
@@ -178,7 +184,9 @@ static void linear_backward(zl_scope *scope, const zl_call *call, zl_tensor *gra
   zl_tensor *x = zl_load(scope, node, 0);
   zl_tensor *weight = zl_load(scope, node, 1);
   zl_tensor *dy = zl_as_rows(scope, gradient);
-  zl_tensor *dx = weight ? zl_empty(scope, ZL_FLOAT32, node->inputs[0].shape) : NULL;
+  zl_tensor *dx =
+      weight ? zl_empty(scope, slabs.count > 1 ? ZL_FLOAT32 : call->dtype, node->inputs[0].shape)
+             : NULL;
   if (zl_wants(node, 2)) zl_give_summed(scope, call, 2, dy);
   for (int64_t slab = 0; slab < slabs.count; slab++) {
     zl_tensor *part = outputs_of(scope, dy, slabs, slab);

@@ -6,7 +6,7 @@ static void layer_norm_rule(zl_scope *scope, zl_call *call) {
   static const char *const names[] = {"the input", "the weight", "the bias"};
   zl_require_rank(scope, call->inputs[0], 1, ZL_MAX_DIMS, names[0]);
   for (int i = 0; i < 3 && zl_ok(scope); i++) {
-    zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, names[i]);
+    zl_require_floating(scope, call->inputs[i], names[i]);
     if (i > 0)
       zl_require_shape(scope, call->inputs[i], ZL_SHAPE(call->shape.size[call->shape.rank - 1]),
                        names[i]);
@@ -37,7 +37,7 @@ static void layer_norm_backward(zl_scope *scope, const zl_call *call, zl_tensor 
   zl_tensor *results[3] = {NULL, NULL, NULL};
   for (int i = 0; i < 3; i++) {
     if (i == 0 || zl_wants(node, i))
-      results[i] = zl_empty(scope, ZL_FLOAT32, node->inputs[i].shape);
+      results[i] = zl_empty(scope, i == 0 ? call->dtype : ZL_FLOAT32, node->inputs[i].shape);
   }
   ZL_RUN(scope, ZL_KERNEL_LAYER_NORM_BACKWARD, NULL, zl_as_rows(scope, results[0]), results[1],
          results[2], zl_as_rows(scope, gradient), x, stats, weight);

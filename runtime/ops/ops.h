@@ -34,14 +34,15 @@ static inline zl_tensor *zl_sub(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
   return zl_binary(scope, ZL_KERNEL_SUB, a, b);
 }
 
-// Sums down to a shape that broadcasts to the tensor's.
+// Sums down to a shape that broadcasts to the tensor's. A sum of halves is float32.
 zl_tensor *zl_sum_to(zl_scope *scope, zl_tensor *tensor, zl_shape shape);
 
 // Gives an input that was broadcast its share of a gradient of the result's shape.
 void zl_give_summed(zl_scope *scope, const zl_call *call, int input, zl_tensor *gradient);
 
 // out [M, N] = a [M, K] · b [K, N] + bias, or with `accumulate` out += that. Also takes stacks of
-// matrices, [G, M, N]. The rows of out must be contiguous.
+// matrices, [G, M, N]. The rows of out must be contiguous, and its dtype that of b or float32; a
+// and the bias are converted to b's.
 void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
                       bool accumulate);
 

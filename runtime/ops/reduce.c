@@ -10,7 +10,9 @@ static zl_tensor *along(zl_scope *scope, zl_kernel kernel, const zl_settings *se
   if (!x) return NULL;
   zl_shape shape = x->shape;
   shape.size[dim] = size;
-  zl_tensor *out = zl_empty(scope, kernel == ZL_KERNEL_ARGSORT ? ZL_INT64 : x->dtype, shape);
+  const zl_dtype dtype =
+      kernel == ZL_KERNEL_SUM && zl_dtype_is_half(x->dtype) ? ZL_FLOAT32 : x->dtype;
+  zl_tensor *out = zl_empty(scope, kernel == ZL_KERNEL_ARGSORT ? ZL_INT64 : dtype, shape);
   ZL_RUN(scope, kernel, settings, zl_view_as(scope, out, zl_shape_around(&shape, dim)),
          zl_packed_as(scope, x, zl_shape_around(&x->shape, dim)));
   return out;
@@ -53,7 +55,7 @@ static void sum_rule(zl_scope *scope, zl_call *call) {
     if (call->attributes.keepdim || !(summed >> dim & 1))
       call->shape.size[call->shape.rank++] = list->size[dim];
   }
-  call->dtype = zl_arithmetic_dtype(scope, call->dtype, call->dtype);
+  call->dtype = zl_arithmetic_dtype(call->dtype, call->dtype);
 }
 
 static zl_tensor *sum_forward(zl_scope *scope, const zl_call *call) {
@@ -61,7 +63,7 @@ static zl_tensor *sum_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *sum = zl_shape_equal(&input->shape, &call->attributes.list)
                        ? zl_copy_as(scope, input, call->dtype)
                        : zl_sum_to(scope, input, call->attributes.list);
-  return zl_view_as(scope, sum, call->shape);
+  return zl_view_as(scope, zl_as(scope, sum, call->dtype), call->shape);
 }
 
 static void sum_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
@@ -81,7 +83,7 @@ static const zl_op sum = {
 
 static void scan_rule(zl_scope *scope, zl_call *call) {
   zl_resolve_dim(scope, &call->shape, &call->attributes.dim);
-  call->dtype = zl_arithmetic_dtype(scope, call->dtype, call->dtype);
+  call->dtype = zl_arithmetic_dtype(call->dtype, call->dtype);
 }
 
 static zl_tensor *scan(zl_scope *scope, const zl_call *call, zl_tensor *x) {
@@ -115,7 +117,7 @@ static const zl_op cumsum = {"cumsum",       {ZL_INPUT, ZL_DIM}, scan_rule,
                              cumsum_forward, cumsum_backward,    .kernel = ZL_KERNEL_CUMSUM};
 
 static void softmax_rule(zl_scope *scope, zl_call *call) {
-  zl_require_dtype(scope, call->inputs[0], ZL_FLOAT32, "the input");
+  zl_require_floating(scope, call->inputs[0], "the input");
   scan_rule(scope, call);
 }
 

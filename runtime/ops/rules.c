@@ -24,13 +24,21 @@ void zl_require_probability(zl_scope *scope, double value, const char *what) {
   if (!(value >= 0 && value <= 1)) zl_refuse(scope, "%s must be from 0 to 1, not %g", what, value);
 }
 
-zl_dtype zl_arithmetic_dtype(zl_scope *scope, zl_dtype a, zl_dtype b) {
-  const zl_dtype wider = a > b ? a : b;
-  if (wider == ZL_FLOAT16 || wider == ZL_BFLOAT16) {
-    zl_refuse(scope, "%s only stores values; convert with :to(\"float32\") to compute",
-              zl_dtype_name(wider));
-  }
-  return zl_dtype_is_floating(wider) ? ZL_FLOAT32 : ZL_INT64;
+void zl_require_floating(zl_scope *scope, const zl_tensor *tensor, const char *what) {
+  if (tensor && !zl_dtype_is_floating(tensor->dtype))
+    zl_require_dtype(scope, tensor, ZL_FLOAT32, what);
+}
+
+zl_dtype zl_arithmetic_dtype(zl_dtype a, zl_dtype b) {
+  if (a != b && zl_dtype_is_half(a) && zl_dtype_is_half(b)) return ZL_FLOAT32;
+  return (zl_dtype)zl_max(ZL_INT64, zl_max(a, b));
+}
+
+zl_dtype zl_operands_dtype(const zl_tensor *a, const zl_tensor *b) {
+  const bool floats = zl_dtype_is_floating(a->dtype) && zl_dtype_is_floating(b->dtype);
+  if (floats && (a->shape.rank == 0) != (b->shape.rank == 0))
+    return a->shape.rank == 0 ? b->dtype : a->dtype;
+  return zl_arithmetic_dtype(a->dtype, b->dtype);
 }
 
 // As the user wrote it.

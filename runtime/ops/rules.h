@@ -5,13 +5,16 @@
 
 // `what` names the argument. A NULL tensor passes.
 void zl_require_dtype(zl_scope *scope, const zl_tensor *tensor, zl_dtype dtype, const char *what);
+void zl_require_floating(zl_scope *scope, const zl_tensor *tensor, const char *what);
 void zl_require_rank(zl_scope *scope, const zl_tensor *tensor, int least, int most,
                      const char *what);
 void zl_require_shape(zl_scope *scope, const zl_tensor *tensor, zl_shape shape, const char *what);
 void zl_require_probability(zl_scope *scope, double value, const char *what);
 
-// The dtype that arithmetic on the two is done in: int64 or float32.
-zl_dtype zl_arithmetic_dtype(zl_scope *scope, zl_dtype a, zl_dtype b);
+// The dtype of arithmetic on the two, which is never bool.
+zl_dtype zl_arithmetic_dtype(zl_dtype a, zl_dtype b);
+// Likewise, but as in PyTorch a lone number does not widen a tensor of floats.
+zl_dtype zl_operands_dtype(const zl_tensor *a, const zl_tensor *b);
 
 // Turns a dim that may count from the end into one of the shape's, or into 0 if it fails.
 void zl_resolve_dim(zl_scope *scope, const zl_shape *shape, int64_t *dim);

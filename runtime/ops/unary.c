@@ -11,12 +11,13 @@ zl_tensor *zl_unary(zl_scope *scope, zl_kernel kernel, zl_tensor *x) {
 }
 
 static void keep_integers(zl_scope *scope, zl_call *call) {
-  call->dtype = zl_arithmetic_dtype(scope, call->dtype, call->dtype);
+  (void)scope;
+  call->dtype = zl_arithmetic_dtype(call->dtype, call->dtype);
 }
 
 static void make_float(zl_scope *scope, zl_call *call) {
-  zl_arithmetic_dtype(scope, call->dtype, call->dtype);
-  call->dtype = ZL_FLOAT32;
+  (void)scope;
+  if (!zl_dtype_is_floating(call->dtype)) call->dtype = ZL_FLOAT32;
 }
 
 static zl_kernel kernel_of(const zl_call *call) {
@@ -87,7 +88,7 @@ static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) 
 }
 
 static void dropout_rule(zl_scope *scope, zl_call *call) {
-  zl_require_dtype(scope, call->inputs[0], ZL_FLOAT32, "the input");
+  zl_require_floating(scope, call->inputs[0], "the input");
   zl_require_probability(scope, call->attributes.dropout, "p");
   if (zl_ok(scope) && call->attributes.dropout > 0)
     call->attributes.draw = zl_random_draw(scope->runtime, true);

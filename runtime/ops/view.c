@@ -170,7 +170,7 @@ static zl_tensor *narrow_forward(zl_scope *scope, const zl_call *call) {
 // Adds into one gradient for the whole input, so that n slices cost no more than the input's size.
 static void narrow_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   const zl_attributes *range = &call->attributes;
-  zl_tensor *part = every(scope, zl_gradient(scope, call->node, 0), range->dim, range->start,
+  zl_tensor *part = every(scope, zl_gradient(scope, call->node, 0, false), range->dim, range->start,
                           range->length, range->step);
   if (part) zl_store(scope, part, reshaped(scope, gradient, part->shape), true);
 }
@@ -234,7 +234,7 @@ static zl_tensor *unfold_forward(zl_scope *scope, const zl_call *call) {
 // Windows overlap, but the same position of each does not.
 static void unfold_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   const zl_attributes *window = &call->attributes;
-  const zl_tensor *whole = zl_gradient(scope, call->node, 0);
+  const zl_tensor *whole = zl_gradient(scope, call->node, 0, false);
   for (int64_t i = 0; i < window->length && zl_ok(scope); i++) {
     zl_tensor *part =
         every(scope, whole, window->dim, i, call->shape.size[window->dim], window->step);

@@ -15,7 +15,8 @@ static void add_leaf(zl_scope *scope, pass *self, zl_tensor *leaf) {
     if (!zl_check(scope, ZL_RESERVE(self->leaves, 1))) return;
     leaf->sink = zl_scope_allocate(scope, 1, sizeof *leaf->sink);
     if (!leaf->sink) return;
-    *leaf->sink = (zl_sink){.shape = leaf->shape, .leaf = zl_tensor_retain(leaf)};
+    *leaf->sink =
+        (zl_sink){.shape = leaf->shape, .dtype = ZL_FLOAT32, .leaf = zl_tensor_retain(leaf)};
     ZL_PUSH(self->leaves) = leaf->sink;
   }
   leaf->sink->uses++;
@@ -99,7 +100,11 @@ static void run_backward(zl_scope *scope, zl_node *node) {
   if (!gradients) return;
   for (int i = 0; i < node->output_count; i++) {
     const zl_sink *sink = &node->outputs[i];
-    gradients[i] = sink->gradient ? sink->gradient : zl_filled(scope, ZL_FLOAT32, sink->shape, 0);
+    gradients[i] =
+        sink->gradient
+            ? zl_as(scope, sink->gradient, sink->dtype)
+            : zl_filled(scope, zl_dtype_is_floating(sink->dtype) ? sink->dtype : ZL_FLOAT32,
+                        sink->shape, 0);
   }
   if (zl_ok(scope)) node->backward(scope, node, gradients);
   free(gradients);
@@ -154,6 +159,24 @@ static void pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients)
   zl_give(scope, node, 0, gradients[0]);
 }
 
+// Small gradients vanish in float16, so a pass that reaches such a parameter is scaled up.
+static void seed_pass(zl_scope *scope, const pass *self, zl_sink *start, zl_tensor *gradient) {
+  zl_runtime *runtime = scope->runtime;
+  runtime->pass_scale = 1;
+  for (int64_t i = 0; i < self->leaves.count; i++) {
+    const zl_tensor *leaf = self->leaves.items[i]->leaf;
+    if (zl_tensor_is_sharded(leaf) && leaf->dtype == ZL_FLOAT16)
+      runtime->pass_scale = runtime->loss_scale;
+  }
+  if (gradient && runtime->pass_scale == 1) {
+    zl_sink_add(scope, start, gradient);
+    return;
+  }
+  zl_tensor *seed = zl_filled(scope, ZL_FLOAT32, start->shape, runtime->pass_scale);
+  if (gradient) ZL_RUN(scope, ZL_KERNEL_MUL, NULL, seed, seed, zl_as(scope, gradient, ZL_FLOAT32));
+  zl_sink_add(scope, start, seed);
+}
+
 static void check_root(zl_scope *scope, const zl_tensor *root, const zl_tensor *gradient) {
   if (scope->runtime->in_backward || scope->runtime->segment_run) {
     zl_refuse(scope, "backward cannot run inside %s",
@@ -181,15 +204,14 @@ void zl_backward_pass(zl_scope *scope, zl_tensor *root, zl_tensor *gradient, boo
   if (!start) return;
   zl_span_release(start->span);
   start->span = NULL;
-  start->outputs[0].shape = root->shape;
-  zl_sink_add(scope, &start->outputs[0],
-              gradient ? gradient : zl_filled(scope, ZL_FLOAT32, root->shape, 1));
+  start->outputs[0] = (zl_sink){.shape = root->shape, .dtype = ZL_FLOAT32};
 
   const bool recording = runtime->recording;
   runtime->recording = false;
   runtime->in_backward = true;
   pass self = {0};
   survey(scope, &self, start);
+  seed_pass(scope, &self, &start->outputs[0], gradient);
   begin_leaves(scope, &self);
   for (int64_t i = 0; i < self.nodes.count && zl_ok(scope); i++) {
     move_to_span(scope, &self, self.nodes.items[i]->span);

@@ -7,10 +7,12 @@
 void zl_give(zl_scope *scope, zl_node *node, int input, zl_tensor *gradient);
 
 // The input's whole gradient so far, contiguous and zero at first, for the caller to add to.
-zl_tensor *zl_gradient(zl_scope *scope, zl_node *node, int input);
+// If `wide`, it is float32.
+zl_tensor *zl_gradient(zl_scope *scope, zl_node *node, int input, bool wide);
 
-// One slab of it, for a kernel to write straight into: added to if `*accumulate`, else overwritten.
-// The caller takes every slab in order, and says when each is written, so that it can be reduced.
+// One slab of it in float32, for a kernel to write straight into: added to if `*accumulate`, else
+// overwritten. The caller takes every slab in order, and says when each is written, so that it can
+// be reduced.
 zl_tensor *zl_gradient_slab(zl_scope *scope, zl_node *node, int input, int64_t slab,
                             bool *accumulate);
 void zl_gradient_slab_written(zl_scope *scope, zl_node *node, int input, int64_t slab);

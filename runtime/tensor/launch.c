@@ -39,6 +39,10 @@ static void admit(zl_scope *scope, zl_operand *operand) {
     zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
               zl_tensor_label(tensor).chars);
   }
+  if (tensor->dtype != tensor->storage->dtype) {
+    zl_refuse(scope, "this view of %s was made before z.shard changed its precision",
+              zl_tensor_label(tensor).chars);
+  }
   if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
   if (!tensor->storage->source || first_slab(tensor) == last_slab(tensor)) return;
   const int64_t size = tensor->storage->source->slab_elements;
@@ -66,7 +70,8 @@ static void release_slabs(zl_scope *scope, zl_operand *operands, int count) {
   for (int i = 0; i < count; i++) {
     if (!operands[i].acquired) continue;
     zl_source *source = operands[i].tensor->storage->source;
-    source->methods->release(source, scope, first_slab(operands[i].tensor), operands[i].access);
+    if (source->methods->release)
+      source->methods->release(source, scope, first_slab(operands[i].tensor), operands[i].access);
   }
 }
 
@@ -104,10 +109,56 @@ void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pi
   }
 }
 
+static bool needs_widening(const zl_backend *backend, zl_kernel kernel, zl_tensor *const *tensors,
+                           int count) {
+  if (backend->takes_halves || kernel == ZL_KERNEL_COPY || kernel == ZL_KERNEL_FILL ||
+      kernel == ZL_KERNEL_WHERE || kernel == ZL_KERNEL_GATHER)
+    return false;
+  for (int i = 0; i < count; i++) {
+    if (tensors[i] && zl_dtype_is_half(tensors[i]->dtype)) return true;
+  }
+  return false;
+}
+
+// A transposed matrix stays so, since transposing it would cost more than the conversion.
+static zl_tensor *widened(zl_scope *scope, zl_kernel kernel, zl_tensor *tensor) {
+  if (kernel != ZL_KERNEL_MATMUL || tensor->shape.rank != 3 || tensor->stride[2] == 1)
+    return zl_copy_as(scope, tensor, ZL_FLOAT32);
+  return zl_swap_dims(scope, zl_copy_as(scope, zl_swap_dims(scope, tensor, 1, 2), ZL_FLOAT32), 1,
+                      2);
+}
+
+// For a back end whose kernels compute only on float32.
+static void run_widened(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
+                        zl_tensor *const *tensors, int count) {
+  const int outputs = zl_kernel_outputs(kernel);
+  const bool keeps_output = kernel == ZL_KERNEL_EMBEDDING || (settings && settings->accumulate);
+  const int64_t mark = zl_scope_mark(scope);
+  zl_tensor *wide[ZL_MAX_VIEWS] = {NULL};
+  for (int i = 0; i < count; i++) {
+    wide[i] = tensors[i];
+    if (!tensors[i] || !zl_dtype_is_half(tensors[i]->dtype)) continue;
+    wide[i] = i >= outputs   ? widened(scope, kernel, tensors[i])
+              : keeps_output ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
+                             : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);
+  }
+  zl_run(scope, kernel, settings, wide, count);
+  for (int i = 0; i < outputs && i < count; i++) {
+    if (wide[i] != tensors[i]) zl_store(scope, tensors[i], wide[i], false);
+  }
+  zl_scope_unwind(scope, mark, NULL);
+}
+
 void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
             zl_tensor *const *tensors, int count) {
   assert(count <= ZL_MAX_VIEWS);
   if (!zl_ok(scope)) return;
+  zl_backend *backend = scope->on_host ? scope->runtime->host : scope->runtime->backend;
+  const zl_lane lane = scope->on_host ? ZL_LANE_HOST : ZL_LANE_COMPUTE;
+  if (needs_widening(backend, kernel, tensors, count)) {
+    run_widened(scope, kernel, settings, tensors, count);
+    return;
+  }
   zl_operand operands[ZL_MAX_VIEWS];
   zl_pin pins[ZL_MAX_VIEWS];
   bool writes = false;
@@ -117,12 +168,13 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
   }
   const int64_t mark = zl_scope_mark(scope);
-  if (writes && zl_acquire(scope, ZL_LANE_COMPUTE, operands, pins, count)) {
+  if (writes && zl_acquire(scope, lane, operands, pins, count)) {
     zl_launch launch = {.kernel = kernel};
     if (settings) launch.settings = *settings;
     for (int i = 0; i < count; i++) launch.views[i] = operands[i].view;
-    zl_check(scope, scope->runtime->backend->launch(scope->runtime->backend, &launch));
-    zl_release(scope, ZL_LANE_COMPUTE, operands, pins, count);
+    zl_check(scope, backend->launch(backend, &launch));
+    if (scope->on_host) zl_check(scope, zl_stream_synchronize(backend->compute));
+    zl_release(scope, lane, operands, pins, count);
   }
   zl_scope_unwind(scope, mark, NULL);
 }
@@ -150,6 +202,10 @@ zl_tensor *zl_copy_as(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype) {
   zl_tensor *copy = zl_empty(scope, dtype, tensor->shape);
   zl_store(scope, copy, tensor, false);
   return copy;
+}
+
+zl_tensor *zl_as(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype) {
+  return zl_ok(scope) && tensor->dtype == dtype ? tensor : zl_copy_as(scope, tensor, dtype);
 }
 
 zl_tensor *zl_copy(zl_scope *scope, zl_tensor *tensor) {
@@ -188,17 +244,32 @@ void zl_tensor_write(zl_scope *scope, zl_tensor *tensor, const void *bytes) {
   transfer(scope, tensor, NULL, bytes);
 }
 
+// The first index outside [0, limit), other than `*except`, or NULL.
+static const int64_t *find_stray(const zl_view *view, int dim, const int64_t *first, int64_t limit,
+                                 const int64_t *except) {
+  if (dim == view->shape.rank)
+    return (*first < 0 || *first >= limit) && !(except && *first == *except) ? first : NULL;
+  const int64_t size = view->stride[dim] == 0 ? 1 : view->shape.size[dim];
+  for (int64_t i = 0; i < size; i++) {
+    const int64_t *stray = find_stray(view, dim + 1, first + i * view->stride[dim], limit, except);
+    if (stray) return stray;
+  }
+  return NULL;
+}
+
+// Indices come from the host or from arange, as a rule, so a device is seldom waited for here.
 void zl_check_indices(zl_scope *scope, zl_tensor *indices, int64_t limit, const int64_t *except,
                       const char *what) {
-  zl_operand operand = {.tensor = zl_packed(scope, indices)};
+  if (!zl_ok(scope)) return;
+  const zl_storage *storage = indices->storage;
+  if (storage->counts_up_at == storage->version && storage->version > 0 && storage->count <= limit)
+    return;
+  zl_operand operand = {.tensor = indices};
   zl_pin pin;
   if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
-  const int64_t *index = operand.view.data;
-  for (int64_t i = 0, count = zl_tensor_count(indices); index && i < count && zl_ok(scope); i++) {
-    if ((index[i] < 0 || index[i] >= limit) && !(except && index[i] == *except)) {
-      zl_refuse(scope, "%s %lld is outside 0 to %lld", what, (long long)index[i],
-                (long long)limit - 1);
-    }
-  }
+  const int64_t *stray =
+      operand.view.data ? find_stray(&operand.view, 0, operand.view.data, limit, except) : NULL;
+  if (stray)
+    zl_refuse(scope, "%s %lld is outside 0 to %lld", what, (long long)*stray, (long long)limit - 1);
   zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
 }

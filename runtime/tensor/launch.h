@@ -32,6 +32,9 @@ zl_tensor *zl_filled(zl_scope *scope, zl_dtype dtype, zl_shape shape, double val
 // Stores `value`, of the same shape, in `tensor`, or with `accumulate` adds it.
 void zl_store(zl_scope *scope, zl_tensor *tensor, zl_tensor *value, bool accumulate);
 
+// The tensor itself if it has that dtype, and else a copy.
+zl_tensor *zl_as(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype);
+
 // A contiguous copy.
 zl_tensor *zl_copy_as(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype);
 zl_tensor *zl_copy(zl_scope *scope, zl_tensor *tensor);

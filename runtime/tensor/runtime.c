@@ -5,20 +5,25 @@
 #include "tensor/random.h"
 
 static zl_status start(zl_runtime *runtime) {
-  ZL_TRY(zl_cpu_open(&runtime->backend));
-  ZL_TRY(zl_comm_open(runtime->backend, &runtime->comm));
+  ZL_TRY(zl_cpu_open(&runtime->host));
+  ZL_TRY(zl_comm_open(runtime->host, &runtime->comm));
   zl_random_seed(runtime, 0);
   ZL_TRY(zl_spill_open(&runtime->disk));
-  ZL_TRY(zl_memory_open(runtime->backend, runtime->disk, &runtime->iterations, &runtime->memory));
-  zl_dry_init(&runtime->dry, runtime->backend->tier);
-  return zl_memory_open(&runtime->dry.backend, &runtime->dry.disk, &runtime->iterations,
-                        &runtime->idle_memory);
+  ZL_TRY(zl_memory_open(runtime->host, runtime->disk, &runtime->iterations, &runtime->ram));
+  runtime->backend = runtime->host;
+  runtime->memory = runtime->ram;
+  zl_module_path("cuda", runtime->module_path, sizeof runtime->module_path);
+  zl_dry *dry = &runtime->dry;
+  zl_dry_init(dry);
+  ZL_TRY(zl_memory_open(&dry->host, &dry->disk, &runtime->iterations, &runtime->dry_ram));
+  return zl_memory_open(&dry->device, &dry->disk, &runtime->iterations, &runtime->dry_memory);
 }
 
 zl_status zl_runtime_open(zl_runtime **runtime) {
   zl_runtime *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   opened->recording = true;
+  opened->loss_scale = 65536;
   opened->slab_elements = ZL_SLAB_ELEMENTS;
   const zl_status status = start(opened);
   if (status == ZL_OK) {
@@ -31,31 +36,36 @@ zl_status zl_runtime_open(zl_runtime **runtime) {
 
 void zl_runtime_close(zl_runtime *runtime) {
   zl_spill_close(runtime->disk);
-  if (runtime->backend) runtime->backend->stop(runtime->backend);
-  zl_memory_close(runtime->memory);
-  zl_memory_close(runtime->idle_memory);
+  zl_backend *const backends[] = {runtime->device, runtime->host};
+  zl_memory *const memories[] = {runtime->device_memory, runtime->ram, runtime->dry_memory,
+                                 runtime->dry_ram};
+  for (int i = 0; i < ZL_COUNT(backends); i++) {
+    if (backends[i]) backends[i]->stop(backends[i]);
+  }
+  for (int i = 0; i < ZL_COUNT(memories); i++) zl_memory_close(memories[i]);
   zl_comm_close(runtime->comm);
-  if (runtime->backend) runtime->backend->close(runtime->backend);
+  for (int i = 0; i < ZL_COUNT(backends); i++) {
+    if (backends[i]) backends[i]->close(backends[i]);
+  }
   free(runtime->temporaries.items);
   free(runtime);
 }
 
 zl_status zl_runtime_synchronize(zl_runtime *runtime) {
   ZL_TRY(zl_memory_settle(runtime->memory));
-  ZL_TRY(zl_stream_synchronize(runtime->backend->compute));
-  return zl_stream_synchronize(runtime->backend->collectives);
+  const zl_backend *backend = runtime->backend;
+  zl_stream *const streams[] = {backend->compute, backend->collectives, backend->uploads,
+                                backend->downloads};
+  for (int i = 0; i < ZL_COUNT(streams); i++) {
+    if (streams[i]) ZL_TRY(zl_stream_synchronize(streams[i]));
+  }
+  return ZL_OK;
 }
 
 int64_t zl_runtime_fair_budget(const zl_runtime *runtime) {
   const int64_t share = zl_available_bytes() / zl_comm_cores(runtime->comm).ranks;
   return (share - share / 10 + zl_resident_bytes()) / ZL_MIB *
          ZL_MIB; // a tenth stays with the system
-}
-
-static void swap_memories(zl_runtime *runtime) {
-  zl_memory *idle = runtime->idle_memory;
-  runtime->idle_memory = runtime->memory;
-  runtime->memory = idle;
 }
 
 zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
@@ -66,19 +76,34 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
         ZL_INVALID,
         "a dry run cannot start inside another, or inside backward, z.accumulate or z.recompute");
   }
-  ZL_TRY(zl_comm_imagine(runtime->comm, &runtime->dry.backend, ranks));
-  *run = (zl_dry_run){runtime->backend, runtime->random, runtime->iterations};
-  runtime->dry.rates = *rates;
-  runtime->backend = &runtime->dry.backend;
-  swap_memories(runtime);
+  zl_runtime_choose_device(runtime);
+  zl_dry *dry = &runtime->dry;
+  ZL_TRY(zl_comm_imagine(runtime->comm, &dry->host, ranks));
+  *run = (zl_dry_run){runtime->backend,    runtime->host,       runtime->memory,
+                      runtime->ram,        runtime->random,     runtime->iterations,
+                      runtime->loss_scale, runtime->clean_steps};
+  dry->rates = *rates;
+  dry->has_device = rates->link_bytes > 0;
+  dry->transport.sums = runtime->backend->transport->sums;
+  zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);
+  runtime->host = &dry->host;
+  runtime->ram = runtime->dry_ram;
+  runtime->backend = dry->has_device ? &dry->device : &dry->host;
+  runtime->memory = dry->has_device ? runtime->dry_memory : runtime->dry_ram;
   return ZL_OK;
 }
 
 void zl_dry_run_end(zl_runtime *runtime, const zl_dry_run *run) {
-  zl_memory_reset(runtime->memory);
-  swap_memories(runtime);
+  zl_memory_set_policy(runtime->dry_ram, NULL);
+  zl_memory_reset(runtime->dry_memory);
+  zl_memory_reset(runtime->dry_ram);
   zl_comm_imagine(runtime->comm, NULL, 0);
   runtime->backend = run->backend;
+  runtime->host = run->host;
+  runtime->memory = run->memory;
+  runtime->ram = run->ram;
   runtime->random = run->random;
   runtime->iterations = run->iterations;
+  runtime->loss_scale = run->loss_scale;
+  runtime->clean_steps = run->clean_steps;
 }

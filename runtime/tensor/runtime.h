@@ -1,6 +1,9 @@
 // The runtime: everything that one Lua state's tensors share.
 #pragma once
 
+#include <limits.h>
+
+#include "backend/module.h"
 #include "comm/comm.h"
 #include "memory/dry.h"
 #include "memory/memory.h"
@@ -31,12 +34,20 @@ typedef struct zl_round {
 } zl_round;
 
 struct zl_runtime {
-  zl_backend *backend;
+  // These four are the dry machine's in a dry run. Without a device, each pair is one object.
+  zl_backend *backend, *host;
+  zl_memory *memory, *ram;
   zl_comm *comm;
   zl_disk *disk;
-  zl_memory *memory;
+
+  bool device_chosen;
+  char module_path[PATH_MAX];
+  zl_module_host module_host;
+  zl_backend *device; // NULL until it is opened
+  zl_memory *device_memory;
+
   zl_dry dry;
-  zl_memory *idle_memory; // the dry machine's, or in a dry run the real one's
+  zl_memory *dry_memory, *dry_ram;
 
   uint64_t clock; // orders the births of storages and tape nodes, and writes
   bool recording;
@@ -49,6 +60,9 @@ struct zl_runtime {
   zl_round round;
   zl_iterations iterations;
   int64_t slab_elements;
+  double loss_scale;   // for float16; the optimizer moves it
+  int64_t clean_steps; // since it last moved
+  double pass_scale;   // of the running backward pass: that, or 1
 
   ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
   int64_t live_tensors, live_nodes;
@@ -59,6 +73,11 @@ zl_status zl_runtime_open(zl_runtime **runtime);
 // Call with no tensor alive.
 void zl_runtime_close(zl_runtime *runtime);
 
+// "cpu" or "cuda", while no tensor is alive.
+zl_status zl_runtime_set_device(zl_runtime *runtime, const char *name);
+// Unless a device has been set: a GPU if there is one that works, and else the CPU.
+void zl_runtime_choose_device(zl_runtime *runtime);
+
 // Waits for all submitted work.
 zl_status zl_runtime_synchronize(zl_runtime *runtime);
 
@@ -67,9 +86,12 @@ int64_t zl_runtime_fair_budget(const zl_runtime *runtime);
 
 // What a dry run puts back when it ends.
 typedef struct zl_dry_run {
-  zl_backend *backend;
+  zl_backend *backend, *host;
+  zl_memory *memory, *ram;
   zl_random random;
   zl_iterations iterations;
+  double loss_scale;
+  int64_t clean_steps;
 } zl_dry_run;
 
 // Until it ends, the runtime is rank 0 of `ranks` on the dry machine, and communicates nothing.

@@ -3,7 +3,7 @@
 #include "tensor/tensor.h"
 
 zl_scope zl_scope_open(zl_runtime *runtime) {
-  return (zl_scope){runtime, ZL_OK, runtime->temporaries.count};
+  return (zl_scope){runtime, ZL_OK, runtime->temporaries.count, false};
 }
 
 zl_status zl_scope_close(zl_scope *scope) {

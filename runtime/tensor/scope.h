@@ -12,6 +12,7 @@ struct zl_scope {
   zl_runtime *runtime;
   zl_status status;
   int64_t base;
+  bool on_host; // kernels run on the CPU, in RAM, whatever the runtime's device
 };
 
 zl_scope zl_scope_open(zl_runtime *runtime);

@@ -73,7 +73,7 @@ void zl_node_release(zl_node *node) {
 }
 
 void zl_node_attach(zl_node *node, int output, zl_tensor *tensor) {
-  node->outputs[output] = (zl_sink){.shape = tensor->shape};
+  node->outputs[output] = (zl_sink){.shape = tensor->shape, .dtype = tensor->dtype};
   if (!zl_dtype_is_floating(tensor->dtype)) return;
   node->references++;
   tensor->node = node;

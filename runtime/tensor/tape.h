@@ -7,13 +7,15 @@
 // Where one tensor's gradient collects during a backward pass.
 typedef struct zl_sink {
   zl_shape shape;
+  zl_dtype dtype; // that of a node's result; a leaf's gradient is always float32
   zl_tensor *gradient;
   bool owned;      // nothing else sees the gradient, so it may be written in place
   int64_t written; // slabs are written in order; this many hold a value
   // Of a leaf:
   zl_tensor *leaf;
-  int64_t uses; // by nodes that have not run yet
-  int64_t done; // slabs handed to the leaf's source
+  int64_t uses;     // by nodes that have not run yet
+  int64_t unscaled; // slabs divided by the loss scale
+  int64_t done;     // slabs handed to the leaf's source
 } zl_sink;
 
 // One input. It leads to a node's result, to a leaf, or nowhere if no gradient is wanted.

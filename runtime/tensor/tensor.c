@@ -81,6 +81,7 @@ static zl_tensor *view_on(zl_scope *scope, zl_storage *storage) {
 
 zl_tensor *zl_hollow(zl_scope *scope, zl_dtype dtype, zl_shape shape) {
   if (!zl_ok(scope) || !zl_check(scope, zl_shape_check(&shape))) return NULL;
+  zl_runtime_choose_device(scope->runtime);
   zl_storage *storage = zl_scope_allocate(scope, 1, sizeof *storage);
   if (!storage) return NULL;
   *storage = (zl_storage){.references = 1,
@@ -112,6 +113,7 @@ zl_tensor *zl_empty_like(zl_scope *scope, const zl_tensor *tensor) {
 zl_tensor *zl_alias(zl_scope *scope, const zl_tensor *tensor) {
   zl_tensor *view = zl_ok(scope) ? view_on(scope, tensor->storage) : NULL;
   if (!view) return NULL;
+  view->dtype = tensor->dtype;
   view->shape = tensor->shape;
   view->offset = tensor->offset;
   memcpy(view->stride, tensor->stride, sizeof view->stride);

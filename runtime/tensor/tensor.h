@@ -12,7 +12,8 @@ typedef struct zl_place {
 // Elements that live elsewhere, in slabs: how the dispatcher and the tape reach the fetcher.
 typedef struct zl_source zl_source;
 typedef struct zl_source_methods {
-  // The place is good until the release, which follows every acquire that succeeded.
+  // The place is good until the release, which follows every acquire that succeeded. Only a
+  // parameter's own source has more than `acquire` and `detach`.
   zl_place (*acquire)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
   void (*release)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
   // A backward pass calls these for each parameter that it will reach. The first returns the
@@ -49,6 +50,7 @@ typedef struct zl_storage {
   zl_dtype dtype;
   int64_t count;
   uint64_t born, version; // on the runtime's clock; the version is the time of the last write
+  uint64_t counts_up_at;  // a version at which it held 0, 1, 2, ...
   char *name;             // for messages, or NULL
   zl_source *source;
   zl_buffer *buffer;

@@ -165,7 +165,11 @@ describe("with wild arguments", function()
   -- A refusal starts with the function's name. Running out of memory has its own message.
   local function try(name, fn, ...)
     local ok, failure = pcall(function(...) backward_from(fn(...)) end, ...)
-    if not ok and not failure:find(":%d+: " .. name .. ": ") and not failure:find "out of memory" then
+    if
+      not ok
+      and not failure:find(":%d+: " .. name .. ": ")
+      and not failure:find "out of memory"
+    then
       error(failure)
     end
   end

@@ -10,7 +10,7 @@ local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = sch
 local Fetcher = native.Fetcher
 
 local Tensor = native.Tensor
-Tensor.state, Tensor.release = native.state, native.release
+Tensor.state, Tensor.release, Tensor.master = native.state, native.release, native.master
 
 native.metatables.Pool.__tostring = function(pool)
   local info = pool:info()

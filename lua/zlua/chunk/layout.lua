@@ -14,16 +14,18 @@ local layout = {}
 ---@field bytes integer
 
 ---@param parameters zlua.Tensor[]
+---@param halved boolean? whether float32 parameters will be kept as halves
 ---@return zlua.Piece[]
-function layout.pieces(parameters)
+function layout.pieces(parameters, halved)
   local pieces = {}
   for _, parameter in ipairs(parameters) do
-    local count, elements = native.slabs(parameter)
+    local count, elements, alignment = native.slabs(parameter)
     -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
     local family = parameter:dtype() .. tostring(parameter:requires_grad())
+    local element_size = halved and parameter:dtype() == "float32" and 2 or parameter:element_size()
     for slab = 1, count do
-      local bytes = math.min(elements, parameter:numel() - (slab - 1) * elements)
-        * parameter:element_size()
+      local length = math.min(elements, parameter:numel() - (slab - 1) * elements)
+      local bytes = math.ceil(length / alignment) * alignment * element_size
       pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family }
     end
   end

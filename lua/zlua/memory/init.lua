@@ -29,14 +29,12 @@ native.Tensor.tier = native.tier
 function memory.configure(options)
   options =
     check.options(options, "z.memory.configure", "ram", "reserve", "gpu", "spill_dir", "policy")
-  if options.gpu ~= nil then
-    check.fail("z.memory.configure: there is no gpu tier, since the device is the CPU")
-  end
   if options.policy ~= nil then policies.install(options.policy) end
   if options.spill_dir ~= nil then native.spill_space(options.spill_dir) end
   if options.ram ~= nil or options.reserve ~= nil then
     native.set_budget(options.ram == nil and memory.stats().budget or options.ram, options.reserve)
   end
+  if options.gpu ~= nil then native.set_gpu_budget(options.gpu) end
 end
 
 ---Runs `fn(...)` as one use of the tensors, which stay in the compute tier until it returns.

@@ -11,7 +11,7 @@ local function save_weights(model, family, path)
   for name, parameter in model:named_parameters() do
     local stored_name, flipped = family.stored_as(name)
     local i = #names + 1
-    names[i], tensors[i], transposed[i] = family.prefix .. stored_name, parameter, flipped
+    names[i], tensors[i], transposed[i] = family.prefix .. stored_name, parameter:master(), flipped
   end
   local is_writer = native.process_group():rank() == 0
   local _, failure = native.save_safetensors(is_writer and path, names, tensors, transposed)

@@ -135,7 +135,13 @@ return function(options)
   if out then files.on_first_rank(function() claim(report, out) end) end
   local machine = native.machine()
   local ranks, threads = plural(dist.size(), "rank"), plural(machine.threads, "thread")
-  report:say("%s of %s on the %s (%s)", ranks, threads, machine.device, machine.instruction_set)
+  report:say(
+    "%s of %s on the %s (%s)",
+    ranks,
+    threads,
+    machine.gpu and "GPU" or "cpu",
+    machine.gpu or machine.instruction_set
+  )
   if machine.idle_cores > 0 then
     local format =
       "the ranks are bound so as to leave %s idle; `zlua -n` or `mpirun --bind-to none` uses all"

@@ -1,0 +1,78 @@
+// The manager of a device's tier. It is stacked on the manager of RAM, whose buffers are to it what
+// the spill file is to that: each moves between its own two tiers, by its own trace.
+#include "memory/manager.h"
+
+void zl_memory_stack(zl_memory *upper, zl_memory *lower, bool stacked) {
+  lower->allocator->trim(lower->allocator, 0);
+  lower->allocator = stacked ? upper->backend->host_memory : lower->backend->memory;
+  lower->upper = stacked ? upper : NULL;
+  upper->lower = stacked ? lower : NULL;
+  upper->policy = stacked ? lower->policy : NULL;
+  upper->reclaimer = lower->reclaimer;
+  upper->reclaimer_context = lower->reclaimer_context;
+  zl_history_forget(&upper->history);
+  zl_history_forget(&lower->history);
+}
+
+static zl_status make_backing(zl_buffer *buffer) {
+  zl_buffer *backing = NULL;
+  ZL_TRY(zl_buffer_create(buffer->memory->lower, buffer->seen.bytes, buffer->seen.kind, &backing));
+  backing->identity = buffer->identity;
+  backing->temporary = buffer->temporary;
+  backing->home = buffer->home;
+  if (buffer->name) zl_buffer_set_name(backing, buffer->name); // it can do without
+  zl_account(buffer, -1);
+  buffer->backing = backing;
+  buffer->born = true;
+  zl_account(buffer, 1);
+  return ZL_OK;
+}
+
+// A copy is work on a lane like any other, so nothing waits for it but what needs its bytes.
+static zl_status copy(zl_buffer *buffer, zl_lane lane, zl_event after) {
+  zl_memory *memory = buffer->memory;
+  zl_stream *stream = zl_lane_stream(memory, lane);
+  const bool up = lane == ZL_LANE_UPLOADS;
+  zl_pin pin = {.buffer = buffer->backing, .access = up ? ZL_READ : ZL_WRITE};
+  ZL_TRY(zl_memory_pin(memory->lower, lane, &pin, 1));
+  zl_status status = after.stream ? stream->wait(stream, after) : ZL_OK;
+  if (status == ZL_OK) {
+    status = memory->backend->copy(memory->backend, stream, up ? buffer->address : pin.address,
+                                   up ? pin.address : buffer->address, buffer->seen.bytes);
+  }
+  buffer->used[lane] = stream->record(stream);
+  if (up) buffer->written = buffer->used[lane];
+  zl_count_move(buffer, !up);
+  return zl_first_failure(status, zl_memory_unpin(memory->lower, lane, &pin, 1));
+}
+
+zl_status zl_upload(zl_buffer *buffer) {
+  return copy(buffer, ZL_LANE_UPLOADS, buffer->used[ZL_LANE_COMPUTE]);
+}
+
+zl_status zl_buffer_write_back(zl_buffer *buffer) {
+  if (!buffer->memory->lower || buffer->backing) return ZL_OK;
+  ZL_TRY(make_backing(buffer));
+  const zl_status status =
+      buffer->address ? copy(buffer, ZL_LANE_DOWNLOADS, buffer->written) : ZL_OK;
+  if (status != ZL_OK) zl_make_dirty(buffer);
+  return status;
+}
+
+zl_status zl_pin_below(zl_memory *memory, zl_pin *pins, int count) {
+  for (int i = 0; i < count; i++) {
+    zl_buffer *buffer = pins[i].buffer;
+    if (!buffer) continue;
+    ZL_TRY(zl_buffer_write_back(buffer));
+    if (pins[i].access == ZL_WRITE) {
+      if (buffer->pins > 0)
+        return zl_fail(
+            ZL_INVALID,
+            "a tensor cannot be written from the host while z.memory.use has it on the GPU");
+      ZL_TRY(zl_buffer_evict(buffer));
+      while (buffer->leaving) ZL_TRY(zl_moves_await(buffer));
+    }
+    pins[i].buffer = buffer->backing;
+  }
+  return zl_memory_pin(memory->lower, ZL_LANE_HOST, pins, count);
+}
