@@ -3,7 +3,6 @@ local check = require "zlua.check"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
-
 local traces = require "zlua.memory.traces"
 
 local memory = {
@@ -32,11 +31,16 @@ function memory.configure(options)
   if options.gpu ~= nil then
     check.fail("z.memory.configure: there is no gpu tier, since the device is the CPU")
   end
-  if options.policy ~= nil then policies.install(options.policy) end
   if options.spill_dir ~= nil then native.spill_space(options.spill_dir) end
-  if options.ram ~= nil or options.reserve ~= nil then
-    native.set_budget(options.ram == nil and memory.stats().budget or options.ram, options.reserve)
-  end
+  -- The new policy chooses what a lower budget evicts, so it comes first and may have to be undone.
+  local previous = policies.current
+  if options.policy ~= nil then policies.install(options.policy) end
+  if options.ram == nil and options.reserve == nil then return end
+  local budget = options.ram == nil and memory.stats().budget or options.ram
+  local ok, problem = pcall(native.set_budget, budget, options.reserve)
+  if ok then return end
+  if options.policy ~= nil then policies.install(previous) end
+  error(problem, 0)
 end
 
 ---Runs `fn(...)` as one use of the tensors, which stay in the compute tier until it returns.

@@ -18,15 +18,17 @@ local function load_file(path)
   return check.that(type(result) == "table", result, path, "what a policy file returns", "a table")
 end
 
+local function checked(policy, name)
+  check.options(policy, name, "name", "victim", "prefetch", "room", "home", "after_use")
+  return policy, name
+end
+
 ---A name or a file gives a new policy each time, so that a dry run cannot disturb its state.
 ---@param policy zlua.Policy|string
 ---@return zlua.Policy policy
 ---@return string name
 function policies.resolve(policy)
-  if type(policy) == "table" then
-    check.options(policy, "a policy", "name", "victim", "prefetch", "room", "home", "after_use")
-    return policy, tostring(policy.name or "custom")
-  end
+  if type(policy) == "table" then return checked(policy, tostring(policy.name or "custom")) end
   check.that(
     type(policy) == "string",
     policy,
@@ -34,6 +36,7 @@ function policies.resolve(policy)
     "the policy",
     "a table, a name or a .lua file"
   )
+  ---@cast policy string
   local found = builtin[policy]
   if found then return getmetatable(found) and found() or found, policy end
   if not policy:lower():find("%.lua$") then
@@ -43,7 +46,7 @@ function policies.resolve(policy)
       table.concat(policies.names, ", ")
     )
   end
-  return (policies.resolve(load_file(policy))), policy
+  return checked(load_file(policy), policy)
 end
 
 ---What was last given to `install` outside a dry run.
