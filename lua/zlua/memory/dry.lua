@@ -33,6 +33,7 @@ local function run_steps(machine, steps, setup)
   native.set_budget(machine.capacity, 0)
 
   local step = setup()
+  collectgarbage() -- what earlier runs left in the Lua heap would slow the collector's pace
   local before
   for number = 1, steps do
     before = native.memory_stats()

@@ -1,4 +1,5 @@
 -- The planner tries layouts in dry runs of the job itself, and keeps the one that ends soonest.
+local builtin = require "zlua.policy"
 local check = require "zlua.check"
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"
@@ -10,6 +11,7 @@ local report = require "zlua.memory.report"
 
 local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
+local small_job, steps_of_small_job = 512 * MiB, 8
 local worthwhile = 0.97 -- of the time, for a layout to replace an earlier and simpler one
 
 ---@class zlua.Layout
@@ -67,12 +69,13 @@ local function search(job, first)
   local function consider(key, value)
     local layout = best and best.layout or first.layout
     if job.fixed[key] or layout[key] == value or best and native.seconds() > deadline then
-      return
+      return false
     end
     local trial = run_within(job, with(layout, key, value))
     if trial and (not best or trial.stats.seconds < worthwhile * best.stats.seconds) then
       best = trial
     end
+    return trial and best == trial
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 end
   local parts = first.recomputable
@@ -82,15 +85,17 @@ local function search(job, first)
     end
   end
   -- Blocks save gathers, and take the room of optimizer state that must then spill.
-  for _, blocks in
-    ipairs(
-      job.ranks > 1 and first.chunks > 0 and { first.chunks, math.ceil(first.chunks / 2), 3 } or {}
-    )
-  do
-    if blocks ~= first.blocks and blocks >= 3 then consider("blocks", blocks) end
+  if job.ranks > 1 and first.chunks > 0 then
+    for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
+      local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < job.capacity
+      if fits and blocks ~= first.blocks then consider("blocks", blocks) end
+    end
   end
   for _, factor in ipairs(first.chunk_size and { 1 / 2, 2 } or {}) do
-    if is_tight() then consider("chunk_size", math.ceil(first.chunk_size * factor)) end
+    local size = math.ceil(first.chunk_size * factor)
+    while is_tight() and consider("chunk_size", size) do
+      size = math.ceil(size * factor)
+    end
   end
   return best or error(failure, 0)
 end
@@ -103,7 +108,7 @@ local function growth(job, trial)
 end
 
 local function least_budget(job, trial)
-  local needed = job.policy == "resident" and trial.stats.ram.peak or trial.stats.peak_pinned
+  local needed = job.never_evicts and trial.stats.ram.peak or trial.stats.peak_pinned
   -- The reserve is measured, and may come out a little higher in the next run.
   return math.ceil((needed + job.reserve + growth(job, trial)) / MiB + 3) * MiB
 end
@@ -113,7 +118,7 @@ local function refuse_budget(job, trial)
     "a budget of %s is too small for this job; the least that works is %dMiB%s",
     native.size_text(job.budget),
     least_budget(job, trial) / MiB,
-    job.policy == "resident" and ", since the policy 'resident' never evicts" or ""
+    job.never_evicts and ", since the policy 'resident' never evicts" or ""
   )
 end
 
@@ -133,9 +138,13 @@ local function decide(job, needs_search, detailed)
   if needs_search then
     ok, best = pcall(search, job, job.first)
   end
-  if not ok and job.policy == "resident" then refuse_budget(job, job.first) end
+  if not ok and job.never_evicts then refuse_budget(job, job.first) end
   if not ok then error(best, 0) end
-  local stats = best.stats
+  -- Much of a small job's peak is garbage, which takes several steps to build up.
+  if detailed and not job.spills and best.stats.ram.peak < small_job then
+    best = try(job, best.layout, job.capacity, steps_of_small_job)
+  end
+  local stats, rest = best.stats, job.process + growth(job, best)
   return {
     layout = {
       chunk_size = best.chunk_size,
@@ -148,8 +157,8 @@ local function decide(job, needs_search, detailed)
     policy = select(2, policies.resolve(job.policy)),
     budget = job.budget,
     least_budget = detailed and least_budget(job, shrink_chunks(job, job.first, 0)) or nil,
-    peak = math.min(job.budget, job.process + growth(job, best) + stats.held),
-    peak_without_budget = job.process + growth(job, best) + job.first.stats.held,
+    peak = math.min(job.budget, rest + stats.held),
+    peak_without_budget = rest + math.max(stats.held, job.first.stats.held),
     ram = stats.ram,
     disk = stats.disk,
     disk_space = stats.spill_file,
@@ -205,6 +214,7 @@ return function(setup, options)
     fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute"),
     ranks = check.integer(options.ranks or dist.size(), caller, "ranks", 1),
     policy = policies.current,
+    never_evicts = policies.current == "resident" or policies.current == builtin.resident,
     rates = dry.nominal_rates,
     budget = dist.all_reduce(budget, { op = "min" }),
     reserve = dist.all_reduce(stats.reserve, { op = "max" }),
@@ -217,6 +227,5 @@ return function(setup, options)
   end
   local plan = from_first_rank(decide, job, needs_search, detailed)
   if plan.disk_space > 0 and job.ranks == dist.size() then require_disk_space(plan) end
-  native.forget_traces()
   return setmetatable(plan, { __tostring = report.plan })
 end

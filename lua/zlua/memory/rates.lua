@@ -1,6 +1,7 @@
 -- Measuring the machine for the planner, with all ranks at it together, as in a job.
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"
+local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 
 local ops = native.ops
@@ -60,5 +61,8 @@ end
 ---@param with_disk boolean
 ---@return zlua.Rates
 return function(bytes, with_disk)
-  return native.with_meta(false, native.no_grad, measure, math.min(bytes, 64 * 2 ^ 20), with_disk)
+  local function run()
+    return native.with_meta(false, native.no_grad, measure, math.min(bytes, 64 * 2 ^ 20), with_disk)
+  end
+  return iteration.run("measuring the machine", run) -- which keeps it out of the job's trace
 end
