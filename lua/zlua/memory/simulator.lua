@@ -7,6 +7,9 @@ local policies = require "zlua.memory.policies"
 local report = require "zlua.memory.report"
 local traces = require "zlua.memory.traces"
 
+-- A policy may take longer than the job to settle, and until then may put off writes.
+local replays = 6
+
 -- For each touch, how many uses pass until its buffer's next, going round; false if it dies there.
 local function gaps_of(trace)
   local gaps, following = {}, {}
@@ -57,7 +60,7 @@ local function least_read(trace, gaps, capacity)
       resident[touch.id], next_use[touch.id], known[touch.id] = touch.bytes, time, true
     end
     while used > capacity do
-      local victim = next(resident)
+      local victim = assert(next(resident))
       for id in pairs(resident) do
         if next_use[id] > next_use[victim] then victim = id end
       end
@@ -111,7 +114,7 @@ local function lower_bound(trace, gaps, capacity, disk_rate)
 end
 
 local function run_policy(trace, gaps, machine)
-  local ok, stats = pcall(dry.run, machine, dry.steps_to_settle, function()
+  local ok, stats = pcall(dry.run, machine, replays, function()
     local held = {}
     return function() iteration.run("a replayed trace", replay, trace, gaps, held) end
   end)

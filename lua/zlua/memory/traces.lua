@@ -36,6 +36,7 @@ local function is_touch(touch)
   return type(touch) == "table"
     and is_amount(touch.id)
     and is_amount(touch.bytes)
+    and touch.bytes % 1 == 0
     and kinds[touch.kind]
     and type(touch.name) == "string"
 end
