@@ -45,7 +45,8 @@ if args.ranks and not args.plan then
 end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
-if args.device then z.set_device(args.device) end
+local has_device, problem = pcall(z.set_device, args.device or z.machine().device)
+if not has_device then z.trainer.refuse("%s", problem:gsub("^.-:%d+: ", "")) end
 if args.threads then z.set_threads(args.threads) end
 z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
 
@@ -84,16 +85,13 @@ local schedule = args.schedule == "constant"
 -- The planner calls this in dry runs, and then we do, with the layout that it chose.
 local function setup(layout)
   model = load_model(layout.recompute)
-  local group = z.shard(
-    model,
-    {
-      stage = args.stage,
-      precision = args.precision,
-      ordered = not args.unordered,
-      chunk_size = layout.chunk_size,
-      blocks = layout.blocks,
-    }
-  )
+  local group = z.shard(model, {
+    stage = args.stage,
+    precision = args.precision,
+    ordered = not args.unordered,
+    chunk_size = layout.chunk_size,
+    blocks = layout.blocks,
+  })
   local matrices, vectors = {}, {}
   for _, parameter in model:named_parameters() do
     table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
@@ -116,6 +114,7 @@ end
 
 local plan = z.memory.plan(setup, {
   ram = args.memory,
+  gpu = args.gpu_memory,
   layout = { chunk_size = args.chunk_size, recompute = args.recompute and model.recomputable },
   ranks = args.ranks,
   detailed = args.plan,
@@ -155,12 +154,12 @@ if validation and steps == 0 then
   report:say("validation loss %.4f", z.trainer.evaluate(model, validation))
 end
 
-if args.save_trace and z.dist.rank() == 0 then
-  z.memory.save_trace(args.save_trace, z.memory.trace())
-end
 if args.out then
   z.models.export(model, args.out .. "/model")
   report:say("saved the model in %s/model", args.out)
+end
+if args.save_trace and z.dist.rank() == 0 then
+  z.memory.save_trace(args.save_trace, z.memory.trace())
 end
 -- Each byte costs a forward pass, which only a small model makes quickly.
 if data.is_text and steps > 0 and size < 1e7 then

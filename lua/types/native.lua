@@ -11,6 +11,7 @@
 ---@field state fun(self: zlua.Tensor): zlua.State
 ---@field release fun(self: zlua.Tensor)
 ---@field tier fun(self: zlua.Tensor): zlua.Tier?
+---@field master fun(self: zlua.Tensor): zlua.Tensor
 
 ---@class zlua.Hook
 ---@field remove fun(self: zlua.Hook)
@@ -71,15 +72,12 @@
 ---@field peak integer
 ---@field peaks zlua.KindBytes
 
----@class zlua.MemoryStats
----@field ram zlua.TierStats
----@field disk zlua.TierStats
+---A tier's budget, and its traffic with the tier below.
+---@class zlua.ManagerStats
 ---@field budget integer
 ---@field reserve integer
 ---@field capacity integer
----@field held integer
 ---@field peak_pinned integer
----@field spill_file integer
 ---@field evictions integer
 ---@field loads integer
 ---@field stores integer
@@ -88,6 +86,15 @@
 ---@field prefetch_hits integer
 ---@field misses integer
 ---@field stall_seconds number
+
+---@class zlua.GpuStats: zlua.TierStats, zlua.ManagerStats
+
+---@class zlua.MemoryStats: zlua.ManagerStats
+---@field gpu zlua.GpuStats?
+---@field ram zlua.TierStats
+---@field disk zlua.TierStats
+---@field held integer
+---@field spill_file integer
 ---@field trace_bytes integer
 ---@field resident integer not in a dry run
 ---@field peak_resident integer not in a dry run
@@ -97,6 +104,7 @@
 
 ---@class zlua.Machine
 ---@field device string
+---@field gpu string? the card
 ---@field instruction_set string
 ---@field threads integer
 ---@field ranks_on_host integer
@@ -124,7 +132,7 @@
 ---@field set_name fun(tensor: zlua.Tensor, name: string)
 ---@field label fun(tensor: zlua.Tensor): string
 ---@field materialize fun(tensor: zlua.Tensor)
----@field slabs fun(tensor: zlua.Tensor): count: integer, elements: integer
+---@field slabs fun(tensor: zlua.Tensor): count: integer, elements: integer, alignment: integer
 ---autograd.c
 ---@field requires_grad fun(tensor: zlua.Tensor, wanted: boolean?): any
 ---@field backward fun(root: zlua.Tensor, ...: zlua.Tensor|{ retain_graph: boolean? })
@@ -140,7 +148,8 @@
 ---runtime.c
 ---@field census fun(): { tensors: integer, nodes: integer, buffers: integer, pins: integer }
 ---@field machine fun(): zlua.Machine
----@field configure fun(options: { threads: integer|false?, instruction_set: string?, late: boolean?, slab_elements: integer|false? })
+---@field configure fun(options: { threads: integer|false?, instruction_set: string?, late: boolean?, slab_elements: integer|false?, cuda_module: string? })
+---@field set_device fun(device: "cpu"|"cuda")
 ---@field seed fun(seed: integer)
 ---@field deal fun(count: integer): first_number: integer
 ---@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, body: function, ...: any): ...: any
@@ -156,7 +165,7 @@
 ---@field gather_numbers fun(group: zlua.ProcessGroup, numbers: number[], purpose: string): number[]
 ---@field agree_on_draw fun(group: zlua.ProcessGroup, tensor: zlua.Tensor)
 ---@field all_gather fun(group: zlua.ProcessGroup, tensor: zlua.Tensor): zlua.Tensor
----@field all_reduce fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, op: string): zlua.Tensor the op is sum, max or min
+---@field all_reduce fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, op: string, unordered: boolean?): zlua.Tensor the op is sum, max or min
 ---@field broadcast fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, root: integer): zlua.Tensor
 ---memory.c
 ---@field memory_stats fun(): zlua.MemoryStats
@@ -168,15 +177,18 @@
 ---@field trace fun(name: integer): zlua.Trace
 ---@field use fun(tensors: zlua.Tensor[], writes: boolean[], body: function, ...: any): ...: any
 ---@field tier fun(tensor: zlua.Tensor): zlua.Tier?
----@field evict fun(tensor: zlua.Tensor)
+---@field evict fun(tensor: zlua.Tensor, to_disk: boolean?)
 ---@field placeholder fun(bytes: integer, kind: zlua.Kind, name: string, temporary: boolean?): zlua.Tensor
 ---@field discard fun(placeholder: zlua.Tensor)
 ---@field spend fun(seconds: number)
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, body: function, ...: any): ...: any
+---@field set_gpu_budget fun(budget: integer|string)
+---@field loss_scale fun(): number
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
----@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer? }?): zlua.ChunkGroup
+---@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean? }?): zlua.ChunkGroup
+---@field master fun(parameter: zlua.Tensor): zlua.Tensor
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
 ---@field clear_hints fun(fetcher: zlua.Fetcher)

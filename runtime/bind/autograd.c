@@ -22,7 +22,7 @@ static int requires_grad(lua_State *L) {
 }
 
 static int backward(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   lua_settop(L, 3);
   const int options = lua_istable(L, 2) ? 2 : 3;
   zl_tensor *root = zl_tensor_argument(L, 1, "backward", "self");
@@ -31,32 +31,30 @@ static int backward(lua_State *L) {
   zl_check_options(L, options, "backward", (const char *[]){"retain_graph"}, 1);
   const bool retain = zl_push_option(L, options, "retain_graph") &&
                       zl_boolean_argument(L, -1, "backward", "retain_graph");
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_backward_pass(&scope, root, gradient, retain);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
 static int grad(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "grad", "self");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_parameter *sharded = zl_parameter_of(tensor);
-  if (sharded)
-    return zl_return_tensor(binding, &scope, result, zl_parameter_gradient(&scope, sharded));
-  return zl_return_tensor(binding, &scope, result,
-                          tensor->grad ? zl_alias(&scope, tensor->grad) : NULL);
+  if (sharded) return zl_return_tensor(L, &scope, result, zl_parameter_gradient(&scope, sharded));
+  return zl_return_tensor(L, &scope, result, tensor->grad ? zl_alias(&scope, tensor->grad) : NULL);
 }
 
 static int set_gradient_hook(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "hook", "self");
   if (tensor->node)
     zl_error(L,
              "hook: this tensor is an op's result, and only parameters and other leaves have "
              "gradient hooks");
-  zl_callback *hook = lua_isnoneornil(L, 2) ? NULL : zl_new_callback(binding, 2);
+  zl_callback *hook = lua_isnoneornil(L, 2) ? NULL : zl_new_callback(L, 2);
   zl_callback_release(tensor->gradient_hook);
   tensor->gradient_hook = hook;
   return 0;
@@ -68,57 +66,57 @@ static int is_recording(lua_State *L) {
 }
 
 // Each of the following returns what its body returns.
-static int results_from(zl_binding *binding, zl_status status, int index) {
-  zl_raise_if(binding, status);
-  return lua_gettop(binding->L) - index + 1;
+static int results_from(lua_State *L, zl_status status, int index) {
+  zl_raise_if(L, status);
+  return lua_gettop(L) - index + 1;
 }
 
-static int with_flag(zl_binding *binding, bool *flag, bool value, int index) {
+static int with_flag(lua_State *L, bool *flag, bool value, int index) {
   const bool before = *flag;
   *flag = value;
-  const zl_status status = zl_call_rest(binding, index);
+  const zl_status status = zl_call_rest(L, index);
   *flag = before;
-  return results_from(binding, status, index);
+  return results_from(L, status, index);
 }
 
 static int no_grad(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_function_argument(L, 1, "z.no_grad", "the body");
-  return with_flag(binding, &binding->runtime->recording, false, 1);
+  return with_flag(L, &binding->runtime->recording, false, 1);
 }
 
 static int with_meta(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_function_argument(L, 2, "z.init", "the body");
-  return with_flag(binding, &binding->runtime->meta, lua_toboolean(L, 1), 2);
+  return with_flag(L, &binding->runtime->meta, lua_toboolean(L, 1), 2);
 }
 
 // recompute(body): the body takes no arguments, and is also what is run again.
 static int recompute(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_function_argument(L, 1, "z.recompute", "the body");
-  zl_callback *replay = zl_new_callback(binding, 1);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_callback *replay = zl_new_callback(L, 1);
+  zl_scope scope = zl_begin(L);
   zl_segment_run run;
   if (zl_segment_begin(&scope, &run, replay)) {
-    zl_check(&scope, zl_call_rest(binding, 1));
+    zl_check(&scope, zl_call_rest(L, 1));
     zl_segment_end(binding->runtime, &run);
   }
-  return results_from(binding, zl_scope_close(&scope), 1);
+  return results_from(L, zl_scope_close(&scope), 1);
 }
 
 // span(enter, leave, body, ...)
 static int span(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_function_argument(L, 3, "span", "the body");
-  zl_callback *enter = zl_new_callback(binding, 1);
-  zl_callback *leave = zl_new_callback(binding, 2);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_callback *enter = zl_new_callback(L, 1);
+  zl_callback *leave = zl_new_callback(L, 2);
+  zl_scope scope = zl_begin(L);
   if (zl_span_begin(&scope, enter, leave)) {
-    zl_check(&scope, zl_call_rest(binding, 3));
+    zl_check(&scope, zl_call_rest(L, 3));
     zl_span_end(binding->runtime);
   }
-  return results_from(binding, zl_scope_close(&scope), 3);
+  return results_from(L, zl_scope_close(&scope), 3);
 }
 
 // A list that may have gaps, with its length in `n`.
@@ -139,12 +137,12 @@ static int record_function(lua_State *L) {
   const zl_tensor_list outputs = zl_list_argument(L, 5, -1, name, "forward's results");
   luaL_checkstack(L, outputs.count + LUA_MINSTACK, "too many results");
   for (int i = 0; i < outputs.count; i++) zl_push_handle(L, &zl_tensor_type);
-  zl_callback *callback = zl_new_callback(binding, 2);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_callback *callback = zl_new_callback(L, 2);
+  zl_scope scope = zl_begin(L);
   zl_record_function(&scope, name, callback, inputs, saved, outputs);
   for (int i = 0; i < outputs.count && zl_ok(&scope); i++)
     zl_hand_over(binding, lua_touserdata(L, i - outputs.count), outputs.items[i]);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return outputs.count;
 }
 

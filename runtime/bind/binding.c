@@ -41,8 +41,7 @@ void zl_error(lua_State *L, const char *format, ...) {
   __builtin_unreachable();
 }
 
-void zl_raise_if(zl_binding *binding, zl_status status) {
-  lua_State *L = binding->L;
+void zl_raise_if(lua_State *L, zl_status status) {
   if (status == ZL_OK) return;
   if (status != ZL_CALLBACK) {
     char message[ZL_MESSAGE_SIZE]; // a finalizer may run, and fail, while the error is made
@@ -50,6 +49,7 @@ void zl_raise_if(zl_binding *binding, zl_status status) {
     if (status != ZL_RANKS) zl_error(L, "%s", message);
     lua_pushstring(L, message); // it has each rank's own line
   } else {
+    const zl_binding *binding = zl_look(L);
     lua_rawgeti(L, LUA_REGISTRYINDEX, binding->error);
     lua_pushboolean(L, false);
     lua_rawseti(L, LUA_REGISTRYINDEX, binding->error);
@@ -57,8 +57,12 @@ void zl_raise_if(zl_binding *binding, zl_status status) {
   lua_error(L);
 }
 
-void zl_finish(zl_binding *binding, zl_scope *scope) {
-  zl_raise_if(binding, zl_scope_close(scope));
+zl_scope zl_begin(lua_State *L) {
+  return zl_scope_open(zl_look(L)->runtime);
+}
+
+void zl_finish(lua_State *L, zl_scope *scope) {
+  zl_raise_if(L, zl_scope_close(scope));
 }
 
 static void release_finalized(zl_binding *binding) {
@@ -162,7 +166,7 @@ void zl_push_binding(lua_State *L) {
     lua_pushcfunction(L, finalize_binding);
     lua_setfield(L, -2, "__gc");
     lua_setmetatable(L, -2);
-    zl_raise_if(binding, zl_runtime_open(&binding->runtime));
+    zl_raise_if(L, zl_runtime_open(&binding->runtime));
     zl_comm_set_locator(binding->runtime->comm, locate, binding);
     zl_memory_set_reclaimer(binding->runtime->ram, reclaim, binding);
     zl_memory_set_reclaimer(binding->runtime->dry_ram, reclaim, binding);
@@ -237,9 +241,9 @@ void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor) {
   binding->uncollected += tensor->storage->count * zl_dtype_size(tensor->dtype);
 }
 
-int zl_return_tensor(zl_binding *binding, zl_scope *scope, zl_handle *handle, zl_tensor *tensor) {
-  if (zl_ok(scope)) zl_hand_over(binding, handle, tensor);
-  zl_finish(binding, scope);
-  if (!tensor) lua_pushnil(binding->L);
+int zl_return_tensor(lua_State *L, zl_scope *scope, zl_handle *handle, zl_tensor *tensor) {
+  if (zl_ok(scope)) zl_hand_over(zl_look(L), handle, tensor);
+  zl_finish(L, scope);
+  if (!tensor) lua_pushnil(L);
   return 1;
 }

@@ -23,7 +23,8 @@ typedef struct zl_handle {
 // One for each Lua state.
 typedef struct zl_binding {
   zl_runtime *runtime; // NULL once the state is closing
-  lua_State *L;        // the coroutine that last entered
+  lua_State *L;        // for callbacks; set again just before the runtime is called, since any
+                       // allocation may run a finalizer that enters from another coroutine
   bool owns_process;   // so that a budget bounds all of it
   int depth;           // of calls from the runtime back into Lua
   int error;           // a registry slot for a callback's error
@@ -54,8 +55,11 @@ void zl_collect_garbage(zl_binding *binding);
 // Raises, with the place in the user's program.
 _Noreturn void zl_error(lua_State *L, const char *format, ...);
 // Raises unless the status is ZL_OK.
-void zl_raise_if(zl_binding *binding, zl_status status);
-void zl_finish(zl_binding *binding, zl_scope *scope);
+void zl_raise_if(lua_State *L, zl_status status);
+// For a call into the runtime that needs no scope.
+#define ZL_CHECK(L, call) zl_raise_if(L, (zl_look(L), (call)))
+zl_scope zl_begin(lua_State *L);
+void zl_finish(lua_State *L, zl_scope *scope);
 
 zl_handle *zl_push_handle(lua_State *L, const zl_type *type);
 // NULL if the value is of another type.
@@ -64,7 +68,7 @@ void *zl_to_object(lua_State *L, int index, const zl_type *type);
 // Gives a handle of zl_tensor_type a reference to the tensor, which may be NULL.
 void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor);
 // Closes the scope as zl_finish does, and returns the handle, or nil if there is no tensor.
-int zl_return_tensor(zl_binding *binding, zl_scope *scope, zl_handle *handle, zl_tensor *tensor);
+int zl_return_tensor(lua_State *L, zl_scope *scope, zl_handle *handle, zl_tensor *tensor);
 
 // Runs `body` under lua_pcall, with `context` as a light userdata at index 1. A failure is
 // ZL_CALLBACK, and zl_raise_if raises the same error again.
@@ -80,11 +84,11 @@ void *zl_anchor(lua_State *L, size_t size, int *reference);
 void zl_set_number(lua_State *L, const char *key, int64_t value);
 
 // Calls the function at `index` with all the values after it, which its results replace.
-zl_status zl_call_rest(zl_binding *binding, int index);
+zl_status zl_call_rest(lua_State *L, int index);
 
 // A callback for the Lua function at `index`. The caller owns it, so nothing may raise before it is
 // handed on.
-zl_callback *zl_new_callback(zl_binding *binding, int index);
+zl_callback *zl_new_callback(lua_State *L, int index);
 
 void zl_open_tensor(lua_State *L);
 void zl_open_ops(lua_State *L);

@@ -50,8 +50,8 @@ zl_status zl_ask_advisor(zl_binding *binding, const char *kind, lua_CFunction bo
   return status;
 }
 
-zl_status zl_call_rest(zl_binding *binding, int index) {
-  return guarded(binding, NULL, NULL, lua_gettop(binding->L) - index);
+zl_status zl_call_rest(lua_State *L, int index) {
+  return guarded(zl_look(L), NULL, NULL, lua_gettop(L) - index);
 }
 
 static int invoke(lua_State *L) {
@@ -96,10 +96,10 @@ void *zl_anchor(lua_State *L, size_t size, int *reference) {
   zl_error(L, "%s", zl_message());
 }
 
-zl_callback *zl_new_callback(zl_binding *binding, int index) {
-  lua_pushvalue(binding->L, index);
+zl_callback *zl_new_callback(lua_State *L, int index) {
+  lua_pushvalue(L, index);
   int function = 0;
-  lua_callback *self = zl_anchor(binding->L, sizeof *self, &function);
-  *self = (lua_callback){{call_lua, release}, binding, function};
+  lua_callback *self = zl_anchor(L, sizeof *self, &function);
+  *self = (lua_callback){{call_lua, release}, zl_look(L), function};
   return &self->callback;
 }

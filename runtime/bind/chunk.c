@@ -22,20 +22,18 @@ static const zl_type group_type = {"zlua.ChunkGroup", release_group};
 static const zl_type chunk_type = {"zlua.Chunk", release_chunk};
 static const zl_type fetcher_type = {"zlua.Fetcher", release_group};
 
-static void add_private_block(zl_binding *binding, zl_pool *pool, int request) {
-  lua_State *L = binding->L;
+static void add_private_block(lua_State *L, zl_pool *pool, int request) {
   zl_check_options(L, request, "z.chunk.Pool", (const char *[]){"size", "dtype"}, 2);
   const zl_dtype dtype =
       zl_push_option(L, request, "dtype") ? zl_dtype_argument(L, -1, "z.chunk.Pool") : ZL_FLOAT32;
   zl_push_option(L, request, "size");
-  zl_raise_if(binding,
-              zl_pool_add_private(
+  ZL_CHECK(L, zl_pool_add_private(
                   pool, zl_size_argument(L, -1, "z.chunk.Pool", "a private block's size"), dtype));
 }
 
 static int new_pool(lua_State *L) {
   static const char caller[] = "z.chunk.Pool";
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   lua_settop(L, 1);
   zl_check_options(L, 1, caller, (const char *[]){"block_size", "blocks", "private"}, 3);
   const int64_t blocks = zl_push_option(L, 1, "blocks")
@@ -49,11 +47,11 @@ static int new_pool(lua_State *L) {
   const int requests = lua_gettop(L);
   zl_handle *handle = zl_push_handle(L, &pool_type);
   zl_pool *pool = NULL;
-  zl_raise_if(binding, zl_pool_create(bytes, blocks, &pool));
+  ZL_CHECK(L, zl_pool_create(bytes, blocks, &pool));
   handle->object = pool;
   for (int i = 1; i <= (int)lua_objlen(L, requests); i++) {
     lua_rawgeti(L, requests, i);
-    add_private_block(binding, pool, requests + 2);
+    add_private_block(L, pool, requests + 2);
     lua_settop(L, requests + 1);
   }
   return 1;
@@ -91,8 +89,7 @@ static int new_group(lua_State *L) {
       !zl_push_option(L, 2, "ordered") || zl_boolean_argument(L, -1, caller, "ordered");
   zl_handle *handle = zl_push_handle(L, &group_type);
   zl_chunk_group *group = NULL;
-  zl_raise_if(binding,
-              zl_chunk_group_create(binding->runtime, pool,
+  ZL_CHECK(L, zl_chunk_group_create(binding->runtime, pool,
                                     (zl_group_options){ranks, stage, precision, ordered}, &group));
   handle->object = group;
   return 1;
@@ -121,7 +118,7 @@ static zl_placement placement_argument(lua_State *L, int index, const char *call
 }
 
 static int allocate(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   lua_settop(L, 3);
   zl_chunk_group *group = group_argument(L, "allocate");
   if (!lua_istable(L, 2)) zl_type_error(L, 2, "allocate", "the parameters", "a list");
@@ -138,19 +135,19 @@ static int allocate(lua_State *L) {
     placements[i] = placement_argument(L, lua_gettop(L), "allocate");
     lua_pop(L, 1);
   }
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   hand_over_chunk(handle, zl_chunk_allocate(&scope, group, placements, count, bytes, fused));
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 1;
 }
 
 static int append(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_chunk *chunk = zl_object_argument(L, 1, &chunk_type, "append", "self");
   const zl_placement placement = placement_argument(L, 2, "append");
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_chunk_append(&scope, chunk, placement);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
@@ -208,13 +205,13 @@ static int group_stats(lua_State *L) {
 
 // group:VERB(chunk)
 static int drive(lua_State *L, const char *verb, void (*action)(zl_scope *, zl_chunk *)) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const zl_chunk_group *group = group_argument(L, verb);
   zl_chunk *chunk = zl_object_argument(L, 2, &chunk_type, verb, "the chunk");
   if (chunk->group != group) zl_error(L, "%s: the chunk belongs to another group", verb);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   action(&scope, chunk);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
@@ -244,12 +241,12 @@ static int group_reduce(lua_State *L) {
 }
 
 static int transition(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_parameter *parameter = parameter_argument(L, 2, group_argument(L, "transition"), "transition");
   const zl_state state = (zl_state)luaL_checkoption(L, 3, NULL, zl_state_names);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_fetcher_transition(&scope, parameter, state);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
@@ -277,39 +274,39 @@ static int chunk_info(lua_State *L) {
 }
 
 static int new_fetcher(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   lua_settop(L, 2);
   zl_chunk_group *group = zl_object_argument(L, 1, &group_type, "z.chunk.Fetcher", "the group");
   zl_push_handle(L, &fetcher_type)->object = group;
   group->references++;
-  zl_scheduler *scheduler = zl_new_scheduler(binding, 2);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scheduler *scheduler = zl_new_scheduler(L, 2);
+  zl_scope scope = zl_begin(L);
   zl_fetcher_attach(&scope, group, scheduler);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 1;
 }
 
 // hint(parameters, wanted) passes over those that are in none of the fetcher's chunks.
 static int hint(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const zl_chunk_group *group = zl_object_argument(L, 1, &fetcher_type, "hint", "self");
   const bool wanted = zl_boolean_argument(L, 3, "hint", "wanted");
   const zl_tensor_list list = zl_list_argument(L, 2, -1, "hint", "the parameters");
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   for (int i = 0; i < list.count; i++) {
     zl_parameter *parameter = zl_parameter_of(list.items[i]);
     if (parameter && parameter->group == group) zl_fetcher_hint(&scope, parameter, wanted);
   }
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
 static int clear_hints(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_chunk_group *group = zl_object_argument(L, 1, &fetcher_type, "clear_hints", "self");
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_fetcher_clear_hints(&scope, group);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 
@@ -320,15 +317,15 @@ static int is_sharded(lua_State *L) {
 
 // The parameter's values in full precision.
 static int master(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
   zl_parameter *parameter = zl_dtype_is_half(tensor->dtype) ? zl_parameter_of(tensor) : NULL;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
                       : zl_tensor_is_meta(tensor) ? tensor
                                                   : zl_alias(&scope, tensor);
-  return zl_return_tensor(binding, &scope, result, values);
+  return zl_return_tensor(L, &scope, result, values);
 }
 
 static int parameter_state(lua_State *L) {
@@ -337,11 +334,11 @@ static int parameter_state(lua_State *L) {
 }
 
 static int keep(lua_State *L, const char *caller, bool kept) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_parameter *parameter = parameter_argument(L, 1, NULL, caller);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_fetcher_keep(&scope, parameter, kept);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 

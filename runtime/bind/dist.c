@@ -16,7 +16,7 @@ static int process_group(lua_State *L) {
   if (!lua_isnone(L, 1)) {
     const int size = (int)zl_bounded_argument(L, 1, 1, INT32_MAX, "z.dist.Group", "the size");
     const int stride = (int)zl_bounded_argument(L, 2, 1, INT32_MAX, "z.dist.Group", "the stride");
-    zl_raise_if(binding, zl_comm_group(binding->runtime->comm, size, stride, &group));
+    ZL_CHECK(L, zl_comm_group(binding->runtime->comm, size, stride, &group));
   }
   zl_push_handle(L, &zl_group_type)->object = group;
   return 1;
@@ -36,7 +36,7 @@ static int group_size(lua_State *L) {
 
 // gather_numbers(group, numbers, purpose) returns one list of every rank's, in order of rank.
 static int gather_numbers(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_group *group = group_argument(L, "gather_numbers");
   luaL_checktype(L, 2, LUA_TTABLE);
   const char *purpose = luaL_checkstring(L, 3);
@@ -48,8 +48,8 @@ static int gather_numbers(lua_State *L) {
     numbers[total + i] = zl_number_argument(L, -1, purpose, "each value");
     lua_pop(L, 1);
   }
-  zl_raise_if(binding, zl_group_gather_values(group, numbers + total, numbers,
-                                              count * (int64_t)sizeof *numbers, purpose));
+  ZL_CHECK(L, zl_group_gather_values(group, numbers + total, numbers,
+                                     count * (int64_t)sizeof *numbers, purpose));
   lua_createtable(L, (int)total, 0);
   for (int i = 0; i < total; i++) {
     lua_pushnumber(L, numbers[i]);
@@ -60,50 +60,50 @@ static int gather_numbers(lua_State *L) {
 
 // Gives a meta tensor the random numbers that it has on the group's first rank.
 static int agree_on_draw(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_group *group = group_argument(L, "z.shard");
   const zl_tensor *tensor = zl_tensor_argument(L, 2, "z.shard", "the tensor");
   zl_draw *draws = lua_newuserdata(L, zl_group_ranks(group).size * sizeof *draws);
   zl_draw *own = zl_meta_draw(tensor);
-  zl_raise_if(binding, zl_group_gather_values(group, own ? own : &(zl_draw){0}, draws,
-                                              sizeof *draws, "agree on a meta tensor's values"));
+  ZL_CHECK(L, zl_group_gather_values(group, own ? own : &(zl_draw){0}, draws, sizeof *draws,
+                                     "agree on a meta tensor's values"));
   if (own) *own = draws[0];
   return 0;
 }
 
 static int all_gather(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_group *group = group_argument(L, "all_gather");
   zl_tensor *tensor = zl_tensor_argument(L, 2, "all_gather", "the value");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
-  return zl_return_tensor(binding, &scope, result, zl_all_gather(&scope, group, tensor));
+  zl_scope scope = zl_begin(L);
+  return zl_return_tensor(L, &scope, result, zl_all_gather(&scope, group, tensor));
 }
 
 static int all_reduce(lua_State *L) {
   static const zl_kernel kernels[] = {ZL_KERNEL_ADD, ZL_KERNEL_MAXIMUM, ZL_KERNEL_MINIMUM};
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_group *group = group_argument(L, "all_reduce");
   zl_tensor *tensor = zl_tensor_argument(L, 2, "all_reduce", "the value");
   const zl_kernel kernel =
       kernels[luaL_checkoption(L, 3, NULL, (const char *[]){"sum", "max", "min", NULL})];
   const bool unordered = lua_toboolean(L, 4) && kernel == ZL_KERNEL_ADD;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
-  return zl_return_tensor(binding, &scope, result,
+  zl_scope scope = zl_begin(L);
+  return zl_return_tensor(L, &scope, result,
                           unordered ? zl_all_reduce_unordered(&scope, group, tensor)
                                     : zl_all_reduce(&scope, group, tensor, kernel));
 }
 
 static int broadcast(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_group *group = group_argument(L, "broadcast");
   zl_tensor *tensor = zl_tensor_argument(L, 2, "broadcast", "the value");
   const int root =
       (int)zl_bounded_argument(L, 3, 0, zl_group_ranks(group).size - 1, "broadcast", "root");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
-  return zl_return_tensor(binding, &scope, result, zl_broadcast_from(&scope, group, tensor, root));
+  zl_scope scope = zl_begin(L);
+  return zl_return_tensor(L, &scope, result, zl_broadcast_from(&scope, group, tensor, root));
 }
 
 void zl_open_dist(lua_State *L) {

@@ -9,12 +9,12 @@
 
 #include "io/file.h"
 
-int zl_return_failure(zl_binding *binding, zl_status status) {
-  if (status != ZL_INVALID && status != ZL_IO) zl_raise_if(binding, status);
+int zl_return_failure(lua_State *L, zl_status status) {
+  if (status != ZL_INVALID && status != ZL_IO) zl_raise_if(L, status);
   char message[ZL_MESSAGE_SIZE]; // a finalizer may replace it while the string is made
   snprintf(message, sizeof message, "%s", zl_message());
-  lua_pushnil(binding->L);
-  lua_pushstring(binding->L, message);
+  lua_pushnil(L);
+  lua_pushstring(L, message);
   return 2;
 }
 
@@ -24,18 +24,18 @@ const char *zl_path_argument(lua_State *L, int index, const char *caller) {
   return path;
 }
 
-static int return_status(zl_binding *binding, zl_status status) {
-  if (status != ZL_OK) return zl_return_failure(binding, status);
-  lua_pushboolean(binding->L, true);
+static int return_status(lua_State *L, zl_status status) {
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_pushboolean(L, true);
   return 1;
 }
 
 // Returns "folder" or "file", and a name that all links to it share.
 static int path_kind(lua_State *L) {
-  zl_binding *binding = zl_look(L);
+  zl_look(L);
   const char *path = zl_path_argument(L, 1, "path_kind");
   struct stat about;
-  if (stat(path, &about) != 0) return zl_return_failure(binding, zl_path_fail("read", path));
+  if (stat(path, &about) != 0) return zl_return_failure(L, zl_path_fail("read", path));
   char identity[48];
   snprintf(identity, sizeof identity, "%llx:%llx", (unsigned long long)about.st_dev,
            (unsigned long long)about.st_ino);
@@ -51,12 +51,12 @@ static void close_folder(void *folder) {
 static const zl_type folder_type = {"zlua.Folder", close_folder};
 
 static int list_folder(lua_State *L) {
-  zl_binding *binding = zl_look(L);
+  zl_look(L);
   const char *path = zl_path_argument(L, 1, "list_folder");
   zl_handle *folder = zl_push_handle(L, &folder_type);
   lua_newtable(L);
   folder->object = opendir(path);
-  if (!folder->object) return zl_return_failure(binding, zl_path_fail("read", path));
+  if (!folder->object) return zl_return_failure(L, zl_path_fail("read", path));
   for (int count = 1;; count++) {
     errno = 0;
     const struct dirent *entry = readdir(folder->object);
@@ -67,19 +67,18 @@ static int list_folder(lua_State *L) {
   const zl_status status = errno ? zl_path_fail("read", path) : ZL_OK;
   closedir(folder->object);
   folder->object = NULL;
-  return status == ZL_OK ? 1 : zl_return_failure(binding, status);
+  return status == ZL_OK ? 1 : zl_return_failure(L, status);
 }
 
 static int make_folder(lua_State *L) {
-  zl_binding *binding = zl_look(L);
+  zl_look(L);
   const char *path = zl_path_argument(L, 1, "make_folder");
-  return return_status(binding,
-                       mkdir(path, 0777) == 0 ? ZL_OK : zl_path_fail("make the folder", path));
+  return return_status(L, mkdir(path, 0777) == 0 ? ZL_OK : zl_path_fail("make the folder", path));
 }
 
 static int sync_path(lua_State *L) {
-  zl_binding *binding = zl_look(L);
-  return return_status(binding, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
+  zl_look(L);
+  return return_status(L, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
 }
 
 void zl_open_io(lua_State *L) {

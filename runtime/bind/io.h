@@ -4,7 +4,7 @@
 #include "bind/arguments.h"
 
 // Returns those two values. Any other kind of failure is raised.
-int zl_return_failure(zl_binding *binding, zl_status status);
+int zl_return_failure(lua_State *L, zl_status status);
 
 // A string with no NUL inside it.
 const char *zl_path_argument(lua_State *L, int index, const char *caller);

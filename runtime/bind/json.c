@@ -46,18 +46,18 @@ static bool push_json(lua_State *L, json_t *json, int depth) {
 }
 
 static int decode(lua_State *L) {
-  zl_binding *binding = zl_look(L);
+  zl_look(L);
   const char *text = zl_string_argument(L, 1, "json_decode", "the text");
   zl_handle *owner = zl_push_handle(L, &json_owner_type);
   json_error_t error;
   owner->object =
       json_loadb(text, lua_objlen(L, 1), JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
   if (!owner->object)
-    return zl_return_failure(binding, zl_fail(ZL_INVALID, "line %d: %s", error.line, error.text));
+    return zl_return_failure(L, zl_fail(ZL_INVALID, "line %d: %s", error.line, error.text));
   const bool pushed = push_json(L, owner->object, 1);
   release_now(owner);
   if (pushed) return 1;
-  return zl_return_failure(binding,
+  return zl_return_failure(L,
                            zl_fail(ZL_INVALID, "it is nested more than %d deep", DEEPEST_NESTING));
 }
 
@@ -96,7 +96,7 @@ static json_t *to_json(lua_State *L, int depth) {
 
 // json_encode(value, indent). Keys are sorted, and numbers read back exactly.
 static int encode(lua_State *L) {
-  zl_binding *binding = zl_look(L);
+  zl_look(L);
   const size_t flags = JSON_ENCODE_ANY | JSON_SORT_KEYS | JSON_INDENT(luaL_optinteger(L, 2, 0));
   lua_settop(L, 1);
   luaL_checkstack(L, 2 * DEEPEST_NESTING + LUA_MINSTACK, "JSON");
@@ -104,7 +104,7 @@ static int encode(lua_State *L) {
   lua_pushvalue(L, 1);
   owner->object = to_json(L, 1);
   if (!owner->object)
-    return zl_return_failure(binding, zl_fail(ZL_INVALID, "JSON cannot hold this value"));
+    return zl_return_failure(L, zl_fail(ZL_INVALID, "JSON cannot hold this value"));
   const size_t size = json_dumpb(owner->object, NULL, 0, flags);
   char *text = lua_newuserdata(L, size);
   const bool dumped = size > 0 && json_dumpb(owner->object, text, size, flags) == size;

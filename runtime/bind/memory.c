@@ -83,7 +83,7 @@ static int memory_stats(lua_State *L) {
 // set_budget(bytes or nil for a fair share, reserve or nil for the usual one)
 static int set_budget(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  if (!lua_isnoneornil(L, 1)) zl_collect_garbage(binding);
+  if (!lua_isnoneornil(L, 1)) zl_collect_garbage(zl_look(L));
   zl_runtime *runtime = binding->runtime;
   const int64_t budget = lua_isnoneornil(L, 1)
                              ? zl_runtime_fair_budget(runtime)
@@ -91,7 +91,7 @@ static int set_budget(lua_State *L) {
   int64_t reserve = binding->owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
   if (!lua_isnoneornil(L, 2)) reserve = zl_size_argument(L, 2, "z.memory.configure", "reserve");
 
-  zl_raise_if(binding, zl_memory_set_budget(runtime->ram, budget, reserve));
+  ZL_CHECK(L, zl_memory_set_budget(runtime->ram, budget, reserve));
   return 0;
 }
 
@@ -107,15 +107,15 @@ static int set_gpu_budget(lua_State *L) {
     zl_error(L, "z.memory.configure: a GPU budget of %s is more than the %s that the GPU has free",
              zl_size_text(budget).chars, zl_size_text(backend->available).chars);
   }
-  zl_collect_garbage(binding);
-  zl_raise_if(binding, zl_memory_set_budget(runtime->memory, budget, backend->reserve));
+  zl_collect_garbage(zl_look(L));
+  ZL_CHECK(L, zl_memory_set_budget(runtime->memory, budget, backend->reserve));
   return 0;
 }
 
 // set_policy(table, name)
 static int set_policy(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  zl_memory_set_policy(binding->runtime->ram, zl_new_policy(binding, 1, luaL_checkstring(L, 2)));
+  zl_memory_set_policy(binding->runtime->ram, zl_new_policy(L, 1, luaL_checkstring(L, 2)));
   return 0;
 }
 
@@ -126,16 +126,16 @@ static int spill_space(lua_State *L) {
   if (!lua_isnoneornil(L, 1)) {
     const char *folder = zl_string_argument(L, 1, "z.memory.configure", "spill_dir");
     if (runtime->backend->dry) zl_error(L, "z.memory.configure: a dry run has no spill folder");
-    zl_collect_garbage(binding);
-    zl_raise_if(binding, zl_memory_settle(runtime->memory));
+    zl_collect_garbage(zl_look(L));
+    ZL_CHECK(L, zl_memory_settle(runtime->memory));
     const int64_t spilled = zl_memory_get_stats(runtime->ram)->tiers[ZL_TIER_DISK].used;
     if (spilled > 0)
       zl_error(L, "z.memory.configure: spill_dir cannot change while %s is spilled to %s",
                zl_size_text(spilled).chars, runtime->disk->folder);
-    zl_raise_if(binding, zl_spill_locate(runtime->disk, folder));
+    ZL_CHECK(L, zl_spill_locate(runtime->disk, folder));
   }
   int64_t bytes = 0;
-  zl_raise_if(binding, zl_spill_free_bytes(runtime->disk, &bytes));
+  ZL_CHECK(L, zl_spill_free_bytes(runtime->disk, &bytes));
   lua_pushstring(L, runtime->disk->folder);
   lua_pushnumber(L, (double)bytes);
   return 2;
@@ -143,7 +143,7 @@ static int spill_space(lua_State *L) {
 
 static int settle(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  zl_raise_if(binding, zl_runtime_synchronize(binding->runtime));
+  ZL_CHECK(L, zl_runtime_synchronize(binding->runtime));
   return 0;
 }
 
@@ -196,7 +196,7 @@ static int trace(lua_State *L) {
       (int)zl_bounded_argument(L, 1, 0, ZL_MAX_ITERATION_NAMES - 1, "z.memory.trace", "the name");
   const zl_status status = zl_ask_advisor(binding, "finalizer", push_trace, binding);
   iterations->current = current;
-  zl_raise_if(binding, status);
+  zl_raise_if(L, status);
   lua_getfield(L, LUA_REGISTRYINDEX, "zlua.trace");
   lua_pushnil(L);
   lua_setfield(L, LUA_REGISTRYINDEX, "zlua.trace");
@@ -205,7 +205,7 @@ static int trace(lua_State *L) {
 
 // use(tensors, writes, body, ...): `writes` is a list of booleans.
 static int use(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_function_argument(L, 3, "z.memory.use", "the body");
   luaL_checktype(L, 2, LUA_TTABLE);
   const zl_tensor_list list = zl_list_argument(L, 1, -1, "z.memory.use", "the tensors");
@@ -219,13 +219,13 @@ static int use(lua_State *L) {
     lua_pop(L, 1);
   }
   lua_replace(L, 2);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   if (zl_acquire(&scope, ZL_LANE_COMPUTE, operands, pins, list.count)) {
-    zl_check(&scope, zl_call_rest(binding, 3));
+    zl_check(&scope, zl_call_rest(L, 3));
     zl_release(&scope, ZL_LANE_COMPUTE, operands, pins, list.count);
   }
 
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return lua_gettop(L) - 2;
 }
 
@@ -247,31 +247,31 @@ static zl_buffer *buffer_argument(lua_State *L, const char *caller) {
 
 // evict(tensor, to_disk)
 static int evict(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_buffer *buffer = buffer_argument(L, "evict");
-  zl_raise_if(binding, zl_buffer_evict(buffer));
+  ZL_CHECK(L, zl_buffer_evict(buffer));
   if (lua_toboolean(L, 2) && zl_buffer_backing(buffer))
-    zl_raise_if(binding, zl_buffer_evict(zl_buffer_backing(buffer)));
+    ZL_CHECK(L, zl_buffer_evict(zl_buffer_backing(buffer)));
   return 0;
 }
 
 // placeholder(bytes, kind, name, temporary) stands for one buffer of a trace. It is not the
 // collector's business, since `discard` frees it.
 static int placeholder(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const int64_t bytes = zl_size_argument(L, 1, "a trace", "bytes");
   const zl_kind kind = (zl_kind)luaL_checkoption(L, 2, NULL, zl_kind_names);
   const char *name = luaL_checkstring(L, 3);
   const bool temporary = lua_toboolean(L, 4);
   zl_handle *handle = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor *tensor = zl_empty(&scope, ZL_BOOL, ZL_SHAPE(bytes));
   if (tensor && zl_check(&scope, zl_tensor_set_name(tensor, name))) {
     zl_buffer_set_kind(tensor->storage->buffer, kind);
     zl_buffer_set_temporary(tensor->storage->buffer, temporary);
   }
   handle->object = zl_tensor_retain(tensor);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 1;
 }
 
@@ -311,10 +311,10 @@ static int dry_run(lua_State *L) {
                               rate_field(L, "launches")};
   zl_function_argument(L, 3, "a dry run", "the body");
   zl_dry_run run;
-  zl_raise_if(binding, zl_dry_run_begin(binding->runtime, &run, ranks, &rates));
-  const zl_status status = zl_call_rest(binding, 3);
+  ZL_CHECK(L, zl_dry_run_begin(binding->runtime, &run, ranks, &rates));
+  const zl_status status = zl_call_rest(L, 3);
   zl_dry_run_end(binding->runtime, &run);
-  zl_raise_if(binding, status);
+  zl_raise_if(L, status);
   return lua_gettop(L) - 2;
 }
 

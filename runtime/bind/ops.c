@@ -168,12 +168,12 @@ static void parse(lua_State *L, parsed_call *call) {
 }
 
 static int call_op(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   parsed_call call = {.op = lua_touserdata(L, lua_upvalueindex(2))};
   call.inputs.items = call.tensors;
   parse(L, &call);
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   // As in PyTorch, a whole number does not turn integers into floats.
   const zl_dtype dtype = call.integer_operand && !call.floating_operand ? ZL_INT64 : ZL_FLOAT32;
   for (int i = 0; call.number_mask >> i; i++) {
@@ -181,7 +181,7 @@ static int call_op(lua_State *L) {
       call.tensors[i] = zl_filled(&scope, dtype, (zl_shape){0}, call.numbers[i]);
   }
   return zl_return_tensor(
-      binding, &scope, result,
+      L, &scope, result,
       zl_apply(&scope, call.op, &call.attributes, call.inputs.items, call.inputs.count));
 }
 

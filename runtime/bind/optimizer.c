@@ -18,7 +18,7 @@ static double number_field(lua_State *L, int index, const char *key) {
 
 // stepper{ adam, beta1, beta2, eps, nesterov, clip }
 static int new_optimizer(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const bool adam = zl_push_option(L, 1, "adam");
   const zl_update_rule rule = {
       .beta1 = number_field(L, 1, "beta1"),
@@ -29,8 +29,7 @@ static int new_optimizer(lua_State *L) {
   const double clip = number_field(L, 1, "clip");
   zl_handle *handle = zl_push_handle(L, &optimizer_type);
   zl_optimizer *optimizer = NULL;
-  zl_raise_if(binding,
-              zl_optimizer_create(adam ? ZL_KERNEL_ADAMW : ZL_KERNEL_SGD, &rule, clip, &optimizer));
+  ZL_CHECK(L, zl_optimizer_create(adam ? ZL_KERNEL_ADAMW : ZL_KERNEL_SGD, &rule, clip, &optimizer));
   handle->object = optimizer;
   return 1;
 }
@@ -41,17 +40,17 @@ static zl_optimizer *self_of(lua_State *L) {
 
 // add(parameter, group)
 static int add(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *parameter = zl_tensor_argument(L, 2, "optimizer", "each parameter");
   const int group = (int)zl_bounded_argument(L, 3, 1, INT32_MAX, "optimizer", "the group");
-  zl_raise_if(binding, zl_optimizer_add(self_of(L), parameter, group - 1));
+  ZL_CHECK(L, zl_optimizer_add(self_of(L), parameter, group - 1));
   return 0;
 }
 
 // step(list of { lr, weight_decay }) returns the norm, and the position of a parameter if it
 // skipped.
 static int step(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_optimizer *optimizer = self_of(L);
   luaL_checktype(L, 2, LUA_TTABLE);
   const int count = (int)lua_objlen(L, 2);
@@ -62,9 +61,9 @@ static int step(lua_State *L) {
                           number_field(L, lua_gettop(L), "weight_decay")};
     lua_pop(L, 1);
   }
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   const zl_step_result result = zl_optimizer_step(&scope, optimizer, rates, count);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   lua_pushnumber(L, result.norm);
   if (result.not_finite < 0) return 1;
   lua_pushnumber(L, (double)result.not_finite + 1);
@@ -72,11 +71,11 @@ static int step(lua_State *L) {
 }
 
 static int zero_grad(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_optimizer *optimizer = self_of(L);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_optimizer_zero_grad(&scope, optimizer);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 

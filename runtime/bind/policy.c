@@ -198,8 +198,8 @@ static void release(zl_policy *policy) {
   free(policy);
 }
 
-zl_policy *zl_new_policy(zl_binding *binding, int index, const char *name) {
-  lua_State *L = binding->L;
+zl_policy *zl_new_policy(lua_State *L, int index, const char *name) {
+  zl_binding *binding = zl_look(L);
   luaL_checktype(L, index, LUA_TTABLE);
   bool has[AFTER_USE + 1] = {false};
   lua_createtable(L, AFTER_USE, 0);

@@ -5,4 +5,4 @@
 
 // A policy for the Lua table at `index`. The caller owns it, so nothing may raise before it is
 // handed on.
-zl_policy *zl_new_policy(zl_binding *binding, int index, const char *name);
+zl_policy *zl_new_policy(lua_State *L, int index, const char *name);

@@ -37,12 +37,13 @@ static int machine(lua_State *L) {
   return 1;
 }
 
-static void require_no_tensors(zl_binding *binding, const char *option) {
+static void require_no_tensors(lua_State *L, const char *option) {
+  zl_binding *binding = zl_look(L);
   zl_collect_garbage(binding);
-  zl_raise_if(binding, zl_runtime_synchronize(binding->runtime));
+  ZL_CHECK(L, zl_runtime_synchronize(binding->runtime));
   if (zl_memory_get_stats(binding->runtime->memory)->buffers > 0 ||
       binding->runtime->live_tensors > 0) {
-    zl_error(binding->L, "configure: %s can only change while no tensor is alive", option);
+    zl_error(L, "configure: %s can only change while no tensor is alive", option);
   }
 }
 
@@ -62,17 +63,16 @@ static int configure(lua_State *L) {
     runtime->host->threads =
         (int)zl_bounded_argument(L, -1, 1, ZL_MAX_THREADS, "z.set_threads", "the count");
   if (zl_push_option(L, 1, "instruction_set")) {
-    zl_raise_if(binding,
-                zl_cpu_use_instruction_set(
+    ZL_CHECK(L, zl_cpu_use_instruction_set(
                     runtime->host, zl_string_argument(L, -1, "configure", "instruction_set")));
   }
   if (zl_push_option(L, 1, "late")) {
-    require_no_tensors(binding, "late");
+    require_no_tensors(L, "late");
     zl_spill_run_late(runtime->disk, lua_toboolean(L, -1));
-    zl_raise_if(binding, zl_cpu_run_late(runtime->host, lua_toboolean(L, -1)));
+    ZL_CHECK(L, zl_cpu_run_late(runtime->host, lua_toboolean(L, -1)));
   }
   if (zl_push_option(L, 1, "slab_elements")) {
-    require_no_tensors(binding, "slab_elements");
+    require_no_tensors(L, "slab_elements");
     runtime->slab_elements =
         lua_toboolean(L, -1)
             ? zl_bounded_argument(L, -1, 1, ZL_MAX_SIZE, "configure", "slab_elements")
@@ -84,8 +84,8 @@ static int configure(lua_State *L) {
 static int set_device(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   const char *name = zl_string_argument(L, 1, "z.set_device", "the device");
-  if (strcmp(name, binding->runtime->backend->name) != 0) zl_collect_garbage(binding);
-  zl_raise_if(binding, zl_runtime_set_device(binding->runtime, name));
+  if (strcmp(name, binding->runtime->backend->name) != 0) zl_collect_garbage(zl_look(L));
+  ZL_CHECK(L, zl_runtime_set_device(binding->runtime, name));
   return 0;
 }
 
@@ -114,10 +114,10 @@ static int micro_batch(lua_State *L) {
     zl_error(L, "z.accumulate cannot run inside %s", runtime->in_backward ? "backward" : "itself");
   const zl_random outer = zl_random_enter(runtime, number);
   runtime->round = (zl_round){group, contributors, lua_toboolean(L, 4)};
-  const zl_status status = zl_call_rest(binding, 5);
+  const zl_status status = zl_call_rest(L, 5);
   runtime->round = (zl_round){0};
   zl_random_leave(runtime, &outer);
-  zl_raise_if(binding, status);
+  zl_raise_if(L, status);
   return lua_gettop(L) - 4;
 }
 
@@ -130,10 +130,10 @@ static int iteration(lua_State *L) {
   zl_function_argument(L, 2, "z.iteration", "the body");
   const int outer = iterations->current;
   iterations->current = name;
-  const zl_status status = zl_call_rest(binding, 2);
+  const zl_status status = zl_call_rest(L, 2);
   iterations->ended[name]++;
   iterations->current = outer;
-  zl_raise_if(binding, status);
+  zl_raise_if(L, status);
   return lua_gettop(L) - 1;
 }
 

@@ -23,12 +23,12 @@ static void push_entry(lua_State *L, const zl_safetensors_entry *entry) {
 
 // Returns the archive and a list of its entries.
 static int open_archive(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const char *path = zl_path_argument(L, 1, "open_safetensors");
   zl_handle *handle = zl_push_handle(L, &archive_type);
   zl_safetensors *archive;
   const zl_status status = zl_safetensors_open(path, &archive);
-  if (status != ZL_OK) return zl_return_failure(binding, status);
+  if (status != ZL_OK) return zl_return_failure(L, status);
   handle->object = archive;
   lua_newtable(L);
   for (int i = 0; i < archive->count; i++) {
@@ -44,25 +44,25 @@ static int64_t entry_argument(lua_State *L, int index, const zl_safetensors *arc
 
 // archive:load(entry, transposed, dtype)
 static int load(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "load", "self");
   const int64_t entry = entry_argument(L, 2, archive);
   const bool transposed = lua_toboolean(L, 3);
   const zl_dtype dtype = lua_isnoneornil(L, 4) ? ZL_DTYPE_COUNT : zl_dtype_argument(L, 4, "load");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor *tensor = zl_safetensors_load(&scope, archive, entry, transposed, dtype);
-  if (!zl_ok(&scope)) return zl_return_failure(binding, zl_scope_close(&scope));
-  return zl_return_tensor(binding, &scope, result, tensor);
+  if (!zl_ok(&scope)) return zl_return_failure(L, zl_scope_close(&scope));
+  return zl_return_tensor(L, &scope, result, tensor);
 }
 
 // archive:equal(entry, entry)
 static int equal(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "equal", "self");
   bool same;
-  zl_raise_if(binding, zl_safetensors_compare(archive, entry_argument(L, 2, archive),
-                                              entry_argument(L, 3, archive), &same));
+  ZL_CHECK(L, zl_safetensors_compare(archive, entry_argument(L, 2, archive),
+                                     entry_argument(L, 3, archive), &same));
   lua_pushboolean(L, same);
   return 1;
 }
@@ -70,7 +70,7 @@ static int equal(lua_State *L) {
 // save_safetensors(path or false, names, tensors, transposed), the last three being lists.
 static int save(lua_State *L) {
   static const char caller[] = "save_safetensors";
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const char *path = lua_toboolean(L, 1) ? zl_path_argument(L, 1, caller) : NULL;
   luaL_checktype(L, 2, LUA_TTABLE);
   luaL_checktype(L, 4, LUA_TTABLE);
@@ -85,10 +85,10 @@ static int save(lua_State *L) {
     lua_pop(L, 1);
     lua_rawseti(L, -2, i + 1);
   }
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   const zl_status written = zl_safetensors_save(&scope, path, tensors, list.count);
-  zl_finish(binding, &scope);
-  if (written != ZL_OK) return zl_return_failure(binding, written);
+  zl_finish(L, &scope);
+  if (written != ZL_OK) return zl_return_failure(L, written);
   lua_pushboolean(L, true);
   return 1;
 }

@@ -99,8 +99,8 @@ static void release(zl_scheduler *scheduler) {
   free(scheduler);
 }
 
-zl_scheduler *zl_new_scheduler(zl_binding *binding, int index) {
-  lua_State *L = binding->L;
+zl_scheduler *zl_new_scheduler(lua_State *L, int index) {
+  zl_binding *binding = zl_look(L);
   if (!lua_istable(L, index))
     zl_type_error(L, index, "z.chunk.Fetcher", "the scheduler",
                   "a table of add, remove, victim and prefetch");

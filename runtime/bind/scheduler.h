@@ -5,4 +5,4 @@
 
 // A scheduler for the Lua table at `index`. The caller owns it, so nothing may raise before it is
 // handed on.
-zl_scheduler *zl_new_scheduler(zl_binding *binding, int index);
+zl_scheduler *zl_new_scheduler(lua_State *L, int index);

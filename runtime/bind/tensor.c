@@ -96,13 +96,13 @@ static void *push_scratch(lua_State *L, const zl_shape *sizes, zl_dtype dtype, c
 }
 
 static int push_as(lua_State *L, const char *caller, zl_tensor *tensor, const zl_shape *sizes) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   const zl_dtype dtype = exchanged_as(tensor->dtype);
   void *values = push_scratch(L, sizes, dtype, caller);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor_read(&scope, dtype == tensor->dtype ? tensor : zl_copy_as(&scope, tensor, dtype),
                  values);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   push_values(L, sizes, 0, dtype, values, &(int64_t){0});
   return 1;
 }
@@ -148,7 +148,7 @@ static void read_values(lua_State *L, const zl_shape *sizes, int dim, zl_dtype d
 }
 
 static int new_tensor(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   lua_settop(L, 2);
   zl_check_options(L, 2, "tensor", (const char *[]){"dtype"}, 1);
   zl_shape sizes = {0};
@@ -163,26 +163,25 @@ static int new_tensor(lua_State *L) {
   lua_pushvalue(L, 1);
   read_values(L, &sizes, 0, exchanged_as(dtype), values, &(int64_t){0});
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor *tensor = zl_empty(&scope, exchanged_as(dtype), sizes);
   zl_tensor_write(&scope, tensor, values);
   return zl_return_tensor(
-      binding, &scope, result,
-      dtype == exchanged_as(dtype) ? tensor : zl_copy_as(&scope, tensor, dtype));
+      L, &scope, result, dtype == exchanged_as(dtype) ? tensor : zl_copy_as(&scope, tensor, dtype));
 }
 
 static int with_role(lua_State *L, zl_role role, const char *caller) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *values = zl_tensor_argument(L, 1, caller, "the value");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_tensor *tensor = zl_duplicate(&scope, values);
   if (tensor) {
     tensor->role = role;
     tensor->requires_grad = role == ZL_PARAMETER && zl_dtype_is_floating(tensor->dtype);
     if (tensor->storage->buffer) zl_buffer_set_kind(tensor->storage->buffer, ZL_KIND_PARAMETER);
   }
-  return zl_return_tensor(binding, &scope, result, tensor);
+  return zl_return_tensor(L, &scope, result, tensor);
 }
 
 static int new_parameter(lua_State *L) {
@@ -202,9 +201,9 @@ static int role_name(lua_State *L) {
 }
 
 static int set_name(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_raise_if(binding, zl_tensor_set_name(self_of(L, "set_name"),
-                                          zl_string_argument(L, 2, "set_name", "the name")));
+  zl_enter(L);
+  ZL_CHECK(L, zl_tensor_set_name(self_of(L, "set_name"),
+                                 zl_string_argument(L, 2, "set_name", "the name")));
   return 0;
 }
 
@@ -214,11 +213,11 @@ static int label(lua_State *L) {
 }
 
 static int materialize(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_enter(L);
   zl_tensor *tensor = self_of(L, "materialize");
-  zl_scope scope = zl_scope_open(binding->runtime);
+  zl_scope scope = zl_begin(L);
   zl_materialize(&scope, tensor);
-  zl_finish(binding, &scope);
+  zl_finish(L, &scope);
   return 0;
 }
 

@@ -58,10 +58,17 @@ static void give_key(zl_history *history, zl_buffer *buffer, int64_t key) {
 
 zl_chapter *zl_history_chapter(zl_history *history, int name) {
   zl_chapter *chapter = &history->chapters[name];
-  if (!zl_track_turn(&chapter->shapes, history->iterations->ended[name])) return chapter;
-  zl_track_turn(&chapter->keys, history->iterations->ended[name]);
-  const zl_log spent = chapter->known;
-  chapter->known = chapter->recording;
+  const int64_t iteration = history->iterations->ended[name];
+  if (chapter->shapes.iteration == iteration) return chapter;
+  // One odd iteration, such as the first after an evaluation, does not replace an order that has
+  // held.
+  const bool repeated = zl_track_repeats(&chapter->shapes);
+  const bool adopt = repeated || !chapter->has_held;
+  chapter->has_held = repeated;
+  zl_track_turn(&chapter->shapes, iteration, adopt);
+  zl_track_turn(&chapter->keys, iteration, adopt);
+  const zl_log spent = adopt ? chapter->known : chapter->recording;
+  if (adopt) chapter->known = chapter->recording;
   chapter->recording = (zl_log){.uses = spent.uses, .touches = spent.touches};
   chapter->recording.uses.count = chapter->recording.touches.count = 0;
   history->epoch++;
@@ -207,6 +214,7 @@ int64_t zl_history_bytes(const zl_history *history) {
 void zl_history_forget(zl_history *history) {
   for (int name = 0; name < ZL_MAX_ITERATION_NAMES; name++) {
     zl_chapter *chapter = &history->chapters[name];
+    chapter->has_held = false;
     zl_track_close(&chapter->shapes);
     zl_track_close(&chapter->keys);
     zl_log *const logs[] = {&chapter->recording, &chapter->known};

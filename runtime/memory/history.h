@@ -34,6 +34,7 @@ typedef struct zl_chapter {
   zl_track shapes; // one for each use
   zl_track keys;   // one for each touch
   zl_log recording, known;
+  bool has_held; // the last iteration repeated the one before
 } zl_chapter;
 
 typedef struct zl_history {

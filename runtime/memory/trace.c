@@ -1,5 +1,7 @@
 #include "memory/trace.h"
 
+#include <string.h>
+
 #include "base/sizes.h"
 
 // A loop that never ends an iteration stops being recorded here.
@@ -12,16 +14,23 @@ void zl_track_close(zl_track *track) {
   *track = (zl_track){.iteration = track->iteration};
 }
 
-bool zl_track_turn(zl_track *track, int64_t iteration) {
-  if (track->iteration == iteration) return false;
-  const __typeof__(track->known) spent = track->known;
-  track->known = track->recording;
-  track->recording = spent;
+bool zl_track_repeats(const zl_track *track) {
+  const int64_t count = track->known.count;
+  return count > 0 && count == track->recording.count &&
+         !memcmp(track->known.items, track->recording.items, count * sizeof(int64_t));
+}
+
+void zl_track_turn(zl_track *track, int64_t iteration, bool adopt) {
+  if (track->iteration == iteration) return;
+  if (adopt) {
+    const __typeof__(track->known) spent = track->known;
+    track->known = track->recording;
+    track->recording = spent;
+    free(track->by_key);
+    track->by_key = NULL;
+  }
   track->recording.count = track->cursor = 0;
   track->iteration = iteration;
-  free(track->by_key);
-  track->by_key = NULL;
-  return true;
 }
 
 static int compare_positions(const void *a, const void *b, void *keys) {
@@ -89,7 +98,7 @@ int64_t zl_track_follow(zl_track *track, int64_t key) {
 
 zl_status zl_trace_use(zl_trace *trace, int64_t key, bool *moved) {
   zl_track *track = &trace->tracks[trace->iterations->current];
-  zl_track_turn(track, trace->iterations->ended[trace->iterations->current]);
+  zl_track_turn(track, trace->iterations->ended[trace->iterations->current], true);
   *moved = key != last_recorded(track);
   if (!*moved) return ZL_OK;
   zl_track_follow(track, key);

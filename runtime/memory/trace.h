@@ -26,8 +26,11 @@ typedef struct zl_track {
 
 void zl_track_close(zl_track *track);
 
-// If `iteration` is a new one, makes the recording the known sequence and returns true.
-bool zl_track_turn(zl_track *track, int64_t iteration);
+// Whether the recording is the known sequence over again.
+bool zl_track_repeats(const zl_track *track);
+
+// If `iteration` is a new one, starts a new recording. With `adopt`, the old one becomes known.
+void zl_track_turn(zl_track *track, int64_t iteration, bool adopt);
 
 // The first position of `key` in the known sequence at or after `from`, or ZL_NEVER.
 int64_t zl_track_find(zl_track *track, int64_t key, int64_t from);

@@ -1,8 +1,7 @@
 #include "tensor/function.h"
 
-#include <string.h>
-
 #include "tensor/gradient.h"
+#include "tensor/launch.h"
 
 static void give_results(zl_scope *scope, zl_node *node, zl_tensor *const *results) {
   for (int i = 0; i < node->input_count && zl_ok(scope); i++) {
@@ -30,7 +29,12 @@ static void call_backward(zl_scope *scope, zl_node *node, zl_tensor *const *grad
       zl_scope_allocate(scope, argument_count + node->input_count, sizeof(zl_tensor *));
   if (!arguments) return;
   zl_tensor **results = arguments + argument_count;
-  memcpy(arguments, gradients, node->output_count * sizeof(zl_tensor *));
+  // The user may write to a gradient, so it must be nothing else's.
+  for (int i = 0; i < node->output_count; i++) {
+    const bool shared =
+        gradients[i]->storage->references > 1 || !zl_tensor_is_contiguous(gradients[i]);
+    arguments[i] = shared ? zl_copy(scope, gradients[i]) : gradients[i];
+  }
   for (int i = 0; i < node->saved.count; i++)
     arguments[node->output_count + i] = zl_load(scope, node, i);
   if (zl_ok(scope))

@@ -30,6 +30,18 @@ describe("z.Function", function()
     assert.same({ 34, 23 }, { a:grad():item(), b:grad():item() })
   end)
 
+  it("may write to a gradient that another op also gets", function()
+    local x = z.ones(1):requires_grad(true)
+    local triple = z.Function {
+      forward = function(_, input) return input * 3 end,
+      backward = function(_, gradient) return gradient:mul_(3) end,
+    }
+    local doubled = x * 2
+    local sum = doubled + triple(x)
+    sum:backward()
+    assert.equal(5, x:grad():item())
+  end)
+
   it("takes nil as no gradient", function()
     local x = leaf { 1 }
     doubling(function() end)(x:exp()):backward()

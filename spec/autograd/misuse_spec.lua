@@ -63,3 +63,14 @@ describe("wrong types and wild values", function()
     function() assert.same({ status = 0, stdout = "true\t6\t0\n", stderr = "" }, command.lua(job)) end
   )
 end)
+
+describe("a finalizer that enters zlua from a coroutine", function()
+  it("does not disturb the call that it interrupts", function()
+    local u = z.ones(3)
+    local function look() return u:dim() end
+    for _ = 1, 20000 do
+      getmetatable(newproxy(true)).__gc = function() coroutine.wrap(look)() end
+      assert.is_string(select(2, pcall(z.matmul, u, z.ones(4))))
+    end
+  end)
+end)

@@ -65,8 +65,6 @@ x:index_select(2, i) | index_select: index 3 is outside 0 to 2
 z.embedding(i, x) | embedding: token id 3 is outside 0 to 1
 x + i | add: shapes [2, 3] and [2] do not broadcast
 x * "2" | mul: other must be a tensor or a number, not '2'
-h:exp() | exp: bfloat16 only stores values
-h:square() | square: bfloat16 only stores values
 x:gelu { approximate = true } | gelu: approximate must be "none" or "tanh"
 x:dropout(1.5) | dropout: p must be from 0 to 1, not 1.5
 x:clamp() | clamp: give min, max or both

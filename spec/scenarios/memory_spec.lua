@@ -137,9 +137,7 @@ describe("under a budget", function()
 
     it("leaves step 6 its prefetches too", function()
       z.memory.configure { ram = 24 * matrix, reserve = 0 }
-      if select(2, train(true))[6] < 2 / 3 then
-        pending("evaluation settles the owed updates, so step 5's trace does not predict step 6's")
-      end
+      at_most(select(2, train(true))[6], 2 / 3)
     end)
   end)
 

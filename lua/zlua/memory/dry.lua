@@ -14,14 +14,28 @@ dry.unlimited = 2 ^ 52
 ---@field disk number bytes, reads and writes together
 ---@field network number bytes that a rank sends
 ---@field launches number
+---@field link number? bytes between the GPU and RAM; a machine without it has no GPU
+---@field host_memory number? like `memory`, for the CPU beside a GPU
 
 ---For runs whose times will not be looked at.
 ---@type zlua.Rates
 dry.nominal_rates = { flops = 150e9, memory = 20e9, disk = 750e6, network = 4e9, launches = 2e5 }
 
+---@type zlua.Rates
+dry.nominal_gpu_rates = {
+  flops = 50e12,
+  memory = 1e12,
+  disk = 750e6,
+  network = 50e9,
+  launches = 2e5,
+  link = 20e9,
+  host_memory = 20e9,
+}
+
 ---@class zlua.DryMachine
 ---@field ranks integer
 ---@field capacity number
+---@field gpu_capacity number?
 ---@field policy zlua.Policy|string
 ---@field rates zlua.Rates
 
@@ -31,6 +45,7 @@ local counters =
 local function run_steps(machine, steps, setup)
   policies.install(machine.policy)
   native.set_budget(machine.capacity, 0)
+  if machine.gpu_capacity then native.set_gpu_budget(machine.gpu_capacity) end
 
   local step = setup()
   collectgarbage() -- what earlier runs left in the Lua heap would slow the collector's pace
@@ -42,6 +57,9 @@ local function run_steps(machine, steps, setup)
   local after = native.memory_stats()
   for _, counter in ipairs(counters) do
     after[counter] = after[counter] - before[counter]
+    if after.gpu and after.gpu[counter] then
+      after.gpu[counter] = after.gpu[counter] - before.gpu[counter]
+    end
   end
   return after
 end

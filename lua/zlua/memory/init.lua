@@ -23,21 +23,22 @@ native.Tensor.tier = native.tier
 ---@field spill_dir string?
 ---@field policy zlua.Policy|string|nil a table, a built-in one's name, or a .lua file that returns one
 
+local function set_budgets(options)
+  if options.gpu ~= nil then native.set_gpu_budget(options.gpu) end
+  if options.ram == nil and options.reserve == nil then return end
+  native.set_budget(options.ram == nil and memory.stats().budget or options.ram, options.reserve)
+end
+
 ---Changes the settings that are given, at any time between ops. Ranks may differ in all of them.
 ---@param options zlua.MemoryOptions
 function memory.configure(options)
   options =
     check.options(options, "z.memory.configure", "ram", "reserve", "gpu", "spill_dir", "policy")
-  if options.gpu ~= nil then
-    check.fail("z.memory.configure: there is no gpu tier, since the device is the CPU")
-  end
   if options.spill_dir ~= nil then native.spill_space(options.spill_dir) end
   -- The new policy chooses what a lower budget evicts, so it comes first and may have to be undone.
   local previous = policies.current
   if options.policy ~= nil then policies.install(options.policy) end
-  if options.ram == nil and options.reserve == nil then return end
-  local budget = options.ram == nil and memory.stats().budget or options.ram
-  local ok, problem = pcall(native.set_budget, budget, options.reserve)
+  local ok, problem = pcall(set_budgets, options)
   if ok then return end
   if options.policy ~= nil then policies.install(previous) end
   error(problem, 0)

@@ -32,7 +32,13 @@ end
 
 local function try(job, layout, capacity, steps)
   local trial = { layout = layout }
-  local machine = { ranks = job.ranks, capacity = capacity, policy = job.policy, rates = job.rates }
+  local machine = {
+    ranks = job.ranks,
+    capacity = capacity,
+    gpu_capacity = job.gpu_capacity,
+    policy = job.policy,
+    rates = job.rates,
+  }
 
   trial.stats = dry.run(machine, steps, function()
     local step, group, recomputable = job.setup(with(layout, "recompute", layout.recompute))
@@ -45,12 +51,13 @@ local function try(job, layout, capacity, steps)
 end
 
 -- Chunks set the least budget unless they are as small as the slabs allow.
-local function shrink_chunks(job, trial, capacity)
-  while trial.stats.peak_pinned > capacity and trial.chunk_size and not job.fixed.chunk_size do
+local function shrink_chunks(job, trial, capacity, on_gpu)
+  local function pinned(of) return (on_gpu and of.stats.gpu or of.stats).peak_pinned end
+  while pinned(trial) > capacity and trial.chunk_size and not job.fixed.chunk_size do
     local size = capacity > 0 and math.ceil(trial.chunk_size / 4) or 1
-    local smaller =
-      try(job, with(trial.layout, "chunk_size", size), dry.unlimited, capacity > 0 and 2 or 1)
-    if smaller.stats.peak_pinned >= trial.stats.peak_pinned then break end
+    local steps = job.offloads and dry.steps_to_settle or capacity > 0 and 2 or 1
+    local smaller = try(job, with(trial.layout, "chunk_size", size), dry.unlimited, steps)
+    if pinned(smaller) >= pinned(trial) then break end
     trial = smaller
     if size == 1 then break end
   end
@@ -58,7 +65,8 @@ local function shrink_chunks(job, trial, capacity)
 end
 
 local function run_within(job, layout)
-  local ok, trial = pcall(try, job, layout, job.capacity, job.spills and dry.steps_to_settle or 2)
+  local ok, trial =
+    pcall(try, job, layout, job.capacity, (job.spills or job.offloads) and dry.steps_to_settle or 2)
   if not ok and not tostring(trial):find("out of memory", 1, true) then error(trial, 0) end
   return ok and trial or nil, trial
 end
@@ -77,7 +85,7 @@ local function search(job, first)
     end
     return trial and best == trial
   end
-  local function is_tight() return not best or best.stats.stall_seconds > 0 end
+  local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
   local parts = first.recomputable
   for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do
     if is_tight() or best and best.layout.recompute > 0 then
@@ -87,7 +95,8 @@ local function search(job, first)
   -- Blocks save gathers, and take the room of optimizer state that must then spill.
   if job.ranks > 1 and first.chunks > 0 then
     for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
-      local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < job.capacity
+      local fits = blocks == 3
+        or blocks > 3 and blocks * first.chunk_size < (job.gpu_capacity or job.capacity)
       if fits and blocks ~= first.blocks then consider("blocks", blocks) end
     end
   end
@@ -122,15 +131,32 @@ local function refuse_budget(job, trial)
   )
 end
 
+-- What RAM must hold depends on what the GPU cannot, so the GPU's budget is applied first.
+local function fit_gpu(job, first)
+  local capacity = job.gpu_budget - job.gpu_reserve
+  first = shrink_chunks(job, first, capacity, true)
+  local function needed(trial) return trial.stats.gpu[job.never_evicts and "peak" or "peak_pinned"] end
+  if needed(first) > capacity then
+    local least = math.ceil((needed(shrink_chunks(job, first, 0, true)) + job.gpu_reserve) / MiB)
+    local format = "a GPU budget of %s is too small for this job; the least that works is %dMiB"
+    files.refuse(format, native.size_text(job.gpu_budget), least)
+  end
+  job.gpu_capacity, job.offloads = capacity, first.stats.gpu.peak > capacity
+  return job.offloads and try(job, first.layout, dry.unlimited, dry.steps_to_settle) or first
+end
+
 local function survey(job)
   local first = try(job, with(job.fixed, "recompute", job.fixed.recompute or 0), dry.unlimited, 2)
+  if job.gpu_budget then first = fit_gpu(job, first) end
   job.capacity = job.budget - job.reserve - growth(job, first)
   job.first = shrink_chunks(job, first, job.capacity)
   if job.first.stats.peak_pinned > job.capacity then
     refuse_budget(job, shrink_chunks(job, job.first, 0))
   end
   job.spills = job.first.stats.ram.peak > job.capacity
-  return { peak = job.first.stats.ram.peak, spills = job.spills, capacity = job.capacity }
+  local peak = (job.first.stats.gpu or job.first.stats.ram).peak
+  local room = math.min(peak, job.capacity, job.gpu_capacity or peak)
+  return { room = room, spills = job.spills, offloads = job.offloads }
 end
 
 local function decide(job, needs_search, detailed)
@@ -141,7 +167,7 @@ local function decide(job, needs_search, detailed)
   if not ok and job.never_evicts then refuse_budget(job, job.first) end
   if not ok then error(best, 0) end
   -- Much of a small job's peak is garbage, which takes several steps to build up.
-  if detailed and not job.spills and best.stats.ram.peak < small_job then
+  if detailed and not job.spills and not job.gpu_budget and best.stats.ram.peak < small_job then
     best = try(job, best.layout, job.capacity, steps_of_small_job)
   end
   local stats, rest = best.stats, job.process + growth(job, best)
@@ -159,6 +185,8 @@ local function decide(job, needs_search, detailed)
     least_budget = detailed and least_budget(job, shrink_chunks(job, job.first, 0)) or nil,
     peak = math.min(job.budget, rest + stats.held),
     peak_without_budget = rest + math.max(stats.held, job.first.stats.held),
+    gpu = stats.gpu,
+    gpu_budget = job.gpu_budget,
     ram = stats.ram,
     disk = stats.disk,
     disk_space = stats.spill_file,
@@ -195,6 +223,7 @@ end
 
 ---@class zlua.PlanOptions
 ---@field ram integer|string|nil this rank's budget; by default the one in force
+---@field gpu integer|string|nil likewise for its GPU
 ---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer? }? what is not to be chosen
 ---@field ranks integer? to plan for another job than this one
 ---@field detailed boolean? also find the step's time and the least budget
@@ -205,8 +234,12 @@ end
 ---@return zlua.Plan
 return function(setup, options)
   local caller = "z.memory.plan"
-  options = check.options(options, caller, "ram", "layout", "ranks", "detailed")
+  options = check.options(options, caller, "ram", "gpu", "layout", "ranks", "detailed")
   local detailed = check.boolean(options.detailed, caller, "detailed", false)
+  local has_gpu = native.machine().gpu
+  if options.gpu and not has_gpu then
+    files.refuse("a GPU budget needs a GPU, and the device is the CPU")
+  end
   local stats = native.memory_stats()
   local budget = options.ram and native.size(options.ram, caller, "ram") or stats.budget
   local job = {
@@ -220,11 +253,14 @@ return function(setup, options)
     reserve = dist.all_reduce(stats.reserve, { op = "max" }),
     process = stats.reserve > 0 and stats.resident - stats.held or 0,
   }
-  local outlook = from_first_rank(survey, job)
-  local needs_search = detailed or outlook.spills or job.ranks > 1
-  if needs_search then
-    job.rates = measure_rates(math.min(outlook.peak, outlook.capacity) / 2, outlook.spills)
+  if has_gpu then
+    local own = options.gpu and native.size(options.gpu, caller, "gpu") or stats.gpu.budget
+    job.gpu_budget, job.gpu_reserve = dist.all_reduce(own, { op = "min" }), stats.gpu.reserve
+    job.gpu_capacity, job.rates = dry.unlimited, dry.nominal_gpu_rates
   end
+  local outlook = from_first_rank(survey, job)
+  local needs_search = detailed or outlook.spills or outlook.offloads or job.ranks > 1
+  if needs_search then job.rates = measure_rates(outlook.room / 2, outlook.spills) end
   local plan = from_first_rank(decide, job, needs_search, detailed)
   if plan.disk_space > 0 and job.ranks == dist.size() then require_disk_space(plan) end
   return setmetatable(plan, { __tostring = report.plan })

@@ -20,10 +20,12 @@ local function rate(amount, tries, fn)
   return amount / math.max(fastest, 1e-9)
 end
 
-local function through_disk(tensor, times)
-  for _ = 1, times do
+local round_trips = 3
+
+local function send_away(tensor, to_disk)
+  for _ = 1, round_trips do
     ops.copy_(ops.select(tensor, 1, 1), 1)
-    native.evict(tensor)
+    native.evict(tensor, to_disk)
     native.settle()
     native.use({ tensor }, {}, native.settle)
   end
@@ -35,13 +37,18 @@ local function measure(bytes, with_disk)
   local inner = ops.narrow(square, 2, 1, math.min(side, 768))
   local outer = ops.narrow(inner, 1, 1, math.min(side, 768))
   local size, one = side * side * 4, ops.ones()
+  local function moving(to_disk)
+    return rate(2 * round_trips * size, 1, function() send_away(square, to_disk) end)
+  end
   local rates = {
     flops = rate(2 * side * outer:numel(), 4, function() return ops.matmul(inner, outer) end),
     memory = rate(3 * size, 4, function() return ops.add(square, square) end),
     launches = rate(1, 8, function() return ops.add(one, one) end),
-    disk = with_disk and rate(6 * size, 1, function() through_disk(square, 3) end)
-      or dry.nominal_rates.disk,
+    disk = with_disk and moving(true) or dry.nominal_rates.disk,
   }
+  if native.machine().gpu then
+    rates.link, rates.host_memory = moving(false), dry.nominal_gpu_rates.host_memory
+  end
   -- Ranks that are only imagined are taken to be on this host.
   rates.network = rates.memory / 4
   if dist.size() > 1 then

@@ -33,6 +33,8 @@ end
 ---@field budget integer
 ---@field peak integer resident bytes
 ---@field peak_without_budget integer
+---@field gpu zlua.GpuStats?
+---@field gpu_budget integer?
 ---@field ram zlua.TierStats
 ---@field disk zlua.TierStats
 ---@field disk_space integer
@@ -45,12 +47,26 @@ end
 ---@field rates zlua.Rates?
 
 local function tiers(plan)
-  local rows = { { "most held", "ram", "disk" } }
-  for _, kind in ipairs { "parameter", "gradient", "optimizer", "activation" } do
-    rows[#rows + 1] = { "  " .. kind, size(plan.ram.peaks[kind]), size(plan.disk.peaks[kind]) }
+  local names = plan.gpu and { "gpu", "ram", "disk" } or { "ram", "disk" }
+  local rows = { { "most held", unpack(names) } }
+  for _, kind in ipairs { "parameter", "gradient", "optimizer", "activation", "at one time" } do
+    local row = { "  " .. kind }
+    for i, name in ipairs(names) do
+      row[i + 1] = size(plan[name].peaks[kind] or plan[name].peak)
+    end
+    rows[#rows + 1] = row
   end
-  rows[#rows + 1] = { "  at one time", size(plan.ram.peak), size(plan.disk.peak) }
   return columns(rows, 1)
+end
+
+local function home_of_state(plan)
+  local below = plan.disk.peaks.optimizer > 0 and "disk"
+    or plan.gpu and plan.ram.peaks.optimizer > 0 and "ram"
+  if not below then return plan.gpu and "on the gpu" or "in ram" end
+  return ("%s between updates, up to %s of it"):format(
+    below == "disk" and "on disk" or "in ram",
+    size(plan[below].peaks.optimizer)
+  )
 end
 
 ---@param plan zlua.Plan
@@ -61,6 +77,15 @@ function report.plan(plan)
   local layout, rates = plan.layout, plan.rates
   line("ranks", "%d; what follows is for each", plan.ranks)
   line("budget", "%s, with the policy %s", size(plan.budget), plan.policy)
+  if plan.gpu then
+    line(
+      "gpu budget",
+      "%s; a step uploads %s and downloads %s",
+      size(plan.gpu_budget),
+      size(plan.gpu.bytes_read),
+      size(plan.gpu.bytes_written)
+    )
+  end
   if plan.least_budget then line("least budget", "%dMiB", plan.least_budget / 2 ^ 20) end
   line("peak resident", "%s (%s with no budget)", size(plan.peak), size(plan.peak_without_budget))
   if layout.chunk_size then
@@ -73,12 +98,7 @@ function report.plan(plan)
     )
   end
   line("recomputed", "%d of the model's %d blocks", layout.recompute, plan.recomputable)
-  local state = plan.disk.peaks.optimizer
-  line(
-    "optimizer state",
-    state == 0 and "in ram" or "on disk between updates, up to %s of it",
-    size(state)
-  )
+  line("optimizer state", "%s", home_of_state(plan))
   line("disk space", "%s", size(plan.disk_space))
   line(
     "traffic a step",

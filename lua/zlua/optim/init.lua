@@ -7,7 +7,7 @@ local shard = require "zlua.shard"
 
 local optim = { schedule = require "zlua.optim.schedule", loss_scale = native.loss_scale }
 
-local most_skips = 30 -- in a row; float16 may need 16 to bring its loss scale down to 1
+local most_skips = 20 -- in a row; float16 may need 16 to bring its loss scale down to 1
 
 local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 
