@@ -162,17 +162,19 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   zl_operand operands[ZL_MAX_VIEWS];
   zl_pin pins[ZL_MAX_VIEWS];
   bool writes = false;
+  bool fetches = false; // a rank with an empty batch must still gather as the others do
   for (int i = 0; i < count; i++) {
     operands[i] = (zl_operand){.tensor = tensors[i],
                                .access = i < zl_kernel_outputs(kernel) ? ZL_WRITE : ZL_READ};
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
+    fetches |= tensors[i] && tensors[i]->storage->source;
   }
   const int64_t mark = zl_scope_mark(scope);
-  if (writes && zl_acquire(scope, lane, operands, pins, count)) {
+  if ((writes || fetches) && zl_acquire(scope, lane, operands, pins, count)) {
     zl_launch launch = {.kernel = kernel};
     if (settings) launch.settings = *settings;
     for (int i = 0; i < count; i++) launch.views[i] = operands[i].view;
-    zl_check(scope, backend->launch(backend, &launch));
+    if (writes) zl_check(scope, backend->launch(backend, &launch));
     if (scope->on_host) zl_check(scope, zl_stream_synchronize(backend->compute));
     zl_release(scope, lane, operands, pins, count);
   }

@@ -66,6 +66,7 @@ end)
 
 describe("a finalizer that enters zlua from a coroutine", function()
   it("does not disturb the call that it interrupts", function()
+    local z = require "zlua"
     local u = z.ones(3)
     local function look() return u:dim() end
     for _ = 1, 20000 do
