@@ -1,4 +1,5 @@
 // Choosing the processor that a runtime computes on.
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -63,6 +64,8 @@ zl_status zl_runtime_set_device(zl_runtime *runtime, const char *name) {
 void zl_runtime_choose_device(zl_runtime *runtime) {
   if (runtime->device_chosen) return;
   runtime->device_chosen = true;
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (visible && !*visible) return;
   if (access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0)
     zl_runtime_set_device(runtime, "cuda");
 }

@@ -177,9 +177,10 @@ function harness.aspect(name, check)
   if not ok then error(name .. ": " .. tostring(failure), 0) end
 end
 
--- The instruction sets that this processor has, and the others.
+-- The instruction sets that this processor has, and the others. A GPU's ops use none of them.
 function harness.instruction_sets()
   local present, absent, usual = {}, {}, z.machine().instruction_set
+  if z.machine().gpu then return { usual }, absent end
   for _, name in ipairs { "portable", "avx2", "avx512" } do
     table.insert(pcall(native.configure, { instruction_set = name }) and present or absent, name)
   end

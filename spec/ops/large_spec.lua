@@ -37,6 +37,7 @@ describe("a large op", function()
             if case.random then return end
             harness.match_fixture(assert, case.expected.large, result, LONG_SUM_TOLERANCE)
           end)
+          if machine.gpu then return end
           native.configure { threads = 3 }
           aspect(
             set .. " on 3 threads",

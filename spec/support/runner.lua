@@ -58,6 +58,8 @@ local function start(run, options)
   local env = {
     TMPDIR = run.folder,
     LUA_INIT = options.late and 'require "zlua" require("zlua.native").configure { late = true }',
+    -- A GPU would be the default device. Only scripts/test-gpu leaves it in sight.
+    CUDA_VISIBLE_DEVICES = not os.getenv("ZLUA_TEST_GPUS") and "" or nil,
     -- Jobs share the cores, so none may spin while it waits.
     OMP_WAIT_POLICY = "passive",
     OMPI_MCA_mpi_yield_when_idle = 1,

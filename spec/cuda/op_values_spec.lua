@@ -1,0 +1,3 @@
+local device = require "spec.support.device"
+
+device.describe("on a GPU,", function() device.repeat_spec("spec/ops/values_spec.lua") end)
