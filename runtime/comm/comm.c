@@ -24,6 +24,7 @@ typedef struct signature {
   int64_t number, use_count, bytes;
   uint64_t use_hash;
   int32_t first, stride, size, kind, root;
+  char device[8];
   char purpose[116];
   char place[ZL_PLACE_SIZE];
 } signature;
@@ -79,6 +80,9 @@ static void describe(const int ranks[2], const signature *const wanted[2],
       zl_set_message("%s. They used different parameters more than %d uses ago", zl_message(),
                      ZL_RECENT_USES);
     }
+  } else if (!strcmp(wanted[0]->purpose, wanted[1]->purpose) &&
+             strcmp(wanted[0]->device, wanted[1]->device) != 0) {
+    zl_set_message("%s, on %s and on %s", zl_message(), wanted[0]->device, wanted[1]->device);
   } else if (!strcmp(wanted[0]->purpose, wanted[1]->purpose)) {
     zl_set_message("%s, with %lld and %lld bytes", zl_message(), (long long)wanted[0]->bytes,
                    (long long)wanted[1]->bytes);
@@ -152,6 +156,7 @@ zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collect
         .root = collective->root,
     };
     snprintf(task.own.purpose, sizeof task.own.purpose, "%s", purpose);
+    snprintf(task.own.device, sizeof task.own.device, "%s", backend->name);
     locate(group->comm, task.own.place);
     zl_stream *checks = group->backend->collectives;
     ZL_TRY(zl_host_stream_submit(checks, check, &task, sizeof task));
