@@ -12,7 +12,7 @@ static const char binding_key[] = "zlua.binding";
 // Lua's own heap is so large that collecting it would take longer than making them did, or if they
 // are nothing beside the job's.
 static const int64_t least_garbage = 24 * ZL_MIB;
-enum { GARBAGE_PER_HEAP_BYTE = 32, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024 };
+enum { GARBAGE_PER_HEAP_BYTE = 20, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024 };
 
 // The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
 static void locate(void *context, char *text, int size) {
@@ -81,6 +81,7 @@ void zl_collect_garbage(zl_binding *binding) {
   binding->uncollected = 0;
   zl_ask_advisor(binding, "finalizer", collect,
                  NULL); // an error in a user's finalizer is not this call's
+  binding->live_heap = ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0);
   release_finalized(binding);
 }
 
@@ -92,8 +93,7 @@ static void reclaim(void *context, int64_t worth) {
 static bool collection_is_due(const zl_binding *binding) {
   const zl_runtime *runtime = binding->runtime;
   return binding->uncollected > least_garbage &&
-         binding->uncollected >
-             GARBAGE_PER_HEAP_BYTE * ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0) &&
+         binding->uncollected > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
          binding->uncollected >
              zl_memory_get_stats(runtime->memory)->tiers[runtime->backend->tier].used /
                  JOB_BYTES_PER_GARBAGE;

@@ -30,6 +30,7 @@ typedef struct zl_binding {
   int error;           // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
   int64_t uncollected; // native bytes handed to Lua since its last full collection
+  int64_t live_heap;   // the bytes of Lua's own that it left
   uint64_t counted;    // the birth of the newest storage among them
 } zl_binding;
 
