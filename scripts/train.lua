@@ -22,6 +22,7 @@ parser:flag("--no-shuffle", "Take the samples in order.")
 parser:option("--val-data", "Data to evaluate on after the last step.")
 parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
 parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
+parser:integer("--tp", "Ranks that split each layer between them.", 1, 1)
 parser:size("--chunk-size", "The bytes in a chunk. (default: searched for)")
 parser:integer("--threads", "Threads on each rank. (default: its share of cores)", nil, 1, 1024)
 parser:option("--device", "Where to compute. (default: a GPU if any)"):choices { "cpu", "cuda" }
@@ -85,6 +86,8 @@ local schedule = args.schedule == "constant"
 -- The planner calls this in dry runs, and then we do, with the layout that it chose.
 local function setup(layout)
   model = load_model(layout.recompute)
+  local ranks = z.dist.Group { tp = args.tp }
+  z.dist.distribute(model, z.models.layout(model), ranks.tp)
   local group = z.shard(model, {
     stage = args.stage,
     precision = args.precision,
@@ -102,11 +105,11 @@ local function setup(layout)
   }, { lr = peak, clip = args.clip })
 
   local function train(step)
-    local micro_batches, labelled = data:micro_batches(step)
+    local micro_batches, labelled = data:micro_batches(step, ranks.dp)
     local loss = z.accumulate(micro_batches, function(micro_batch)
       local ids, labels = micro_batch:read()
       return model:loss(ids, labels, { reduction = "sum" }) / labelled
-    end)
+    end, { group = ranks.dp })
     return loss, labelled, optimizer:step { lr = schedule(step) }
   end
   return train, group, model.recomputable

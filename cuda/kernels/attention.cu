@@ -82,7 +82,8 @@ __global__ void __launch_bounds__(BLOCK) soften(attention job, tile span, forwar
         sum += fold(weights, PACK, plus());
       }
       if (at < seen && job.mask.rate > 0) {
-        int64_t element = job.query_number(unit, row) * job.keys + span.keys.first + at;
+        int64_t element =
+            job.first_element + job.query_number(unit, row) * job.keys + span.keys.first + at;
         floats factors = dropout_factors(job.mask, element);
         weights = each([&](int i) { return weights.at[i] * factors.at[i]; });
       }
@@ -152,6 +153,7 @@ attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k
   job.reach = work.settings.causal ? job.keys - job.queries : job.keys;
   job.scale = (float)work.settings.scale;
   job.mask = mask_of(work.settings);
+  job.first_element = work.settings.first;
   return job;
 }
 

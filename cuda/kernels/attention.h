@@ -18,6 +18,7 @@ struct attention {
   int64_t reach; // query t sees the keys up to t + reach
   float scale;
   dropout_mask mask;
+  int64_t first_element; // of the mask
 
   // How many keys a row sees from `key` on, if there are that many. It may be negative.
   __host__ __device__ int64_t seen(int64_t row, int64_t key) const {

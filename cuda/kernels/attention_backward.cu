@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(BLOCK, 4)
         floats dweights = load_pack<PACK>((const float *)scratch.dweights.data + offset, PACK);
         floats factors = splat(1);
         if (job.mask.rate > 0) {
-          factors = dropout_factors(job.mask, number * job.keys + span.keys.first + at);
+          factors = dropout_factors(job.mask,
+                                    job.first_element + number * job.keys + span.keys.first + at);
         }
 #pragma unroll
         for (int i = 0; i < PACK; i++) {

@@ -1,21 +1,169 @@
--- The init context.
+-- The init context: what parameters become as they are made, or afterwards.
 local check = require "zlua.check"
+local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 
 local context = {}
 
----Runs `fn`. With `device = "meta"`, what it makes keeps only a shape and an initializer, until
----`z.shard` fills in each rank's share.
+---@class zlua.InitOptions
+---@field device "meta"|"cpu"|"cuda"|nil meta keeps only shapes and initializers, until `z.shard`
+---@field dtype zlua.Dtype? for floating parameters
+---@field group zlua.ProcessGroup?
+---@field spec zlua.Spec? for each parameter that it fits
+
+---A parameter that the spec did not fit, and so stayed replicated.
+---@class zlua.Fallback
+---@field name string
+---@field reason string
+
+local current = {}
+local misfits = setmetatable({}, { __mode = "k" })
+local roots = setmetatable({}, { __mode = "k" }) -- for each parameter, a weak set of its models
+
+local function read_options(options, caller, outer)
+  options = check.options(options, caller, "device", "dtype", "group", "spec")
+  local settings = {
+    dtype = options.dtype or outer.dtype,
+    group = options.group or outer.group,
+    spec = options.spec or outer.spec,
+  }
+  if options.device ~= nil then
+    check.choice(options.device, caller, "device", "cpu", "cuda", "meta")
+  end
+  if settings.dtype then
+    check.choice(settings.dtype, caller, "dtype", "float32", "bfloat16", "float16")
+  end
+  if settings.group then native.ProcessGroup.size(settings.group) end
+  local group = settings.spec and native.Spec.group(settings.spec)
+  if group and settings.group and group ~= settings.group then
+    check.fail(
+      "%s: the spec is in another process group than `group`; make it with that group",
+      caller
+    )
+  end
+  if options.device and options.device ~= "meta" then native.set_device(options.device) end
+  return settings, options.device
+end
+
+local function apply(settings, parameter)
+  local spec = not parameter:spec():is_shard() and settings.spec or nil
+  misfits[parameter] = spec and native.misfit(parameter, spec)
+  native.convert(
+    parameter,
+    parameter:dtype():find("float") and settings.dtype or nil,
+    not misfits[parameter] and spec or nil
+  )
+  if settings.group then native.set_group(parameter, settings.group) end
+  return parameter
+end
+
+---A trainable copy of the tensor, as the context in force would have it.
+---@param tensor zlua.Tensor
+---@return zlua.Tensor
+function context.Parameter(tensor) return apply(current, native.parameter(tensor)) end
+
+local function refuse_mixture(caller, kind, following)
+  local first = {}
+  for name, tensor in following do
+    if not native.is_sharded(tensor) then
+      first[tensor:device() == "meta"] = first[tensor:device() == "meta"] or name
+    end
+  end
+  if not (first[true] and first[false]) then return end
+  check.fail(
+    "%s: the %s %s is meta, but %s has values; make them all under one device",
+    caller,
+    kind,
+    first[true],
+    first[false]
+  )
+end
+
+---Checks that a model is all meta or all valued, and lets its parameters find their modules.
+---@param model zlua.Module
+---@param caller string
+---@return zlua.Fallback[]
+function context.review(model, caller)
+  refuse_mixture(caller, "parameter", model:named_parameters())
+  refuse_mixture(caller, "buffer", model:named_buffers())
+  local fallbacks = {}
+  for name, parameter in model:named_parameters() do
+    roots[parameter] = roots[parameter] or setmetatable({}, { __mode = "k" })
+    roots[parameter][model] = true
+    if misfits[parameter] then
+      fallbacks[#fallbacks + 1] = { name = name, reason = misfits[parameter] }
+    end
+  end
+  return fallbacks
+end
+
+---The modules that hold this parameter now, in the models that z.init, z.convert or z.shard saw it in.
+---@return zlua.Module[]
+function native.Tensor:modules()
+  local holders, seen = {}, {}
+  for root in pairs(roots[check.tensor(self, "modules", "self")] or {}) do
+    for _, module in root:named_modules() do
+      for _, parameter in ipairs(modules.own_parameters(module)) do
+        if parameter == self and not seen[module] then
+          holders[#holders + 1], seen[module] = module, true
+        end
+      end
+    end
+  end
+  return holders
+end
+
+local function leave(outer, ok, result, ...)
+  current = outer
+  if not ok then error(result, 0) end
+  if select("#", ...) > 0 or not modules.is_module(result) then return result, ... end
+  local fallbacks = context.review(result, "z.init")
+  if fallbacks[1] then return result, fallbacks end
+  return result
+end
+
+---Runs `fn`, converting each parameter that it makes. If `fn` returns a model in which the spec did
+---not fit some, a list of those follows it.
 ---@generic T
----@param options { device: "meta"|"cpu"|"cuda"|nil }
+---@param options zlua.InitOptions
 ---@param fn fun(): T
 ---@return T
+---@return zlua.Fallback[]?
 function context.init(options, fn)
-  options = check.options(options, "z.init", "device")
-  if options.device == nil then return check.callable(fn, "z.init", "the body")() end
-  local device = check.choice(options.device, "z.init", "device", "cpu", "cuda", "meta")
-  if device ~= "meta" then native.set_device(device) end
-  return native.with_meta(device == "meta", fn)
+  check.callable(fn, "z.init", "the body")
+  local outer = current
+  local settings, device = read_options(options, "z.init", outer)
+  current = settings
+  local meta = device == "meta" or device == nil and native.is_meta_mode()
+  return leave(outer, pcall(native.with_meta, meta, fn))
+end
+
+---Does to a model's parameters what `z.init` would have, in place, so that ties hold. A device gives
+---values to whatever is meta.
+---@param model zlua.Module
+---@param options zlua.InitOptions
+---@return zlua.Module model
+---@return zlua.Fallback[]
+function context.convert(model, options)
+  check.that(modules.is_module(model), model, "z.convert", "the model", "a module")
+  local settings, device = read_options(options, "z.convert", {})
+  for name, parameter in model:named_parameters() do
+    if device == "meta" and parameter:device() ~= "meta" then
+      check.fail(
+        "z.convert: %s has values, which making it meta would lose; make it inside z.init",
+        name
+      )
+    end
+  end
+  for name, parameter in model:named_parameters() do
+    if not native.is_sharded(parameter) then native.set_name(parameter, name) end
+    apply(settings, parameter)
+    if device and device ~= "meta" then native.materialize(parameter) end
+  end
+  for _, buffer in model:named_buffers() do
+    if device and device ~= "meta" then native.materialize(buffer) end
+  end
+  return model, context.review(model, "z.convert")
 end
 
 return context

@@ -7,6 +7,7 @@ local z = {
   version = native.version,
   accumulate = require "zlua.accumulate",
   chunk = require "zlua.chunk",
+  convert = require("zlua.context").convert,
   data = require "zlua.data",
   dist = require "zlua.dist",
   Function = autograd.Function,

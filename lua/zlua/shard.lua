@@ -1,9 +1,11 @@
 -- z.shard: lays a model's parameters out in chunks over the ranks.
 local check = require "zlua.check"
 local chunk = require "zlua.chunk"
+local context = require "zlua.context"
 local layout = require "zlua.chunk.layout"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
+local synchronize = require("zlua.dist.layouts").synchronize
 
 local shard = {}
 
@@ -40,11 +42,15 @@ local function unsharded_parameters(model)
   return parameters
 end
 
--- Ranks that were seeded or loaded differently all start from rank 0's values.
-local function synchronize(tensor, group)
-  if group:size() == 1 then return end
-  if tensor:device() == "meta" then return native.agree_on_draw(group, tensor) end
-  native.no_grad(native.ops.copy_, tensor, native.broadcast(group, tensor, 0))
+---The ranks that have the same tiles of the model as this one, and so take different samples.
+---@param model zlua.Module
+---@return zlua.ProcessGroup
+function shard.data_group(model)
+  for _, parameter in model:named_parameters() do
+    local spec = parameter:spec()
+    if spec:is_shard() then return native.across(spec:group()) end
+  end
+  return native.process_group()
 end
 
 local function is_floating(packed) return packed[1][1]:dtype():find("float") ~= nil end
@@ -76,7 +82,7 @@ end
 ---@field blocks integer? how many chunks may be gathered at once, at stage 3
 ---@field strategy "bucketed"|"per_tensor"|nil
 ---@field scheduler zlua.Scheduler|"fifo"|"prefetch"|nil
----@field group zlua.ProcessGroup?
+---@field group zlua.ProcessGroup? by default, the ranks that have the same tiles
 ---@field precision "fp32"|"bf16"|"fp16"|nil what ops compute in; by default bf16 on a GPU and fp32 on the CPU
 ---@field ordered boolean? false lets NCCL sum the gradients, so that their bits depend on the ranks
 
@@ -103,11 +109,12 @@ function shard.shard(model, options)
     check.choice(options.strategy or "bucketed", "z.shard", "strategy", "bucketed", "per_tensor")
   local size = options.chunk_size and native.size(options.chunk_size, "z.shard", "chunk_size")
   local blocks = options.blocks and check.integer(options.blocks, "z.shard", "blocks", 1)
-  local ranks = options.group or native.process_group()
+  local ranks = options.group or shard.data_group(model)
   local usual = native.machine().device == "cpu" and "fp32" or "bf16"
   local precision =
     check.choice(options.precision or usual, "z.shard", "precision", "fp32", "bf16", "fp16")
 
+  context.review(model, "z.shard")
   local parameters = unsharded_parameters(model)
   local pieces = layout.pieces(parameters, precision ~= "fp32")
   size = strategy == "per_tensor" and 0

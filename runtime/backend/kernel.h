@@ -98,7 +98,8 @@ typedef enum zl_kernel {
   // out [B, H, T, D], lse [B, H, T] <- q [B, H, T, D], k [B, G, S, D], v [B, G, S, D], `scale`.
   // Only D is contiguous in the four-dim views, whose rows do not overlap. Head h reads group
   // h / (H / G). S > 0. With `causal`, S >= T and query t sees the keys up to t + S - T.
-  // `dropout` acts on the probabilities, as elements of a [B, H, T, S] tensor that is never held.
+  // `dropout` acts on the probabilities, as the elements from `first` on of a [B, H, T, S] tensor
+  // that is never held.
   ZL_KERNEL_ATTENTION,
   // dq, dk, dv <- dout, q, k, v, out, lse
   ZL_KERNEL_ATTENTION_BACKWARD,

@@ -1,6 +1,7 @@
 // The tape from Lua: gradients, and the functions that run a body with the tape in some state.
 #include "bind/arguments.h"
 #include "chunk/reduce.h"
+#include "dist/transform.h"
 #include "tensor/backward.h"
 #include "tensor/recompute.h"
 
@@ -32,7 +33,8 @@ static int backward(lua_State *L) {
   const bool retain = zl_push_option(L, options, "retain_graph") &&
                       zl_boolean_argument(L, -1, "backward", "retain_graph");
   zl_scope scope = zl_begin(L);
-  zl_backward_pass(&scope, root, gradient, retain);
+  if (zl_tensor_is_tiled(gradient)) gradient = zl_redistribute(&scope, gradient, root->spec);
+  if (zl_ok(&scope)) zl_backward_pass(&scope, root, gradient, retain);
   zl_finish(L, &scope);
   return 0;
 }
@@ -43,8 +45,10 @@ static int grad(lua_State *L) {
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
   zl_parameter *sharded = zl_parameter_of(tensor);
-  if (sharded) return zl_return_tensor(L, &scope, result, zl_parameter_gradient(&scope, sharded));
-  return zl_return_tensor(L, &scope, result, tensor->grad ? zl_alias(&scope, tensor->grad) : NULL);
+  zl_tensor *gradient = sharded        ? zl_parameter_gradient(&scope, sharded)
+                        : tensor->grad ? zl_alias(&scope, tensor->grad)
+                                       : NULL;
+  return zl_return_tensor(L, &scope, result, zl_as_tile(&scope, gradient, &tensor->spec));
 }
 
 static int set_gradient_hook(lua_State *L) {
@@ -62,6 +66,11 @@ static int set_gradient_hook(lua_State *L) {
 
 static int is_recording(lua_State *L) {
   lua_pushboolean(L, zl_look(L)->runtime->recording);
+  return 1;
+}
+
+static int is_meta_mode(lua_State *L) {
+  lua_pushboolean(L, zl_look(L)->runtime->meta);
   return 1;
 }
 
@@ -177,6 +186,7 @@ void zl_open_autograd(lua_State *L) {
                                    {"grad", grad},
                                    {"set_gradient_hook", set_gradient_hook},
                                    {"is_recording", is_recording},
+                                   {"is_meta_mode", is_meta_mode},
                                    {"no_grad", no_grad},
                                    {"with_meta", with_meta},
                                    {"recompute", recompute},

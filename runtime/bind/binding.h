@@ -97,6 +97,7 @@ void zl_open_autograd(lua_State *L);
 void zl_open_runtime(lua_State *L);
 void zl_open_dist(lua_State *L);
 void zl_open_memory(lua_State *L);
+void zl_open_spec(lua_State *L);
 void zl_open_chunk(lua_State *L);
 void zl_open_optimizer(lua_State *L);
 void zl_open_io(lua_State *L);

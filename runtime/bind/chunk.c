@@ -4,6 +4,7 @@
 #include "chunk/group.h"
 #include "chunk/master.h"
 #include "chunk/reduce.h"
+#include "dist/parameter.h"
 
 static void release_pool(void *pool) {
   zl_pool_release(pool);
@@ -325,6 +326,8 @@ static int master(lua_State *L) {
   zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
                       : zl_tensor_is_meta(tensor) ? tensor
                                                   : zl_alias(&scope, tensor);
+  if (values != tensor && zl_tensor_is_tiled(tensor))
+    values = zl_whole_of(&scope, values, &tensor->spec);
   return zl_return_tensor(L, &scope, result, values);
 }
 

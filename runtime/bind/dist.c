@@ -9,6 +9,13 @@ static zl_group *group_argument(lua_State *L, const char *caller) {
   return zl_object_argument(L, 1, &zl_group_type, caller, "group");
 }
 
+static zl_tensor *value_argument(lua_State *L, const char *caller) {
+  zl_tensor *tensor = zl_tensor_argument(L, 2, caller, "the value");
+  if (zl_tensor_is_tiled(tensor))
+    zl_error(L, "%s: the tensor is sharded; give it t:tile(), or use t:redistribute", caller);
+  return tensor;
+}
+
 // process_group(size, stride), or with no arguments all the ranks.
 static int process_group(lua_State *L) {
   zl_binding *binding = zl_look(L);
@@ -25,6 +32,21 @@ static int process_group(lua_State *L) {
 static int group_rank(lua_State *L) {
   zl_look(L);
   lua_pushinteger(L, zl_group_ranks(group_argument(L, "rank")).rank);
+  return 1;
+}
+
+// The ranks that have the same place in their own groups of this shape.
+static int group_across(lua_State *L) {
+  const zl_runtime *runtime = zl_look(L)->runtime;
+  const zl_ranks ranks = zl_group_ranks(group_argument(L, "across"));
+  const int world = zl_group_ranks(zl_comm_world(runtime->comm)).size;
+  if (ranks.stride != 1)
+    zl_error(
+        L,
+        "parameters that are to be sharded can be tiled only over consecutive ranks: a Group's tp");
+  zl_group *group = NULL;
+  ZL_CHECK(L, zl_comm_group(runtime->comm, world / ranks.size, ranks.size, &group));
+  zl_push_handle(L, &zl_group_type)->object = group;
   return 1;
 }
 
@@ -74,7 +96,7 @@ static int agree_on_draw(lua_State *L) {
 static int all_gather(lua_State *L) {
   zl_enter(L);
   zl_group *group = group_argument(L, "all_gather");
-  zl_tensor *tensor = zl_tensor_argument(L, 2, "all_gather", "the value");
+  zl_tensor *tensor = value_argument(L, "all_gather");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
   return zl_return_tensor(L, &scope, result, zl_all_gather(&scope, group, tensor));
@@ -84,7 +106,7 @@ static int all_reduce(lua_State *L) {
   static const zl_kernel kernels[] = {ZL_KERNEL_ADD, ZL_KERNEL_MAXIMUM, ZL_KERNEL_MINIMUM};
   zl_enter(L);
   zl_group *group = group_argument(L, "all_reduce");
-  zl_tensor *tensor = zl_tensor_argument(L, 2, "all_reduce", "the value");
+  zl_tensor *tensor = value_argument(L, "all_reduce");
   const zl_kernel kernel =
       kernels[luaL_checkoption(L, 3, NULL, (const char *[]){"sum", "max", "min", NULL})];
   const bool unordered = lua_toboolean(L, 4) && kernel == ZL_KERNEL_ADD;
@@ -98,7 +120,7 @@ static int all_reduce(lua_State *L) {
 static int broadcast(lua_State *L) {
   zl_enter(L);
   zl_group *group = group_argument(L, "broadcast");
-  zl_tensor *tensor = zl_tensor_argument(L, 2, "broadcast", "the value");
+  zl_tensor *tensor = value_argument(L, "broadcast");
   const int root =
       (int)zl_bounded_argument(L, 3, 0, zl_group_ranks(group).size - 1, "broadcast", "root");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
@@ -109,6 +131,7 @@ static int broadcast(lua_State *L) {
 void zl_open_dist(lua_State *L) {
   zl_add_type(L, &zl_group_type, (luaL_Reg[]){{"rank", group_rank}, {"size", group_size}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"process_group", process_group},
+                                   {"across", group_across},
                                    {"gather_numbers", gather_numbers},
                                    {"agree_on_draw", agree_on_draw},
                                    {"all_gather", all_gather},

@@ -3,6 +3,7 @@
 
 #include "bind/arguments.h"
 #include "chunk/group.h"
+#include "dist/transform.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
@@ -18,17 +19,17 @@ static zl_tensor *self_of(lua_State *L, const char *caller) {
 }
 
 static int shape(lua_State *L) {
-  const zl_tensor *tensor = self_of(L, "shape");
-  lua_createtable(L, tensor->shape.rank, 0);
-  for (int dim = 0; dim < tensor->shape.rank; dim++) {
-    lua_pushnumber(L, (double)tensor->shape.size[dim]);
+  const zl_shape *sizes = zl_whole_shape(self_of(L, "shape"));
+  lua_createtable(L, sizes->rank, 0);
+  for (int dim = 0; dim < sizes->rank; dim++) {
+    lua_pushnumber(L, (double)sizes->size[dim]);
     lua_rawseti(L, -2, dim + 1);
   }
   return 1;
 }
 
 static int size(lua_State *L) {
-  const zl_shape *sizes = &self_of(L, "size")->shape;
+  const zl_shape *sizes = zl_whole_shape(self_of(L, "size"));
   if (lua_isnoneornil(L, 2)) return shape(L);
   const int64_t dim = zl_position_argument(L, 2, "size", "dim");
   if (dim < -sizes->rank || dim >= sizes->rank)
@@ -43,7 +44,7 @@ static int dim_count(lua_State *L) {
 }
 
 static int numel(lua_State *L) {
-  lua_pushnumber(L, (double)zl_tensor_count(self_of(L, "numel")));
+  lua_pushnumber(L, (double)zl_shape_count(zl_whole_shape(self_of(L, "numel"))));
   return 1;
 }
 
@@ -100,8 +101,8 @@ static int push_as(lua_State *L, const char *caller, zl_tensor *tensor, const zl
   const zl_dtype dtype = exchanged_as(tensor->dtype);
   void *values = push_scratch(L, sizes, dtype, caller);
   zl_scope scope = zl_begin(L);
-  zl_tensor_read(&scope, dtype == tensor->dtype ? tensor : zl_copy_as(&scope, tensor, dtype),
-                 values);
+  if (zl_tensor_is_tiled(tensor)) tensor = zl_redistribute(&scope, tensor, (zl_spec){0});
+  zl_tensor_read(&scope, zl_as(&scope, tensor, dtype), values);
   zl_finish(L, &scope);
   push_values(L, sizes, 0, dtype, values, &(int64_t){0});
   return 1;
@@ -109,14 +110,14 @@ static int push_as(lua_State *L, const char *caller, zl_tensor *tensor, const zl
 
 static int totable(lua_State *L) {
   zl_tensor *tensor = self_of(L, "totable");
-  return push_as(L, "totable", tensor, &tensor->shape);
+  return push_as(L, "totable", tensor, zl_whole_shape(tensor));
 }
 
 static int item(lua_State *L) {
   zl_tensor *tensor = self_of(L, "item");
-  if (zl_tensor_count(tensor) != 1)
+  if (zl_shape_count(zl_whole_shape(tensor)) != 1)
     zl_error(L, "item: the tensor must have one element, but its shape is %s",
-             zl_shape_text(&tensor->shape).chars);
+             zl_shape_text(zl_whole_shape(tensor)).chars);
   return push_as(L, "item", tensor, &(zl_shape){0});
 }
 
@@ -175,9 +176,12 @@ static int with_role(lua_State *L, zl_role role, const char *caller) {
   zl_tensor *values = zl_tensor_argument(L, 1, caller, "the value");
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
+  if (role != ZL_PARAMETER && zl_tensor_is_tiled(values))
+    zl_refuse(&scope, "%s: a buffer is never sharded", caller);
   zl_tensor *tensor = zl_duplicate(&scope, values);
   if (tensor) {
     tensor->role = role;
+    if (role == ZL_PARAMETER) zl_as_tile(&scope, tensor, &values->spec);
     tensor->requires_grad = role == ZL_PARAMETER && zl_dtype_is_floating(tensor->dtype);
     if (tensor->storage->buffer) zl_buffer_set_kind(tensor->storage->buffer, ZL_KIND_PARAMETER);
   }

@@ -120,6 +120,15 @@ static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_pla
   if (tensor->dtype != dtype)
     zl_refuse(scope, "%s is %s, and the chunk holds %s", label.chars, zl_dtype_name(tensor->dtype),
               zl_dtype_name(dtype));
+  const int stride = zl_tensor_is_tiled(tensor) ? zl_group_ranks(tensor->spec.group).stride *
+                                                      zl_group_ranks(tensor->spec.group).size
+                                                : 1;
+  if (group->ranks.size > 1 && group->ranks.stride % stride != 0) {
+    zl_refuse(
+        scope,
+        "%s is tiled, so it can be sharded only over ranks that have the same tile: a Group's dp",
+        label.chars);
+  }
   if (tensor->grad)
     zl_refuse(scope, "%s has a gradient, which would be lost; shard before backward", label.chars);
   if (placement.slab >= zl_slabs_of(scope->runtime, &tensor->shape).count)

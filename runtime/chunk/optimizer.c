@@ -109,6 +109,8 @@ static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer
     if (parameter->group >= group_count) problem = "is in a group that has been removed";
     if (sharded && sharded->group->process_group != group)
       problem = "is sharded over another process group than the optimizer's other parameters";
+    if (parameter->state && parameter->tensor->storage->born > parameter->state->storage->born)
+      problem = "was laid out anew after it had been stepped; make a new optimizer";
     if (sharded && parameter->state)
       problem =
           "was sharded after it had been stepped, which would lose its state; call z.shard first, "
@@ -141,8 +143,9 @@ typedef struct slab_squares {
   int64_t parameter;
 } slab_squares;
 
-// Launches all before it reads any, so that a device is waited for once.
-static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer) {
+// Launches all before it reads any, so that a device is waited for once. Beside tiled
+// parameters, only one rank counts those that all have whole.
+static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer, bool counts_whole) {
   ZL_ARRAY(slab_squares) slabs = {0};
   for (int64_t i = 0; i < optimizer->parameters.count; i++) {
     const trained *parameter = &optimizer->parameters.items[i];
@@ -158,7 +161,9 @@ static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer) {
   for (int64_t i = 0; i < slabs.count; i++) {
     int64_t words[ZL_EXACT_WORDS] = {0};
     zl_tensor_read(scope, slabs.items[i].words, words);
-    zl_exact_merge(part.squares, words);
+    if (counts_whole ||
+        zl_tensor_is_tiled(optimizer->parameters.items[slabs.items[i].parameter].tensor))
+      zl_exact_merge(part.squares, words);
     if (words[ZL_EXACT_NOT_FINITE])
       part.not_finite = zl_min(part.not_finite, slabs.items[i].parameter);
   }
@@ -166,18 +171,39 @@ static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer) {
   return part;
 }
 
-static zl_step_result find_norm(zl_scope *scope, const zl_optimizer *optimizer, zl_group *group) {
-  norm_part total = measure(scope, optimizer);
+static void sum_over(zl_scope *scope, zl_group *group, norm_part *total) {
   const zl_ranks ranks = group ? zl_group_ranks(group) : (zl_ranks){0};
   norm_part *parts = zl_scope_allocate(scope, ranks.size, sizeof *parts);
   if (parts && group)
     zl_check(scope,
-             zl_group_gather_values(group, &total, parts, sizeof total, "step the optimizer"));
+             zl_group_gather_values(group, total, parts, sizeof *total, "step the optimizer"));
   for (int rank = 0; rank < ranks.size && parts; rank++) {
-    if (rank != ranks.rank) zl_exact_merge(total.squares, parts[rank].squares);
-    total.not_finite = zl_min(total.not_finite, parts[rank].not_finite);
+    if (rank != ranks.rank) zl_exact_merge(total->squares, parts[rank].squares);
+    total->not_finite = zl_min(total->not_finite, parts[rank].not_finite);
   }
   free(parts);
+}
+
+// The group that the tiled parameters share, or NULL if there are none.
+static zl_group *tiling_group(zl_scope *scope, const zl_optimizer *optimizer) {
+  zl_group *group = NULL;
+  for (int64_t i = 0; i < optimizer->parameters.count; i++) {
+    const zl_tensor *tensor = optimizer->parameters.items[i].tensor;
+    if (!zl_tensor_is_tiled(tensor)) continue;
+    if (group && group != tensor->spec.group)
+      zl_refuse(scope,
+                "%s is tiled over another process group than the optimizer's other parameters",
+                zl_tensor_label(tensor).chars);
+    group = tensor->spec.group;
+  }
+  return group;
+}
+
+static zl_step_result find_norm(zl_scope *scope, const zl_optimizer *optimizer, zl_group *group) {
+  zl_group *tiling = tiling_group(scope, optimizer);
+  norm_part total = measure(scope, optimizer, !tiling || zl_group_ranks(tiling).rank == 0);
+  sum_over(scope, group, &total);
+  sum_over(scope, tiling, &total);
   return (zl_step_result){sqrt(zl_exact_value(total.squares)),
                           total.not_finite < optimizer->parameters.count ? total.not_finite : -1};
 }

@@ -16,6 +16,9 @@ void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_te
   const zl_collective collective = {
       kind, pins[0].address, pins[1].address,
       zl_tensor_count(receive) / pieces * zl_dtype_size(receive->dtype), root};
+  const int peers = zl_group_ranks(group).size - 1;
+  scope->runtime->traffic.bytes_sent +=
+      collective.bytes * (kind != ZL_BROADCAST || zl_group_ranks(group).rank == root ? peers : 0);
   zl_check(scope, zl_group_submit(group, scope->runtime->backend, &collective, purpose));
   zl_release(scope, ZL_LANE_COLLECTIVES, operands, pins, 2);
 }
@@ -29,9 +32,11 @@ static zl_text purpose_of(const char *verb, const zl_tensor *tensor) {
 }
 
 zl_tensor *zl_all_gather(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
+  if (!zl_ok(scope)) return NULL;
   zl_shape shape = ZL_SHAPE(zl_group_ranks(group).size);
   for (int dim = 0; dim < tensor->shape.rank; dim++)
     shape = zl_shape_with(scope, shape, tensor->shape.size[dim]);
+  scope->runtime->traffic.all_gathers++;
   zl_tensor *all = zl_empty(scope, tensor->dtype, shape);
   zl_collect(scope, group, ZL_ALL_GATHER, zl_packed(scope, tensor), all, 0,
              purpose_of("all_gather", tensor).chars);
@@ -40,11 +45,13 @@ zl_tensor *zl_all_gather(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
 
 // Each rank combines one piece, and then the pieces are gathered.
 zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl_kernel kernel) {
+  if (!zl_ok(scope)) return NULL;
   const char *verb = kernel == ZL_KERNEL_ADD       ? "all_reduce (sum)"
                      : kernel == ZL_KERNEL_MAXIMUM ? "all_reduce (max)"
                                                    : "all_reduce (min)";
   const zl_text purpose = purpose_of(verb, tensor);
   const zl_dtype dtype = zl_arithmetic_dtype(tensor->dtype, tensor->dtype);
+  scope->runtime->traffic.all_reduces++;
   const int ranks = zl_group_ranks(group).size;
   const int64_t count = zl_tensor_count(tensor);
   const int64_t piece = zl_divide_up(count, ranks);

@@ -51,12 +51,26 @@ static zl_tensor *empty_by_position(zl_scope *scope, zl_dtype dtype, const zl_sh
       HEADS, POSITIONS);
 }
 
-static zl_settings settings_of(const zl_call *call) {
+// Dropout's masks are those of the whole tensor, in which a tile of heads is one run for each
+// batch.
+static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tensor *const *views,
+                int count, int64_t keys) {
   const zl_attributes *options = &call->attributes;
-  return (zl_settings){.causal = options->causal,
-                       .scale = options->scale,
-                       .dropout = options->dropout,
-                       .draw = options->draw};
+  zl_settings settings = {.causal = options->causal,
+                          .scale = options->scale,
+                          .dropout = options->dropout,
+                          .draw = options->draw};
+  if (options->whole_size == 0 || options->dropout == 0) {
+    zl_run(scope, kernel, &settings, views, count);
+    return;
+  }
+  for (int64_t batch = 0; batch < call->shape.size[BATCH]; batch++) {
+    zl_tensor *slices[ZL_MAX_VIEWS];
+    for (int i = 0; i < count; i++) slices[i] = zl_slice(scope, views[i], BATCH, batch, 1);
+    settings.first =
+        (batch * options->whole_size + options->tile_start) * call->shape.size[POSITIONS] * keys;
+    zl_run(scope, kernel, &settings, slices, count);
+  }
 }
 
 static zl_tensor *forward(zl_scope *scope, const zl_call *call) {
@@ -64,9 +78,11 @@ static zl_tensor *forward(zl_scope *scope, const zl_call *call) {
   for (int i = 0; i < 3; i++) saved[i] = with_contiguous_rows(scope, call->inputs[i]);
   saved[3] = empty_by_position(scope, call->dtype, &call->shape);
   saved[4] = zl_empty(scope, ZL_FLOAT32, zl_shape_without(call->shape, WIDTH));
-  const zl_settings settings = settings_of(call);
+
   if (zl_shape_count(&call->shape) > 0)
-    ZL_RUN(scope, ZL_KERNEL_ATTENTION, &settings, saved[3], saved[4], saved[0], saved[1], saved[2]);
+    run(scope, call, ZL_KERNEL_ATTENTION,
+        (zl_tensor *[]){saved[3], saved[4], saved[0], saved[1], saved[2]}, 5,
+        call->inputs[1]->shape.size[POSITIONS]);
   for (int i = 0; i < 5; i++) zl_save(scope, call->node, saved[i]);
   return saved[3];
 }
@@ -76,9 +92,11 @@ static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) 
   for (int i = 0; i < 5; i++) views[4 + i] = zl_load(scope, call->node, i);
   for (int i = 0; i < 3; i++)
     views[i] = empty_by_position(scope, call->dtype, &call->node->inputs[i].shape);
-  const zl_settings settings = settings_of(call);
+
   const bool empty = zl_shape_count(&call->shape) == 0;
-  if (!empty) zl_run(scope, ZL_KERNEL_ATTENTION_BACKWARD, &settings, views, ZL_COUNT(views));
+  if (!empty)
+    run(scope, call, ZL_KERNEL_ATTENTION_BACKWARD, views, ZL_COUNT(views),
+        call->node->inputs[1].shape.size[POSITIONS]);
   for (int i = 0; i < 3; i++) {
     if (empty) zl_fill(scope, views[i], 0);
     if (zl_wants(call->node, i)) zl_give(scope, call->node, i, views[i]);

@@ -127,7 +127,8 @@ static void embedding_rule(zl_scope *scope, zl_call *call) {
   zl_require_dtype(scope, call->inputs[0], ZL_INT64, "the ids");
   zl_require_floating(scope, weight, "the weight");
   zl_require_rank(scope, weight, 2, 2, "the weight");
-  zl_check_indices(scope, call->inputs[0], weight->shape.size[0], NULL, "token id");
+  zl_check_indices(scope, call->inputs[0],
+                   zl_max(weight->shape.size[0], call->attributes.whole_size), NULL, "token id");
   call->shape = zl_shape_with(scope, call->shape, weight->shape.size[1]);
   call->dtype = weight->dtype;
 }
@@ -138,9 +139,11 @@ static zl_tensor *embedding_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *weight = zl_packed(scope, call->inputs[1]);
   zl_tensor *ids = zl_as_vector(scope, call->inputs[0]);
   zl_tensor *out = zl_result(scope, call);
+  if (call->attributes.whole_size) zl_fill(scope, out, 0); // for the ids that other tiles have
   zl_tensor *rows = zl_as_rows(scope, out);
   for (int64_t slab = 0; slab < slabs.count; slab++) {
-    ZL_RUN(scope, ZL_KERNEL_EMBEDDING, &(zl_settings){.first = slab * slabs.rows}, rows,
+    ZL_RUN(scope, ZL_KERNEL_EMBEDDING,
+           &(zl_settings){.first = call->attributes.tile_start + slab * slabs.rows}, rows,
            zl_slab(scope, weight, slab), ids);
   }
   zl_save(scope, call->node, ids);
@@ -155,8 +158,9 @@ static void embedding_backward(zl_scope *scope, const zl_call *call, zl_tensor *
     bool accumulate = false;
     zl_tensor *target = zl_gradient_slab(scope, call->node, 1, slab, &accumulate);
     if (!accumulate) zl_fill(scope, target, 0);
-    ZL_RUN(scope, ZL_KERNEL_EMBEDDING_BACKWARD, &(zl_settings){.first = slab * slabs.rows}, target,
-           rows, ids);
+    ZL_RUN(scope, ZL_KERNEL_EMBEDDING_BACKWARD,
+           &(zl_settings){.first = call->attributes.tile_start + slab * slabs.rows}, target, rows,
+           ids);
     zl_gradient_slab_written(scope, call->node, 1, slab);
   }
 }

@@ -12,7 +12,8 @@ static void labels_rule(zl_scope *scope, zl_call *call, zl_tensor *labels) {
   if (classes == 0) zl_refuse(scope, "there are no classes");
   zl_require_dtype(scope, labels, ZL_INT64, "the labels");
   zl_require_shape(scope, labels, call->shape, "the labels");
-  zl_check_indices(scope, labels, classes, &call->attributes.ignore, "label");
+  zl_check_indices(scope, labels, zl_max(classes, call->attributes.whole_size),
+                   &call->attributes.ignore, "label");
 }
 
 static zl_tensor *empty_stats(zl_scope *scope, const zl_call *call) {
@@ -20,8 +21,9 @@ static zl_tensor *empty_stats(zl_scope *scope, const zl_call *call) {
 }
 
 static zl_settings tile_settings(const zl_call *call, int64_t first_class) {
-  return (zl_settings){
-      .first = first_class, .accumulate = first_class > 0, .ignore = call->attributes.ignore};
+  return (zl_settings){.first = call->attributes.tile_start + first_class,
+                       .accumulate = first_class > 0,
+                       .ignore = call->attributes.ignore};
 }
 
 static zl_tensor *losses(zl_scope *scope, const zl_call *call, zl_tensor *stats,
@@ -121,6 +123,8 @@ static zl_tensor *head_forward(zl_scope *scope, const zl_call *call) {
     zl_save(scope, call->node, logits);
     zl_scope_unwind(scope, mark, NULL);
   }
+  if (call->attributes.merge)
+    stats = call->attributes.merge(scope, &call->attributes, stats, labels);
   zl_save(scope, call->node, stats);
   return losses(scope, call, stats, labels);
 }

@@ -1,9 +1,20 @@
 #include "ops/ops.h"
 
+#include <string.h>
+
 const zl_op *const *const zl_op_families[] = {
     zl_create_ops, zl_view_ops, zl_unary_ops,     zl_binary_ops, zl_reduce_ops, zl_index_ops,
     zl_matmul_ops, zl_norm_ops, zl_attention_ops, zl_loss_ops,   NULL,
 };
+
+const zl_op *zl_op_named(const char *name) {
+  for (const zl_op *const *const *family = zl_op_families; *family; family++) {
+    for (const zl_op *const *op = *family; *op; op++) {
+      if (!strcmp((*op)->name, name)) return *op;
+    }
+  }
+  return NULL;
+}
 
 zl_tensor *zl_number(zl_scope *scope, double value) {
   return zl_filled(scope, ZL_FLOAT32, (zl_shape){0}, value);

@@ -53,3 +53,8 @@ zl_tensor *zl_as_vector(zl_scope *scope, zl_tensor *tensor);
 
 // The shape rule of input · weightᵀ, for the first two inputs.
 void zl_linear_rule(zl_scope *scope, zl_call *call);
+
+// Resolves the shape that a reshape asks for. It looks only at the input's shape.
+void zl_reshape_rule(zl_scope *scope, zl_call *call);
+
+const zl_op *zl_op_named(const char *name);

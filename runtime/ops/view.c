@@ -6,7 +6,7 @@ static zl_shape input_shape(const zl_call *call) {
   return call->node->inputs[0].shape;
 }
 
-static void reshape_rule(zl_scope *scope, zl_call *call) {
+void zl_reshape_rule(zl_scope *scope, zl_call *call) {
   const zl_shape *from = &call->inputs[0]->shape;
   zl_shape to = call->attributes.list;
   int open = -1;
@@ -39,7 +39,7 @@ static void reshape_backward(zl_scope *scope, const zl_call *call, zl_tensor *gr
 
 static const zl_op reshape = {"reshape",
                               {ZL_INPUT, {"shape", ZL_ARG_SHAPE, ZL_REQUIRED, ZL_FIELD(list), 0}},
-                              reshape_rule,
+                              zl_reshape_rule,
                               reshape_forward,
                               .backward = reshape_backward};
 
@@ -54,7 +54,7 @@ static zl_tensor *view_forward(zl_scope *scope, const zl_call *call) {
 
 static const zl_op view_op = {"view",
                               {ZL_INPUT, {"shape", ZL_ARG_SHAPE, ZL_REQUIRED, ZL_FIELD(list), 0}},
-                              reshape_rule,
+                              zl_reshape_rule,
                               view_forward,
                               .backward = reshape_backward};
 

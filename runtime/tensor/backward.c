@@ -49,6 +49,11 @@ static void survey(zl_scope *scope, pass *self, zl_node *root) {
     const zl_node *node = self->nodes.items[next];
     for (int i = 0; i < node->input_count && zl_ok(scope); i++) {
       if (node->inputs[i].node) add_node(scope, self, node->inputs[i].node);
+      const zl_tensor *leaf = node->inputs[i].leaf;
+      if (leaf && !zl_shape_equal(&leaf->shape, &node->inputs[i].shape)) {
+        zl_refuse(scope, "%s was laid out anew after %s had used it", zl_tensor_label(leaf).chars,
+                  node->name);
+      }
       if (node->inputs[i].leaf) add_leaf(scope, self, node->inputs[i].leaf);
     }
   }
@@ -185,6 +190,8 @@ static void check_root(zl_scope *scope, const zl_tensor *root, const zl_tensor *
     zl_refuse(scope,
               "backward: this tensor depends on nothing that requires a gradient, or was made "
               "under z.no_grad");
+  } else if (zl_tensor_is_tiled(root) && !gradient) {
+    zl_refuse(scope, "backward: a sharded tensor needs a gradient: this rank's tile of it");
   } else if (!gradient && zl_tensor_count(root) != 1) {
     zl_refuse(
         scope,

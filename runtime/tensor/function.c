@@ -46,6 +46,16 @@ static void call_backward(zl_scope *scope, zl_node *node, zl_tensor *const *grad
 
 void zl_record_function(zl_scope *scope, const char *name, zl_callback *backward,
                         zl_tensor_list inputs, zl_tensor_list saved, zl_tensor_list outputs) {
+  const zl_tensor_list lists[] = {inputs, saved, outputs};
+  for (int list = 0; list < ZL_COUNT(lists); list++) {
+    for (int i = 0; i < lists[list].count; i++) {
+      if (zl_tensor_is_tiled(lists[list].items[i]))
+        zl_refuse(scope,
+                  "%s: a z.Function has no rule for sharded tensors; give it t:tile(), or "
+                  "redistribute first",
+                  name);
+    }
+  }
   zl_node *node =
       zl_tape_wants(scope->runtime, inputs.items, inputs.count)
           ? zl_node_create(scope, name, call_backward, inputs.items, inputs.count, outputs.count, 0)

@@ -8,22 +8,28 @@ typedef struct kernel_initializer {
   zl_initializer initializer;
   zl_kernel kernel;
   zl_settings settings;
-  // If set, the kernel combines the base's elements with the number.
-  zl_initializer *base;
+  // With a base, the kernel combines its elements with the number, or with none converts them.
   zl_tensor *number;
   bool number_first;
+  zl_dtype base_dtype;
 } kernel_initializer;
 
 void zl_initializer_release(zl_initializer *initializer) {
-  if (initializer && --initializer->references == 0) initializer->destroy(initializer);
+  if (!initializer || --initializer->references > 0) return;
+  zl_initializer_release(initializer->base);
+  initializer->destroy(initializer);
 }
 
 static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
                  int64_t first) {
   const kernel_initializer *self = (const kernel_initializer *)initializer;
   if (!zl_ok(scope)) return;
-  if (self->base) {
-    self->base->fill(self->base, scope, vector, first);
+  if (self->initializer.base && !self->number) {
+    zl_tensor *values = zl_empty(scope, self->base_dtype, vector->shape);
+    self->initializer.base->fill(self->initializer.base, scope, values, first);
+    zl_store(scope, vector, values, false);
+  } else if (self->initializer.base) {
+    self->initializer.base->fill(self->initializer.base, scope, vector, first);
     zl_tensor *number = zl_broadcast(scope, self->number, vector->shape);
     ZL_RUN(scope, self->kernel, NULL, vector, self->number_first ? number : vector,
            self->number_first ? vector : number);
@@ -36,7 +42,7 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
 
 static void destroy(zl_initializer *initializer) {
   kernel_initializer *self = (kernel_initializer *)initializer;
-  zl_initializer_release(self->base);
+
   zl_tensor_release(self->number);
   free(self);
 }
@@ -53,12 +59,10 @@ zl_initializer *zl_kernel_initializer(zl_scope *scope, zl_kernel kernel,
 
 zl_draw *zl_meta_draw(const zl_tensor *tensor) {
   zl_initializer *initializer = tensor->storage->initializer;
-  while (initializer && initializer->fill == fill) {
-    kernel_initializer *self = (kernel_initializer *)initializer;
-    if (!self->base) return &self->settings.draw;
-    initializer = self->base;
-  }
-  return NULL;
+  while (initializer && initializer->base) initializer = initializer->base;
+  return initializer && initializer->fill == fill
+             ? &((kernel_initializer *)initializer)->settings.draw
+             : NULL;
 }
 
 static zl_tensor *make_meta(zl_scope *scope, zl_dtype dtype, zl_shape shape,
@@ -79,28 +83,44 @@ zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
   return tensor;
 }
 
+zl_tensor *zl_meta_derive(zl_scope *scope, const zl_tensor *meta, zl_dtype dtype, zl_shape shape,
+                          zl_initializer *initializer) {
+  if (!initializer) return NULL;
+  initializer->base = meta->storage->initializer;
+  initializer->base->references++;
+  initializer->depth = initializer->base->depth + 1;
+  if (initializer->depth > DEEPEST_INITIALIZER)
+    zl_refuse(scope, "a meta tensor can be scaled or shifted at most %d times",
+              DEEPEST_INITIALIZER);
+  return make_meta(scope, dtype, shape, initializer);
+}
+
+zl_tensor *zl_converted(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype) {
+  if (!zl_ok(scope) || !zl_tensor_is_meta(tensor)) return zl_copy_as(scope, tensor, dtype);
+  kernel_initializer *self =
+      (kernel_initializer *)zl_kernel_initializer(scope, ZL_KERNEL_COPY, &(zl_settings){0});
+  if (!self) return NULL;
+  self->base_dtype = tensor->dtype;
+  return zl_meta_derive(scope, tensor, dtype, tensor->shape, &self->initializer);
+}
+
 zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_tensor *b) {
   const zl_tensor *meta = zl_tensor_is_meta(a) ? a : b;
   zl_tensor *number = meta == a ? b : a;
-  zl_initializer *base = meta->storage->initializer;
+
   if (zl_tensor_is_meta(number) || number->shape.rank > 0 || meta->dtype != ZL_FLOAT32) {
     zl_refuse(scope,
               "a meta tensor has no values yet: it can only be scaled or shifted by a number, in "
               "float32");
-  } else if (base->depth == DEEPEST_INITIALIZER) {
-    zl_refuse(scope, "a meta tensor can be scaled or shifted at most %d times",
-              DEEPEST_INITIALIZER);
   }
   number = zl_copy_as(scope, number, meta->dtype);
   kernel_initializer *self =
       (kernel_initializer *)zl_kernel_initializer(scope, kernel, &(zl_settings){0});
   if (!self) return NULL;
-  base->references++;
-  self->initializer.depth = base->depth + 1;
-  self->base = base;
+
   self->number = zl_tensor_retain(number);
   self->number_first = meta == b;
-  return make_meta(scope, meta->dtype, meta->shape, &self->initializer);
+  return zl_meta_derive(scope, meta, meta->dtype, meta->shape, &self->initializer);
 }
 
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor) {

@@ -22,6 +22,13 @@ zl_draw *zl_meta_draw(const zl_tensor *tensor);
 // The meta tensor that a pointwise kernel would make of `a` and `b`: one meta, the other a number.
 zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_tensor *b);
 
+// A meta tensor whose initializer, which it takes over, is built on another's.
+zl_tensor *zl_meta_derive(zl_scope *scope, const zl_tensor *meta, zl_dtype dtype, zl_shape shape,
+                          zl_initializer *initializer);
+
+// A copy in another dtype: meta if `tensor` is.
+zl_tensor *zl_converted(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype);
+
 // A tensor with a storage of its own and the same values: meta if `tensor` is.
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor);
 

@@ -37,8 +37,8 @@ static zl_tensor *run(zl_scope *scope, zl_call *call) {
   return result;
 }
 
-zl_tensor *zl_apply(zl_scope *scope, const zl_op *op, const zl_attributes *attributes,
-                    zl_tensor *const *inputs, int count) {
+zl_tensor *zl_apply_locally(zl_scope *scope, const zl_op *op, const zl_attributes *attributes,
+                            zl_tensor *const *inputs, int count) {
   if (!zl_ok(scope)) return NULL;
   zl_call call = {.op = op, .inputs = inputs, .input_count = count};
   if (attributes) call.attributes = *attributes;
@@ -51,4 +51,14 @@ zl_tensor *zl_apply(zl_scope *scope, const zl_op *op, const zl_attributes *attri
   if (scope->status == ZL_INVALID || scope->status == ZL_NO_MEMORY)
     zl_set_message("%s: %s", op->name, zl_message());
   return result;
+}
+
+zl_tensor *zl_apply(zl_scope *scope, const zl_op *op, const zl_attributes *attributes,
+                    zl_tensor *const *inputs, int count) {
+  for (int i = 0; i < count && zl_ok(scope); i++) {
+    if (zl_tensor_is_tiled(inputs[i]))
+      return scope->runtime->apply_to_tiles(
+          scope, op, attributes ? *attributes : (zl_attributes){0}, inputs, count);
+  }
+  return zl_apply_locally(scope, op, attributes, inputs, count);
 }

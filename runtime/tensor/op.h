@@ -15,6 +15,13 @@ typedef struct zl_attributes {
   bool keepdim, causal, largest, nan_first, approximate;
   zl_dtype dtype; // ZL_DTYPE_COUNT if the user gave none
   zl_draw draw;
+  // For an op on one tile of a dim, such as some heads or part of a vocabulary: the dim's whole
+  // size, which is otherwise 0, where the tile starts, and how the tiles' partial results are made
+  // one.
+  int64_t whole_size, tile_start;
+  zl_tensor *(*merge)(zl_scope *scope, const struct zl_attributes *attributes, zl_tensor *partial,
+                      zl_tensor *labels);
+  zl_spec spec;
 } zl_attributes;
 
 typedef enum zl_argument_type {
@@ -82,6 +89,10 @@ struct zl_op {
 // Checks, runs and records an op. `attributes` may be NULL.
 zl_tensor *zl_apply(zl_scope *scope, const zl_op *op, const zl_attributes *attributes,
                     zl_tensor *const *inputs, int count);
+
+// Likewise, but takes each tile as a whole tensor. It is for the rules of ops on tiles.
+zl_tensor *zl_apply_locally(zl_scope *scope, const zl_op *op, const zl_attributes *attributes,
+                            zl_tensor *const *inputs, int count);
 
 #define ZL_APPLY(scope, op, attributes, ...)                    \
   zl_apply(scope, op, attributes, (zl_tensor *[]){__VA_ARGS__}, \

@@ -5,14 +5,15 @@
 static const uint64_t first_evaluation = (uint64_t)1 << 40;
 
 void zl_random_seed(zl_runtime *runtime, uint64_t seed) {
-  const int rank = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
-  runtime->random = (zl_random){.seed = seed, .micro_batch = rank};
+  runtime->random = (zl_random){.seed = seed, .replica = runtime->random.replica};
 }
 
 zl_draw zl_random_draw(zl_runtime *runtime, bool per_sample) {
   zl_random *random = &runtime->random;
   if (!per_sample && !random->in_micro_batch) return (zl_draw){random->seed, random->draws++};
-  const uint64_t key[] = {random->step, random->micro_batch, random->ordinal++};
+  const uint64_t key[] = {random->step,
+                          random->in_micro_batch ? random->micro_batch : (uint64_t)random->replica,
+                          random->ordinal++};
   return (zl_draw){random->seed, XXH3_64bits(key, sizeof key)};
 }
 

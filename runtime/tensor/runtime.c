@@ -2,12 +2,11 @@
 
 #include "base/process.h"
 #include "cpu/backend.h"
-#include "tensor/random.h"
 
 static zl_status start(zl_runtime *runtime) {
   ZL_TRY(zl_cpu_open(&runtime->host));
   ZL_TRY(zl_comm_open(runtime->host, &runtime->comm));
-  zl_random_seed(runtime, 0);
+  runtime->random.replica = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
   ZL_TRY(zl_spill_open(&runtime->disk));
   ZL_TRY(zl_memory_open(runtime->host, runtime->disk, &runtime->iterations, &runtime->ram));
   runtime->backend = runtime->host;

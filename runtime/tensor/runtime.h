@@ -24,6 +24,7 @@ typedef struct zl_random {
   uint64_t step, micro_batch, ordinal; // what dropout, and any draw in a micro-batch, is keyed by
   uint64_t dealt, evaluated; // micro-batches trained on in this step, and evaluated so far
   bool in_micro_batch;
+  int replica; // stands for the micro-batch outside any: the same on ranks that share their samples
 } zl_random;
 
 // One round of z.accumulate: the group's first `contributors` ranks have a micro-batch.
@@ -32,6 +33,14 @@ typedef struct zl_round {
   int contributors;
   bool last;
 } zl_round;
+
+struct zl_op;
+struct zl_attributes;
+
+// Collectives on tensors so far, and the bytes that this rank sent in them.
+typedef struct zl_traffic {
+  int64_t all_reduces, all_gathers, all_to_alls, bytes_sent;
+} zl_traffic;
 
 struct zl_runtime {
   // These four are the dry machine's in a dry run. Without a device, each pair is one object.
@@ -63,6 +72,12 @@ struct zl_runtime {
   double loss_scale;   // for float16; the optimizer moves it
   int64_t clean_steps; // since it last moved
   double pass_scale;   // of the running backward pass: that, or 1
+
+  // How the dispatcher reaches dist/, which sets it before it tiles any tensor.
+  zl_tensor *(*apply_to_tiles)(zl_scope *scope, const struct zl_op *op,
+                               struct zl_attributes attributes, zl_tensor *const *inputs,
+                               int count);
+  zl_traffic traffic;
 
   ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
   int64_t live_tensors, live_nodes;

@@ -30,6 +30,19 @@ void zl_tensor_release(zl_tensor *tensor) {
   free(tensor);
 }
 
+void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other) {
+  const zl_tensor old[2] = {*other, *leaf};
+  zl_tensor *const both[2] = {leaf, other};
+  for (int i = 0; i < 2; i++) {
+    both[i]->storage = old[i].storage;
+    both[i]->dtype = old[i].dtype;
+    both[i]->shape = old[i].shape;
+    both[i]->offset = old[i].offset;
+    both[i]->spec = old[i].spec;
+    memcpy(both[i]->stride, old[i].stride, sizeof old[i].stride);
+  }
+}
+
 bool zl_tensor_is_contiguous(const zl_tensor *tensor) {
   int64_t expected = 1;
   for (int dim = tensor->shape.rank - 1; dim >= 0; dim--) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tensor/scope.h"
+#include "tensor/spec.h"
 
 // Where an acquired slab's first element is.
 typedef struct zl_place {
@@ -36,7 +37,8 @@ struct zl_source {
 typedef struct zl_initializer zl_initializer;
 struct zl_initializer {
   int64_t references;
-  int depth; // of the initializers that it is built on
+  zl_initializer *base; // what it is built on, or NULL
+  int depth;            // of those
   // Writes the elements from `first` on into a contiguous vector.
   void (*fill)(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
                int64_t first);
@@ -65,6 +67,7 @@ struct zl_tensor {
   zl_dtype dtype;
   zl_shape shape;
   int64_t stride[ZL_MAX_DIMS], offset;
+  zl_spec spec; // with a cut dim, `shape` is the tile's; views made here have none
   zl_role role; // a parameter or module buffer is the whole of its storage
   bool requires_grad;
   zl_node *node; // what made it, unless it is a leaf
@@ -89,6 +92,17 @@ static inline bool zl_tensor_is_meta(const zl_tensor *tensor) {
 static inline bool zl_tensor_is_sharded(const zl_tensor *tensor) {
   return tensor->role == ZL_PARAMETER && tensor->storage->source;
 }
+
+static inline bool zl_tensor_is_tiled(const zl_tensor *tensor) {
+  return tensor && tensor->spec.count > 0;
+}
+
+static inline const zl_shape *zl_whole_shape(const zl_tensor *tensor) {
+  return zl_tensor_is_tiled(tensor) ? &tensor->spec.whole : &tensor->shape;
+}
+
+// Gives a leaf the storage, layout and spec of another, which gets the leaf's.
+void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other);
 
 bool zl_tensor_is_contiguous(const zl_tensor *tensor);
 

@@ -24,7 +24,7 @@ function layout.pieces(parameters, halved)
     local family = parameter:dtype() .. tostring(parameter:requires_grad())
     local element_size = halved and parameter:dtype() == "float32" and 2 or parameter:element_size()
     for slab = 1, count do
-      local length = math.min(elements, parameter:numel() - (slab - 1) * elements)
+      local length = math.min(elements, native.tile_size(parameter) - (slab - 1) * elements)
       local bytes = math.ceil(length / alignment) * alignment * element_size
       pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family }
     end

@@ -45,13 +45,14 @@ Loader.__index = Loader
 
 ---The micro-batches of a step, for `z.accumulate`.
 ---@param step integer from 1
+---@param group zlua.ProcessGroup? the ranks that they will be dealt to, by default all
 ---@return zlua.MicroBatch[]
 ---@return integer labelled how many tokens of them all have a label
-function Loader:micro_batches(step)
+function Loader:micro_batches(step, group)
   -- A dry run may take more steps than the data has.
   if native.is_dry() then step = 1 end
   check.integer(step, "micro_batches", "the step", 1, not native.is_dry() and self.steps or nil)
-  local share = math.ceil(self.batch / native.process_group():size())
+  local share = math.ceil(self.batch / native.ProcessGroup.size(group or native.process_group()))
   local size = self.micro_batch
     or math.max(1, math.min(share, math.floor(most_default_tokens / self.seq)))
   local first = (step - 1) * self.batch

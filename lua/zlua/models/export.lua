@@ -2,7 +2,7 @@
 local check = require "zlua.check"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
-local is_module = require("zlua.nn.module").is_module
+
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 
@@ -23,8 +23,7 @@ end
 ---@param folder string
 return function(model, folder)
   local caller = "z.models.export"
-  local family = is_module(model) and model.config and families.of_type(model.config.model_type)
-  check.that(family, model, caller, "the model", "one that z.models.load made")
+  local family = families.of_model(model, caller)
   check.that(type(folder) == "string" and folder ~= "", folder, caller, "the folder", "a path")
   local names = {}
   local function temporary(name) return ("%s/.%s.partial"):format(folder, name) end

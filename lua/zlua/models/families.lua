@@ -1,10 +1,13 @@
 -- The kinds of model that can be loaded and exported.
+local check = require "zlua.check"
+local is_module = require("zlua.nn.module").is_module
 
 ---@class zlua.Family
 ---@field model_type string as in config.json
 ---@field Model fun(config: table): zlua.Module
 ---@field presets table<string, table>
 ---@field configure fun(values: table, origin: string): table checks them, and adds the defaults
+---@field layout fun(config: table): table for z.dist.distribute
 ---@field dropouts string[] keys of the config
 ---@field prefix string of every stored name, though some files leave it out
 ---@field stored_as fun(name: string): string, boolean a parameter's name, and if it is transposed
@@ -22,6 +25,15 @@ function families.of_type(model_type)
   for _, family in ipairs(all) do
     if family.model_type == model_type then return family end
   end
+end
+
+---@param model any
+---@param caller string
+---@return zlua.Family
+function families.of_model(model, caller)
+  local family = is_module(model) and model.config and families.of_type(model.config.model_type)
+  check.that(family, model, caller, "the model", "one that z.models.load made")
+  return family --[[@as zlua.Family]]
 end
 
 ---@param name string

@@ -79,6 +79,17 @@ return {
     return config
   end,
 
+  -- Attention is split by heads, the MLP by its inner features, and the tied matrix by vocabulary.
+  layout = function(config)
+    return {
+      wte = "row",
+      ["h.*.attn.c_attn"] = { "column", sections = 3, units = config.n_head },
+      ["h.*.attn.c_proj"] = "row",
+      ["h.*.mlp.c_fc"] = "column",
+      ["h.*.mlp.c_proj"] = "row",
+    }
+  end,
+
   -- Files count blocks from 0, and hold their matrices as [in, out].
   stored_as = function(name)
     local block, rest = name:match("^h%.(%d+)(%..*)$")

@@ -1,1 +1,13 @@
-return { load = require "zlua.models.load", export = require "zlua.models.export" }
+local check = require "zlua.check"
+local families = require "zlua.models.families"
+
+local models = { load = require "zlua.models.load", export = require "zlua.models.export" }
+
+---How `z.dist.distribute` should split one of the built-in models.
+---@param model zlua.Module from `z.models.load`
+---@return table
+function models.layout(model)
+  return families.of_model(model, "z.models.layout").layout(model.config)
+end
+
+return models

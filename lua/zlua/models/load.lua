@@ -1,6 +1,7 @@
 -- Making a model from a preset or a Hugging Face folder. It is always built as meta, so that no
 -- weight is drawn only to be replaced, and no more of a file is read than a rank keeps.
 local check = require "zlua.check"
+local context = require "zlua.context"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
@@ -91,7 +92,7 @@ local function attach_weights(model, family, path)
     replace(
       model,
       name,
-      native.parameter((files.need(archive:load(number, transposed, "float32"))))
+      context.Parameter((files.need(archive:load(number, transposed, "float32"))))
     )
   end
   local extra = math.huge
@@ -159,7 +160,7 @@ return function(name, options)
       module.recompute = model.recomputable <= recompute
     end
   end
-  if native.ops.zeros(0):device() ~= "meta" then
+  if not native.is_meta_mode() then
     for _, parameter in model:named_parameters() do
       native.materialize(parameter)
     end

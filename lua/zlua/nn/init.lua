@@ -3,7 +3,7 @@ local native = require "zlua.native"
 
 local nn = {
   Module = require("zlua.nn.module").Module,
-  Parameter = native.parameter,
+  Parameter = require("zlua.context").Parameter,
   Buffer = native.buffer,
 }
 

@@ -1,6 +1,7 @@
 -- The common layers, with PyTorch's shapes and initial values.
 local check = require "zlua.check"
 local native = require "zlua.native"
+local Parameter = require("zlua.context").Parameter
 local tensor = require "zlua.tensor"
 local Module = require("zlua.nn.module").Module
 
@@ -9,7 +10,7 @@ local layers = {}
 -- Only scaled and shifted, so that it also works on meta tensors.
 local function uniform_parameter(fan_in, ...)
   local bound = 1 / math.sqrt(fan_in)
-  return native.parameter(tensor.rand(...) * (2 * bound) - bound)
+  return Parameter(tensor.rand(...) * (2 * bound) - bound)
 end
 
 layers.Linear = Module:extend("Linear")
@@ -37,7 +38,7 @@ layers.Embedding = Module:extend("Embedding")
 function layers.Embedding:init(count, width)
   check.integer(count, "nn.Embedding", "the count", 1)
   check.integer(width, "nn.Embedding", "the width", 1)
-  self.weight = native.parameter(tensor.randn(count, width))
+  self.weight = Parameter(tensor.randn(count, width))
 end
 
 ---@param ids zlua.Tensor int64, from 0
@@ -52,9 +53,9 @@ function layers.LayerNorm:init(width, options)
   check.integer(width, "nn.LayerNorm", "the width", 1)
   options = check.options(options, "nn.LayerNorm", "eps", "bias")
   self.eps = check.number(options.eps or 1e-5, "nn.LayerNorm", "eps", 0)
-  self.weight = native.parameter(tensor.ones(width))
+  self.weight = Parameter(tensor.ones(width))
   if check.boolean(options.bias, "nn.LayerNorm", "bias", true) then
-    self.bias = native.parameter(tensor.zeros(width))
+    self.bias = Parameter(tensor.zeros(width))
   end
 end
 
@@ -123,8 +124,8 @@ function layers.BatchNorm:init(channels, options)
   options = check.options(options, "nn.BatchNorm", "eps", "momentum")
   self.eps = check.number(options.eps or 1e-5, "nn.BatchNorm", "eps", 0)
   self.momentum = check.number(options.momentum or 0.1, "nn.BatchNorm", "momentum", 0, 1)
-  self.weight = native.parameter(tensor.ones(channels))
-  self.bias = native.parameter(tensor.zeros(channels))
+  self.weight = Parameter(tensor.ones(channels))
+  self.bias = Parameter(tensor.zeros(channels))
   self.running_mean = native.buffer(tensor.zeros(channels))
   self.running_var = native.buffer(tensor.ones(channels))
 end

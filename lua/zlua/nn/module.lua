@@ -203,7 +203,18 @@ end
 local function describe(module)
   local lines = { module._class_name }
   for name, parameter in module:named_parameters() do
-    lines[#lines + 1] = ("  %s [%s]"):format(name, table.concat(parameter:shape(), ", "))
+    local first, last = native.chunk_ids(parameter)
+    local chunk = not first and "no chunk"
+      or first == last and "chunk " .. first
+      or ("chunks %d to %d"):format(first, last)
+    local shape = table.concat(parameter:shape(), ", ")
+    lines[#lines + 1] = ("  %s [%s]  %s  %s  %s"):format(
+      name,
+      shape,
+      native.spec_text(native.spec(parameter)),
+      chunk,
+      native.tier(parameter) or "meta"
+    )
   end
   return table.concat(lines, "\n")
 end

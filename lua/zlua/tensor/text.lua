@@ -42,6 +42,7 @@ local function text(x)
   local title = ("%s %s %s"):format(native.role(x), x:dtype(), arguments.shape_text(x))
   if x:device() == "meta" then return title .. " (meta)" end
   -- Reading its values is a collective, which a print on one rank must not start.
+  if x:spec():is_shard() then return ("%s (%s)"):format(title, x:spec()) end
   if native.is_sharded(x) then return title .. " (sharded)" end
   if x:numel() == 0 then return title end
   local rank = x:dim()

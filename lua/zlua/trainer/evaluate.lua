@@ -1,5 +1,6 @@
 local accumulate = require "zlua.accumulate"
 local check = require "zlua.check"
+local data_group = require("zlua.shard").data_group
 local inference = require "zlua.trainer.inference"
 
 ---Collective. The mean loss over all of a loader's labelled tokens.
@@ -13,10 +14,11 @@ return function(model, data)
     local ids, labels = micro_batch:read()
     return model:loss(ids, labels, { reduction = "sum" })
   end
-  local total, count = 0, 0
+  local total, count, group = 0, 0, data_group(model)
   for step = 1, data.steps do
-    local micro_batches, labelled = data:micro_batches(step)
-    total = total + inference(caller, model, accumulate, micro_batches, summed_loss)
+    local micro_batches, labelled = data:micro_batches(step, group)
+    total = total
+      + inference(caller, model, accumulate, micro_batches, summed_loss, { group = group })
     count = count + labelled
   end
   return total / count

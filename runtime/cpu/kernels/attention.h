@@ -130,7 +130,8 @@ static void add_to_keys(const zl_view *per_key, const attention *job, const tile
 static void draw_tile(score_tile *factors, const attention *job, const tile_span *span) {
   ALIGNED float drawn[TILE_QUERIES * TILE_KEYS];
   for (int64_t query = 0; query < span->queries; query++) {
-    int64_t first = (query_number(job, span) + query) * job->keys + span->key;
+    int64_t first =
+        job->launch->settings.first + (query_number(job, span) + query) * job->keys + span->key;
     draw_dropout(drawn + query * TILE_KEYS, &job->launch->settings, first, span->keys);
   }
   transpose((float *)factors, TILE_QUERIES, drawn, TILE_KEYS, span->queries, span->keys);

@@ -2,7 +2,14 @@
 local check = require "zlua.check"
 local native = require "zlua.native"
 
-local dist = {}
+local layouts = require "zlua.dist.layouts"
+
+local dist = {
+  Replicate = native.replicate,
+  distribute = layouts.distribute,
+  register = layouts.register,
+  stats = native.traffic,
+}
 
 local world = native.process_group
 
@@ -85,5 +92,42 @@ function dist.barrier(options)
     "wait at a barrier"
   )
 end
+
+local Tensor, ProcessGroup = native.Tensor, native.ProcessGroup
+Tensor.spec, Tensor.redistribute, Tensor.tile = native.spec, native.redistribute, native.tile
+native.metatables.Spec.__eq, native.metatables.Spec.__tostring =
+  native.specs_equal, native.spec_text
+
+local subgroups = setmetatable({}, { __mode = "k" })
+
+function native.metatables.ProcessGroup.__index(group, key)
+  return ProcessGroup[key] or subgroups[group] and subgroups[group][key]
+end
+
+---All the ranks, as a grid: `.tp` is this rank's `tp` consecutive ones, and `.dp` those `tp` apart.
+---@param options { tp: integer? }?
+---@return zlua.ProcessGroup
+function dist.Group(options)
+  local tp = check.options(options, "z.dist.Group", "tp").tp or 1
+  local size = dist.size()
+  if size % check.integer(tp, "z.dist.Group", "tp", 1) ~= 0 then
+    check.fail(
+      "z.dist.Group: tp is %d, which does not divide the %d ranks; use %s",
+      tp,
+      size,
+      layouts.divisors(size, size)
+    )
+  end
+  local group = world()
+  subgroups[group] = { tp = world(tp, 1), dp = world(size / tp, tp) }
+  return group
+end
+
+---Cuts each of `dims` into its number of `parts`, which multiply to the group's size.
+---@param dims integer[]
+---@param parts integer[]
+---@param group zlua.ProcessGroup? all the ranks by default
+---@return zlua.Spec
+function dist.Shard(dims, parts, group) return native.shard(dims, parts, group) end
 
 return dist

@@ -1,0 +1,241 @@
+-- Layouts: which modules are split over a tensor-parallel group, and how. A mode only gives specs to
+-- parameters. The ops see those and add the collectives, so a model needs no word about ranks.
+local check = require "zlua.check"
+local layers = require "zlua.nn.layers"
+local modules = require "zlua.nn.module"
+local native = require "zlua.native"
+
+local layouts = {}
+
+---@alias zlua.Mode fun(module: zlua.Module, group: zlua.ProcessGroup, options: table): table<string, zlua.Spec>
+
+---@type table<table, table<string, zlua.Mode>>
+local registry = setmetatable({}, { __mode = "k" })
+
+---Gives a class of modules, and its subclasses, a mode. `mode` returns specs by parameter field.
+---@param class table
+---@param name string
+---@param mode zlua.Mode
+function layouts.register(class, name, mode)
+  local caller = "z.dist.register"
+  check.that(
+    type(class) == "table" and rawget(class, "_class_name"),
+    class,
+    caller,
+    "the class",
+    "a module class"
+  )
+  check.that(type(name) == "string", name, caller, "the mode's name", "a string")
+  registry[class] = registry[class] or {}
+  registry[class][name] = check.callable(mode, caller, "the mode")
+end
+
+---"1, 2 or 4": the divisors of `number` up to `most`.
+---@param number integer
+---@param most integer
+---@return string
+function layouts.divisors(number, most)
+  local found = {}
+  for divisor = 1, math.min(number, most) do
+    if number % divisor == 0 then found[#found + 1] = divisor end
+  end
+  return (table.concat(found, ", "):gsub(", (%d+)$", " or %1"))
+end
+
+-- `units` is a count, such as of heads, that the cut must not split one of.
+local function along(dim, module, group, options, uneven)
+  check.options(options, "a layout's mode", "sections", "units", "gather")
+  local sections = check.integer(options.sections or 1, "a layout's mode", "sections", 1)
+  local size = module.weight:size(dim)
+  local units = check.integer(
+    options.units or math.max(1, math.floor(size / sections)),
+    "a layout's mode",
+    "units",
+    1
+  )
+  if units % group:size() ~= 0 and (options.units or not uneven) then
+    check.fail(
+      "%d %s do not divide over %d ranks; tp may be %s",
+      units,
+      options.units and "heads or other units" or "features",
+      group:size(),
+      layouts.divisors(units, 64)
+    )
+  end
+  return native.shard({ dim }, { group:size() }, group, sections, uneven)
+end
+
+layouts.register(layers.Linear, "column", function(module, group, options)
+  local spec = along(1, module, group, options)
+  return { weight = spec, bias = module.bias and spec }
+end)
+layouts.register(layers.Linear, "row", function(...) return { weight = along(2, ...) } end)
+layouts.register(layers.Embedding, "column", function(...) return { weight = along(2, ...) } end)
+layouts.register(
+  layers.Embedding,
+  "row",
+  function(module, group, options) return { weight = along(1, module, group, options, true) } end
+)
+
+local function find_mode(module, name, path)
+  local class, known = getmetatable(module), {}
+  while class do
+    if registry[class] and registry[class][name] then return registry[class][name] end
+    for other in pairs(registry[class] or {}) do
+      known[#known + 1] = other
+    end
+    class = getmetatable(class).__index
+  end
+  table.sort(known)
+  check.fail(
+    "z.dist.distribute: %s is a %s, which has no mode '%s'; %s",
+    path,
+    module._class_name,
+    name,
+    known[1] and "use " .. table.concat(known, " or ") or "give it one with z.dist.register"
+  )
+end
+
+-- A star stands for any one part of a name.
+local function as_lua_pattern(pattern)
+  return "^" .. pattern:gsub("[^%w*]", "%%%0"):gsub("%*", "[^.]+") .. "$"
+end
+
+local function sorted_keys(map, what)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = check.that(type(key) == "string", key, "z.dist.distribute", what, "a string")
+  end
+  table.sort(keys)
+  return keys
+end
+
+-- Each module that the layout names, in the model's order, with its entry.
+local function match(model, layout)
+  local patterns, used, matches, names = sorted_keys(layout, "each pattern"), {}, {}, {}
+  for name, module in model:named_modules() do
+    local found
+    for _, pattern in ipairs(patterns) do
+      if name:find(as_lua_pattern(pattern)) then
+        if found then
+          check.fail("z.dist.distribute: %s matches both '%s' and '%s'", name, found, pattern)
+        end
+        found, used[pattern] = pattern, true
+        matches[#matches + 1] = { name = name, module = module, entry = layout[pattern] }
+      end
+    end
+    local general = name:gsub("%f[^.%z]%d+%f[.%z]", "*")
+    if not names[general] and modules.own_parameters(module)[1] then
+      names[#names + 1], names[general] = general, true
+    end
+  end
+  for _, pattern in ipairs(patterns) do
+    if not used[pattern] then
+      check.fail(
+        "z.dist.distribute: the pattern '%s' matches no module; those with parameters are %s",
+        pattern,
+        table.concat(names, ", ")
+      )
+    end
+  end
+  return matches
+end
+
+local function specs_for(matched, group)
+  local entry = type(matched.entry) == "string" and { matched.entry } or matched.entry
+  check.that(
+    type(entry) == "table" and type(entry[1]) == "string",
+    entry,
+    "z.dist.distribute",
+    "each mode",
+    "a name, or a table of one and its options"
+  )
+  local options = {}
+  for key, value in pairs(entry) do
+    if key ~= 1 then options[key] = value end
+  end
+  matched.gathers = options.gather
+  local ok, specs =
+    pcall(find_mode(matched.module, entry[1], matched.name), matched.module, group, options)
+  if not ok then
+    error(type(specs) == "string" and ("%s (in %s)"):format(specs, matched.name) or specs, 0)
+  end
+  return check.that(
+    type(specs) == "table",
+    specs,
+    "z.dist.distribute",
+    "a mode's result",
+    "a table of specs"
+  )
+end
+
+local function check_cut(parameter, spec, group, chosen, path)
+  local problem = native.role(parameter) ~= "parameter" and "it is not a parameter"
+    or native.misfit(parameter, spec)
+    or spec:is_shard() and spec:group() ~= group and "its spec is in another process group than the layout"
+    or native.is_sharded(parameter) and "it is already in a chunk; lay a model out before z.shard"
+    or parameter:grad() and "it has a gradient, which would be lost"
+  local earlier = not problem
+    and (chosen[parameter] or parameter:spec():is_shard() and parameter:spec())
+  if earlier and earlier ~= spec then
+    problem = ("it is already %s, by a tie or an earlier layout"):format(earlier)
+  end
+  if problem then
+    check.fail("z.dist.distribute: %s cannot be %s: %s", path, tostring(spec), problem)
+  end
+end
+
+local function gather_results(_, ...)
+  local results, count = { ... }, select("#", ...)
+  for i = 1, count do
+    if native.role(results[i]) and results[i]:spec():is_shard() then
+      results[i] = results[i]:redistribute(native.replicate())
+    end
+  end
+  return unpack(results, 1, count)
+end
+
+---Makes a tensor the same on the ranks of a group, though they were seeded or loaded differently.
+---@param tensor zlua.Tensor
+---@param group zlua.ProcessGroup
+function layouts.synchronize(tensor, group)
+  if group:size() == 1 then return end
+  if tensor:device() == "meta" then return native.agree_on_draw(group, tensor) end
+  native.no_grad(
+    function() native.ops.copy_(tensor:tile(), native.broadcast(group, tensor:tile(), 0)) end
+  )
+end
+
+---Collective. Cuts the parameters of the modules that the layout names, and makes the model gather
+---its own results. A refusal changes nothing.
+---@param model zlua.Module
+---@param layout table<string, string|table> from name patterns to modes
+---@param group zlua.ProcessGroup? all the ranks by default
+function layouts.distribute(model, layout, group)
+  check.that(modules.is_module(model), model, "z.dist.distribute", "the model", "a module")
+  check.that(type(layout) == "table", layout, "z.dist.distribute", "the layout", "a table")
+  group = group or native.process_group()
+  local size, matches, chosen = native.ProcessGroup.size(group), match(model, layout), {}
+  for _, matched in ipairs(matches) do
+    local specs = specs_for(matched, group)
+    for _, field in ipairs(sorted_keys(specs, "each field of a mode's result")) do
+      check_cut(matched.module[field], specs[field], group, chosen, matched.name .. "." .. field)
+      chosen[matched.module[field]] = specs[field]
+    end
+  end
+  if size == 1 then return end
+  for _, parameter in model:named_parameters() do
+    if not parameter:spec():is_shard() and not native.is_sharded(parameter) then
+      layouts.synchronize(parameter, group)
+    end
+    native.convert(parameter, nil, chosen[parameter])
+  end
+  for _, matched in ipairs(matches) do
+    if matched.gathers then
+      modules.Module.hook(matched.module, { post_forward = gather_results })
+    end
+  end
+  modules.Module.hook(model, { post_forward = gather_results })
+end
+
+return layouts

@@ -1,0 +1,12 @@
+// Parameters under a spec. Nothing here is recorded on the tape.
+#pragma once
+
+#include "dist/spec.h"
+
+// Converts a parameter in place, so that whatever refers to it still does: to a dtype, and from
+// whole to this rank's tile. A meta one stays meta. It communicates nothing.
+void zl_parameter_convert(zl_scope *scope, zl_tensor *parameter, zl_dtype dtype, zl_spec spec);
+
+// A read-only tensor of the whole, which is put together from the ranks' tiles a slab at a time as
+// it is read. Reading it is collective.
+zl_tensor *zl_whole_of(zl_scope *scope, zl_tensor *tile, const zl_spec *spec);
