@@ -106,14 +106,14 @@ end
 
 -- Last, since it ruins the scale.
 for _, precision in ipairs { "fp32", "bf16", "fp16" } do
-  it("the 30th skip in a row is an error in " .. precision, function()
+  it("the 20th skip in a row is an error in " .. precision, function()
     local model, optimizer, backward = prepare(precision)
-    for _ = 1, 29 do
+    for _ = 1, 19 do
       backward(0 / 0)
       assert.is_true((select(2, optimizer:step())))
     end
     backward(0 / 0)
-    assert.fails(function() optimizer:step() end, "30 steps in a row were skipped")
+    assert.fails(function() optimizer:step() end, "20 steps in a row were skipped")
     assert.same({ 1, 2, 3 }, model.p1:master():totable())
   end)
 end
