@@ -100,13 +100,12 @@ static slab_span span_of(const zl_runtime *runtime, zl_placement placement) {
   const int64_t count = zl_tensor_count(placement.parameter);
   if (placement.slab == ZL_ALL_SLABS) {
     const int64_t full = slabs.count - 1;
-    return (slab_span){0, slabs.count,
-                       full * zl_slab_footprint(runtime, slabs.elements) +
-                           zl_slab_footprint(runtime, count - full * slabs.elements)};
+    return (slab_span){
+        0, slabs.count,
+        full * zl_slab_footprint(runtime, slabs.elements) + count - full * slabs.elements};
   }
-  return (slab_span){
-      placement.slab, placement.slab + 1,
-      zl_slab_footprint(runtime, zl_min(slabs.elements, count - placement.slab * slabs.elements))};
+  return (slab_span){placement.slab, placement.slab + 1,
+                     zl_min(slabs.elements, count - placement.slab * slabs.elements)};
 }
 
 static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_placement placement,
@@ -190,7 +189,9 @@ static void fill_share(zl_scope *scope, const zl_member *member, zl_tensor *tens
 }
 
 static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int64_t slab) {
-  zl_member member = {.chunk = chunk, .index = chunk->members.count, .offset = chunk->used};
+  zl_member member = {.chunk = chunk,
+                      .index = chunk->members.count,
+                      .offset = zl_slab_footprint(scope->runtime, chunk->used)};
   const int64_t slab_elements = zl_slabs_of(scope->runtime, &tensor->shape).elements;
   const int64_t first = slab * slab_elements;
   member.count = zl_min(slab_elements, zl_tensor_count(tensor) - first);
@@ -203,7 +204,7 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   if (!member.parameter) return;
   member.parameter->members[slab] = member;
   ZL_PUSH(chunk->members) = &member.parameter->members[slab];
-  chunk->used += zl_slab_footprint(scope->runtime, member.count);
+  chunk->used = member.offset + member.count;
   if (++member.parameter->placed < member.parameter->slab_count) return;
   zl_storage *storage = tensor->storage;
   zl_buffer_release(storage->buffer);
@@ -226,9 +227,10 @@ void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
   check_placement(scope, chunk->group, placement, chunk->given_dtype);
   if (!zl_ok(scope)) return;
   const int64_t elements = span_of(scope->runtime, placement).elements;
-  if (elements > chunk->size - chunk->used) {
+  const int64_t room = chunk->size - zl_slab_footprint(scope->runtime, chunk->used);
+  if (elements > room) {
     zl_refuse(scope, "chunk %lld is full: it has room for %lld more elements, and %s has %lld",
-              (long long)chunk->id, (long long)(chunk->size - chunk->used),
+              (long long)chunk->id, (long long)zl_max(room, 0),
               zl_tensor_label(placement.parameter).chars, (long long)elements);
     return;
   }
@@ -269,9 +271,10 @@ zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_pla
   int64_t needed = 0;
   for (int i = 0; i < count && zl_ok(scope); i++) {
     check_placement(scope, group, placements[i], given);
-    if (zl_ok(scope))
-      needed =
-          zl_min(needed + span_of(scope->runtime, placements[i]).elements * element, ZL_MAX_SIZE);
+    if (!zl_ok(scope)) break;
+    const int64_t offset = zl_slab_footprint(scope->runtime, needed / element);
+    needed =
+        zl_min((offset + span_of(scope->runtime, placements[i]).elements) * element, ZL_MAX_SIZE);
   }
   check_distinct(scope, placements, count);
   if (bytes >= 0 && needed > bytes)

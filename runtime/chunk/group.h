@@ -17,8 +17,8 @@ void zl_chunk_group_release(zl_chunk_group *group);
 
 enum { ZL_ALL_SLABS = -1 };
 
-// The elements that a slab takes up. cuBLAS chooses its order of summation by alignment, so on a
-// device each starts at a multiple of 256 bytes, wherever it is packed.
+// The elements that a slab takes up if another follows it. cuBLAS chooses its order of summation by
+// alignment, so on a device each starts at a multiple of 256 bytes, wherever it is packed.
 int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements);
 
 typedef struct zl_placement {
