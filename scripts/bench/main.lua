@@ -15,8 +15,11 @@ local budgets = "256MiB,384MiB,512MiB,768MiB,1GiB,1536MiB,2GiB"
 local parser = z.trainer
   .parser("bench", "Measures zlua beside PyTorch. The status is 1 if a run or a check fails.")
   :usage("Usage: scripts/bench/run [options] [suites]")
-parser:argument("suites", "What to measure. (default: all)"):args("*"):choices { "step", "budget" }
-parser:integer("--rounds", "Runs of each set-up. (default: 2 for step, 1 for budget)", nil, 1, 100)
+parser
+  :argument("suites", "What to measure. (default: step and budget)")
+  :args("*")
+  :choices { "step", "budget", "gpu" }
+parser:integer("--rounds", "Runs of each set-up. (default: 1 for budget, else 2)", nil, 1, 100)
 parser:integer("--steps", "Timed steps in a run; tiny at 12 x 64 takes 40 times as many.", 3, 1, 20)
 parser
   :option("--model", "The preset; tiny makes a quick trial.", "gpt2")
@@ -27,6 +30,7 @@ parser:option("--results", "The folder for raw results. (default: build/bench)")
 parser:option("--picture", "Where to draw the curve. (default: docs/budget.svg for gpt2)")
 parser:flag("--redraw", "Measure nothing: make the tables and the picture from the raw results.")
 local args = parser:parse()
+z.set_device("cpu") -- for the machine's rates
 local folder = args.results or root .. "/build/bench"
 
 local function say(format, ...) io.stderr:write(format:format(...), "\n") end

@@ -28,7 +28,7 @@ end
 function measure.prepare(paths, work)
   local folder, tokens = inputs(paths, work)
   if not files.exists(folder) then
-    local flags = { "--model", work.model, "--steps", 0, "--out", folder }
+    local flags = { "--model", work.model, "--device", "cpu", "--steps", 0, "--out", folder }
     local exported, output = shell.try(zlua(paths, 1), flags)
     if not exported then files.refuse("cannot export %s:\n%s", work.model, output) end
   end
@@ -64,6 +64,7 @@ local function command(paths, work, setup)
   local folder, tokens = inputs(paths, work)
   add("--model", folder .. "/model", "--data", tokens, "--batch", work.batch, "--seq", work.seq)
   add("--steps", setup.untimed + work.timed, "--lr", 1e-4, "--weight-decay", 0.1, "--clip", 1)
+  add("--device", work.device or "cpu", "--precision", work.precision or "fp32")
   if setup.budget then add("--memory", setup.budget, "--spill-dir", paths.scratch) end
   if setup.recompute then add("--recompute") end
   return words

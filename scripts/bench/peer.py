@@ -30,6 +30,7 @@ def load_model(args: argparse.Namespace) -> GPT2LMHeadModel:
         resid_pdrop=0.0,
         use_cache=False,
     ).train()
+    model.to(args.device)
     if args.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if args.ranks > 1:
@@ -55,8 +56,9 @@ def train(rank: int, args: argparse.Namespace) -> list[dict[str, float]]:
     metrics = []
     for batch in batches[: args.steps]:
         started = time.perf_counter()
-        share = batch.chunk(args.ranks)[rank]
-        loss = cross_entropy(model(share[:, :-1]).logits.flatten(0, 1), share[:, 1:].flatten())
+        share = batch.chunk(args.ranks)[rank].to(args.device)
+        with torch.autocast(args.device, torch.bfloat16, enabled=args.precision == "bf16"):
+            loss = cross_entropy(model(share[:, :-1]).logits.flatten(0, 1), share[:, 1:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, args.clip)
         optimizer.step()
@@ -90,6 +92,8 @@ def main() -> None:
         parser.add_argument(name, type=int, required=True)
     for name in "--lr", "--weight-decay", "--clip":
         parser.add_argument(name, type=float, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     parser.add_argument("--recompute", action="store_true")
     args = parser.parse_args()
     args.out.mkdir(parents=True)

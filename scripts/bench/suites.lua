@@ -19,6 +19,8 @@
 ---@field model string a preset
 ---@field batch integer
 ---@field seq integer
+---@field device "cuda"? or else the CPU
+---@field precision "fp32"|"bf16"|nil
 ---@field timed integer steps in a run
 ---@field setups bench.Setup[] times are given relative to the first on as many ranks
 
@@ -67,8 +69,28 @@ local function budget(options)
   }
 end
 
+local function gpu(options)
+  local works = {}
+  for i, precision in ipairs { "bf16", "fp32" } do
+    works[i] = {
+      model = options.model,
+      batch = 16,
+      seq = 256,
+      device = "cuda",
+      precision = precision,
+      timed = 10 * options.steps,
+      setups = {
+        setup("PyTorch eager", "pytorch", { untimed = 3 }),
+        setup("zlua", "zlua", { untimed = 3 }),
+      },
+    }
+  end
+  return works
+end
+
 ---@type table<string, { rounds: integer, works: fun(options: table): bench.Work[] }>
 return {
   step = { rounds = 2, works = step },
   budget = { rounds = 1, works = budget },
+  gpu = { rounds = 2, works = gpu },
 }

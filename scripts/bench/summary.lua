@@ -7,7 +7,7 @@ local summary = {}
 ---@field works bench.Work[]
 
 -- Rounding grows with each step, so only the first are held to the tolerance.
-local compared_steps, tolerance = 10, 1e-4
+local compared_steps, tolerances = 10, { fp32 = 1e-4, bf16 = 1e-2 }
 
 ---@param numbers number[]
 ---@return number median
@@ -57,7 +57,13 @@ local model_names = { gpt2 = "GPT-2 124M" }
 ---@param work bench.Work
 ---@return string
 function summary.title(work)
-  return ("%s, %d × %d tokens"):format(model_names[work.model] or work.model, work.batch, work.seq)
+  local where = work.device and (", on %s in %s"):format(work.device, work.precision) or ""
+  return ("%s, %d × %d tokens%s"):format(
+    model_names[work.model] or work.model,
+    work.batch,
+    work.seq,
+    where
+  )
 end
 
 local function largest_difference(losses, expected, steps)
@@ -84,7 +90,9 @@ function summary.check(work)
       first = first or run
       local own = largest_difference(run.losses, first.losses, compared_steps)
       difference = math.max(difference, own)
-      if own > tolerance then complain("its losses are off by %.1e, relative", own) end
+      if own > tolerances[work.precision or "fp32"] then
+        complain("its losses are off by %.1e, relative", own)
+      end
       if setup.program == "zlua" then
         -- The number of ranks sets the micro-batch here, and so the bits.
         first_zlua[setup.ranks] = first_zlua[setup.ranks] or run

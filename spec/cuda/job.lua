@@ -66,4 +66,5 @@ for name, parameter in model:named_parameters() do
   result.weights[name] = parameter:master():flatten():totable()
 end
 result.device_peak, result.pinned_peak = count "device_peak", count "pinned_peak"
-if z.dist.rank() == z.dist.size() - 1 then print(native.json_encode(result)) end
+if options.quiet or z.dist.rank() < z.dist.size() - 1 then return end
+print(native.json_encode(result))
