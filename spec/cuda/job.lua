@@ -1,6 +1,7 @@
 -- Trains the fixture's GPT-2 as its one argument, in JSON, says. The last rank prints JSON too.
+local z = require "zlua" -- first, since it makes its own modules known
+
 local native = require "zlua.native"
-local z = require "zlua"
 
 local options = native.json_decode(arg[1])
 z.set_device(options.device or "cuda")

@@ -27,7 +27,7 @@ end
 function device.describe(name, body, ranks)
   local busted, reason = getfenv(body), missing(ranks or 1)
   if not reason then return busted.describe(name, body) end
-  busted.it(name, function() getfenv(1).pending(reason) end)
+  busted.pending(("%s (%s)"):format(name, reason))
 end
 
 function device.use()
