@@ -12,7 +12,7 @@ local function run(fn, batch, index)
     "a loss of one element"
   )
   if native.is_recording() then loss:backward() end
-  return loss:detach()
+  return loss:detach():reshape(1)
 end
 
 ---Deals a step's micro-batches to the ranks, runs backward on each loss that `fn` returns, and sums
@@ -45,9 +45,8 @@ local function accumulate(batches, fn, options)
     )
   end
   local rounds = #losses
-  for round = 1, rounds do
-    losses[round] = losses[round]:item()
-  end
+  -- Read together, so that a device is waited for once.
+  if rounds > 0 then losses = native.ops.cat(losses):totable() end
   losses =
     native.gather_numbers(group, losses, ("sum the losses of %d micro-batches"):format(count))
   local total = 0

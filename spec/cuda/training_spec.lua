@@ -118,9 +118,9 @@ device.describe("training on a GPU", function()
   end)
 
   for _, precision in ipairs { "fp32", "bf16", "fp16" } do
-    it(("in %s waits for the device once a step, of one micro-batch"):format(precision), function()
+    it(("in %s waits for the device once a step when all fits"):format(precision), function()
       if not device.emulator then return pending(device.only_emulated) end
-      local steps = train({ precision = precision, batch = 1 }).steps
+      local steps = train({ precision = precision, batch = 3 }).steps
       assert.same({ 1, 1, 1 }, { steps[2].waits, steps[3].waits, steps[4].waits })
     end)
   end
