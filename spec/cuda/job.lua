@@ -1,6 +1,7 @@
 -- Trains the fixture's GPT-2 as its one argument, in JSON, says. The last rank prints JSON too.
+local z = require "zlua" -- first, since it makes its own modules known
+
 local native = require "zlua.native"
-local z = require "zlua"
 
 local options = native.json_decode(arg[1])
 z.set_device(options.device or "cuda")
@@ -66,4 +67,5 @@ for name, parameter in model:named_parameters() do
   result.weights[name] = parameter:master():flatten():totable()
 end
 result.device_peak, result.pinned_peak = count "device_peak", count "pinned_peak"
-if z.dist.rank() == z.dist.size() - 1 then print(native.json_encode(result)) end
+if options.quiet or z.dist.rank() < z.dist.size() - 1 then return end
+print(native.json_encode(result))
