@@ -12,6 +12,13 @@
 ---@field release fun(self: zlua.Tensor)
 ---@field tier fun(self: zlua.Tensor): zlua.Tier?
 ---@field master fun(self: zlua.Tensor): zlua.Tensor
+---@field spec fun(self: zlua.Tensor): zlua.Spec
+---@field redistribute fun(self: zlua.Tensor, spec: zlua.Spec): zlua.Tensor
+---@field tile fun(self: zlua.Tensor): zlua.Tensor
+
+---@class zlua.Spec
+---@field group fun(self: zlua.Spec): zlua.ProcessGroup?
+---@field is_shard fun(self: zlua.Spec): boolean
 
 ---@class zlua.Hook
 ---@field remove fun(self: zlua.Hook)
@@ -19,6 +26,8 @@
 ---@class zlua.ProcessGroup
 ---@field rank fun(self: zlua.ProcessGroup): integer
 ---@field size fun(self: zlua.ProcessGroup): integer
+---@field tp zlua.ProcessGroup only in one from z.dist.Group
+---@field dp zlua.ProcessGroup likewise
 
 ---@class zlua.ChunkPoolOptions
 ---@field blocks integer? the public ones
@@ -139,6 +148,7 @@
 ---@field grad fun(tensor: zlua.Tensor): zlua.Tensor?
 ---@field set_gradient_hook fun(tensor: zlua.Tensor, hook: function?)
 ---@field is_recording fun(): boolean
+---@field is_meta_mode fun(): boolean
 ---@field no_grad fun(body: function, ...: any): ...: any
 ---@field with_meta fun(meta: boolean, body: function, ...: any): ...: any
 ---@field recompute fun(body: function): ...: any
@@ -162,11 +172,27 @@
 ---@field size_text fun(size: number|string): string
 ---dist.c
 ---@field process_group fun(size: integer?, stride: integer?): zlua.ProcessGroup
+---@field across fun(group: zlua.ProcessGroup): zlua.ProcessGroup
 ---@field gather_numbers fun(group: zlua.ProcessGroup, numbers: number[], purpose: string): number[]
 ---@field agree_on_draw fun(group: zlua.ProcessGroup, tensor: zlua.Tensor)
 ---@field all_gather fun(group: zlua.ProcessGroup, tensor: zlua.Tensor): zlua.Tensor
 ---@field all_reduce fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, op: string, unordered: boolean?): zlua.Tensor the op is sum, max or min
 ---@field broadcast fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, root: integer): zlua.Tensor
+---spec.c
+---@field Spec zlua.Spec
+---@field replicate fun(group: zlua.ProcessGroup?): zlua.Spec
+---@field shard fun(dims: integer[], parts: integer[], group: zlua.ProcessGroup?, sections: integer?, uneven: boolean?): zlua.Spec
+---@field specs_equal fun(a: zlua.Spec, b: zlua.Spec): boolean
+---@field spec_text fun(spec: zlua.Spec): string
+---@field spec fun(tensor: zlua.Tensor): zlua.Spec
+---@field redistribute fun(tensor: zlua.Tensor, spec: zlua.Spec): zlua.Tensor
+---@field tile fun(tensor: zlua.Tensor): zlua.Tensor
+---@field misfit fun(tensor: zlua.Tensor, spec: zlua.Spec): string?
+---@field convert fun(parameter: zlua.Tensor, dtype: zlua.Dtype?, spec: zlua.Spec?)
+---@field set_group fun(parameter: zlua.Tensor, group: zlua.ProcessGroup)
+---@field tile_size fun(tensor: zlua.Tensor): integer
+---@field traffic fun(): { all_reduces: integer, all_gathers: integer, all_to_alls: integer, bytes_sent: integer }
+---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---memory.c
 ---@field memory_stats fun(): zlua.MemoryStats
 ---@field set_budget fun(bytes: zlua.Size?, reserve: zlua.Size?)
