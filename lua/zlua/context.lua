@@ -18,7 +18,7 @@ local context = {}
 
 local current = {}
 local misfits = setmetatable({}, { __mode = "k" })
-local roots = setmetatable({}, { __mode = "k" }) -- for each parameter, a weak set of its models
+local models, model_count = setmetatable({}, { __mode = "k" }), 0 -- numbered as they are first seen
 
 local function read_options(options, caller, outer)
   options = check.options(options, caller, "device", "dtype", "group", "spec")
@@ -33,8 +33,11 @@ local function read_options(options, caller, outer)
   if settings.dtype then
     check.choice(settings.dtype, caller, "dtype", "float32", "bfloat16", "float16")
   end
-  if settings.group then native.ProcessGroup.size(settings.group) end
-  local group = settings.spec and native.Spec.group(settings.spec)
+  local is_group = not settings.group or pcall(native.ProcessGroup.size, settings.group)
+  check.that(is_group, settings.group, caller, "group", "a process group")
+  local is_spec = not settings.spec or pcall(native.Spec.group, settings.spec)
+  check.that(is_spec, settings.spec, caller, "spec", "a z.dist.Shard or z.dist.Replicate")
+  local group = settings.spec and settings.spec:group()
   if group and settings.group and group ~= settings.group then
     check.fail(
       "%s: the spec is in another process group than `group`; make it with that group",
@@ -45,15 +48,20 @@ local function read_options(options, caller, outer)
   return settings, options.device
 end
 
-local function apply(settings, parameter)
+-- The dtype and the spec that the settings give a parameter, and why their spec does not fit it.
+local function target(settings, parameter)
   local spec = not parameter:spec():is_shard() and settings.spec or nil
-  misfits[parameter] = spec and native.misfit(parameter, spec)
-  native.convert(
-    parameter,
-    parameter:dtype():find("float") and settings.dtype or nil,
-    not misfits[parameter] and spec or nil
-  )
-  if settings.group then native.set_group(parameter, settings.group) end
+  local misfit = spec and native.misfit(parameter, spec)
+  local dtype = parameter:dtype():find("float") and settings.dtype or parameter:dtype()
+  return dtype, not misfit and spec or nil, misfit
+end
+
+local function apply(settings, parameter)
+  local dtype, spec, misfit = target(settings, parameter)
+  native.convert(parameter, dtype, spec)
+  if settings.spec then misfits[parameter] = misfit end
+  local group = settings.group or spec and spec:group()
+  if group then native.set_group(parameter, group) end
   return parameter
 end
 
@@ -86,22 +94,27 @@ end
 function context.review(model, caller)
   refuse_mixture(caller, "parameter", model:named_parameters())
   refuse_mixture(caller, "buffer", model:named_buffers())
+  model_count = model_count + 1
+  models[model] = models[model] or model_count
   local fallbacks = {}
   for name, parameter in model:named_parameters() do
-    roots[parameter] = roots[parameter] or setmetatable({}, { __mode = "k" })
-    roots[parameter][model] = true
-    if misfits[parameter] then
+    if misfits[parameter] and not parameter:spec():is_shard() then
       fallbacks[#fallbacks + 1] = { name = name, reason = misfits[parameter] }
     end
   end
   return fallbacks
 end
 
----The modules that hold this parameter now, in the models that z.init, z.convert or z.shard saw it in.
+---The modules that hold this parameter now, in the models that z.init, z.convert or z.shard has seen.
 ---@return zlua.Module[]
 function native.Tensor:modules()
-  local holders, seen = {}, {}
-  for root in pairs(roots[check.tensor(self, "modules", "self")] or {}) do
+  check.tensor(self, "modules", "self")
+  local roots, holders, seen = {}, {}, {}
+  for model in pairs(models) do
+    roots[#roots + 1] = model
+  end
+  table.sort(roots, function(a, b) return models[a] < models[b] end) -- alike on every rank
+  for _, root in ipairs(roots) do
     for _, module in root:named_modules() do
       for _, parameter in ipairs(modules.own_parameters(module)) do
         if parameter == self and not seen[module] then
@@ -113,17 +126,23 @@ function native.Tensor:modules()
   return holders
 end
 
-local function leave(outer, ok, result, ...)
+local function leave(outer, ok, ...)
   current = outer
-  if not ok then error(result, 0) end
-  if select("#", ...) > 0 or not modules.is_module(result) then return result, ... end
-  local fallbacks = context.review(result, "z.init")
-  if fallbacks[1] then return result, fallbacks end
-  return result
+  if not ok then error((...), 0) end
+  local results, count, fallbacks = { ... }, select("#", ...), {}
+  for i = 1, count do
+    for _, fallback in
+      ipairs(modules.is_module(results[i]) and context.review(results[i], "z.init") or {})
+    do
+      fallbacks[#fallbacks + 1] = fallback
+    end
+  end
+  results[count + 1] = fallbacks
+  return unpack(results, 1, fallbacks[1] and count + 1 or count)
 end
 
 ---Runs `fn`, converting each parameter that it makes. If `fn` returns a model in which the spec did
----not fit some, a list of those follows it.
+---not fit some, a list of those follows its results.
 ---@generic T
 ---@param options zlua.InitOptions
 ---@param fn fun(): T
@@ -138,8 +157,18 @@ function context.init(options, fn)
   return leave(outer, pcall(native.with_meta, meta, fn))
 end
 
+local function obstacle(settings, device, parameter)
+  if device == "meta" and parameter:device() ~= "meta" then
+    return "has values, which making it meta would lose; make it inside z.init"
+  end
+  local dtype, spec = target(settings, parameter)
+  if dtype == parameter:dtype() and not (spec and spec:is_shard()) then return end
+  return native.is_sharded(parameter) and "is already in a chunk; convert a model before z.shard"
+    or parameter:grad() and "has a gradient, which would be lost; convert before backward"
+end
+
 ---Does to a model's parameters what `z.init` would have, in place, so that ties hold. A device gives
----values to whatever is meta.
+---values to whatever is meta. A refusal changes nothing.
 ---@param model zlua.Module
 ---@param options zlua.InitOptions
 ---@return zlua.Module model
@@ -148,20 +177,18 @@ function context.convert(model, options)
   check.that(modules.is_module(model), model, "z.convert", "the model", "a module")
   local settings, device = read_options(options, "z.convert", {})
   for name, parameter in model:named_parameters() do
-    if device == "meta" and parameter:device() ~= "meta" then
-      check.fail(
-        "z.convert: %s has values, which making it meta would lose; make it inside z.init",
-        name
-      )
-    end
+    local problem = obstacle(settings, device, parameter)
+    if problem then check.fail("z.convert: %s %s", name, problem) end
   end
+  local fills = device and device ~= "meta"
+  if not fills then context.review(model, "z.convert") end
   for name, parameter in model:named_parameters() do
     if not native.is_sharded(parameter) then native.set_name(parameter, name) end
     apply(settings, parameter)
-    if device and device ~= "meta" then native.materialize(parameter) end
+    if fills then native.materialize(parameter) end
   end
   for _, buffer in model:named_buffers() do
-    if device and device ~= "meta" then native.materialize(buffer) end
+    if fills then native.materialize(buffer) end
   end
   return model, context.review(model, "z.convert")
 end
