@@ -5,6 +5,9 @@ local native = require "zlua.native"
 
 local context = {}
 
+---@class zlua.Tensor
+local Tensor = native.Tensor
+
 ---@class zlua.InitOptions
 ---@field device "meta"|"cpu"|"cuda"|nil meta keeps only shapes and initializers, until `z.shard`
 ---@field dtype zlua.Dtype? for floating parameters
@@ -26,6 +29,7 @@ local function read_options(options, caller, outer)
     dtype = options.dtype or outer.dtype,
     group = options.group or outer.group,
     spec = options.spec or outer.spec,
+    fills = options.device ~= "meta" and (options.device ~= nil or outer.fills),
   }
   if options.device ~= nil then
     check.choice(options.device, caller, "device", "cpu", "cuda", "meta")
@@ -68,7 +72,11 @@ end
 ---A trainable copy of the tensor, as the context in force would have it.
 ---@param tensor zlua.Tensor
 ---@return zlua.Tensor
-function context.Parameter(tensor) return apply(current, native.parameter(tensor)) end
+function context.Parameter(tensor)
+  local parameter = apply(current, native.parameter(tensor))
+  if current.fills and not native.is_meta_mode() then native.materialize(parameter) end
+  return parameter
+end
 
 local function refuse_mixture(caller, kind, following)
   local first = {}
@@ -107,7 +115,7 @@ end
 
 ---The modules that hold this parameter now, in the models that z.init, z.convert or z.shard has seen.
 ---@return zlua.Module[]
-function native.Tensor:modules()
+function Tensor:modules()
   check.tensor(self, "modules", "self")
   local roots, holders, seen = {}, {}, {}
   for model in pairs(models) do
@@ -147,7 +155,7 @@ end
 ---@param options zlua.InitOptions
 ---@param fn fun(): T
 ---@return T
----@return zlua.Fallback[]?
+---@return zlua.Fallback[]|any ... the fallbacks come after any other results
 function context.init(options, fn)
   check.callable(fn, "z.init", "the body")
   local outer = current
@@ -180,15 +188,14 @@ function context.convert(model, options)
     local problem = obstacle(settings, device, parameter)
     if problem then check.fail("z.convert: %s %s", name, problem) end
   end
-  local fills = device and device ~= "meta"
-  if not fills then context.review(model, "z.convert") end
+  if not settings.fills then context.review(model, "z.convert") end
   for name, parameter in model:named_parameters() do
     if not native.is_sharded(parameter) then native.set_name(parameter, name) end
     apply(settings, parameter)
-    if fills then native.materialize(parameter) end
+    if settings.fills then native.materialize(parameter) end
   end
   for _, buffer in model:named_buffers() do
-    if fills then native.materialize(buffer) end
+    if settings.fills then native.materialize(buffer) end
   end
   return model, context.review(model, "z.convert")
 end

@@ -50,6 +50,16 @@ describe("z.init", function()
     end)
   end)
 
+  it("gives the device to a parameter that is made from a meta value", function()
+    local value = meta(function() return z.ones(2) * 3 end)
+    local parameter = z.init(
+      { device = "cpu", spec = rows() },
+      function() return nn.Parameter(value) end
+    )
+    assert.equal("cpu", parameter:device())
+    assert.same({ 3, 3 }, whole(parameter):totable())
+  end)
+
   it("puts a replicated parameter in the group, however that is given", function()
     local group = dist.Group({ tp = size }).dp
     for _, options in ipairs { { group = group }, { spec = dist.Replicate(group) } } do
