@@ -314,6 +314,10 @@ zl_tensor *zl_apply_to_tiles(zl_scope *scope, const zl_op *op, zl_attributes att
     if (zl_tensor_is_tiled(inputs[i])) call.spec = inputs[i]->spec;
     if (i < ZL_COUNT(call.inputs)) call.inputs[i] = inputs[i];
   }
+  for (int i = 0; i < count; i++) {
+    if (zl_tensor_is_tiled(inputs[i]) && inputs[i]->spec.group != call.spec.group)
+      return refuse(scope, &call, "its inputs are sharded in different process groups");
+  }
   rule *apply = rule_of(op);
   return apply ? apply(scope, &call) : refuse(scope, &call, "it has no rule for a sharded tensor");
 }

@@ -171,6 +171,7 @@ end
 
 local function check_cut(parameter, spec, group, chosen, path)
   local problem = native.role(parameter) ~= "parameter" and "it is not a parameter"
+    or getmetatable(spec) ~= getmetatable(native.replicate()) and "that is not a spec"
     or native.misfit(parameter, spec)
     or spec:is_shard() and spec:group() ~= group and "its spec is in another process group than the layout"
     or native.is_sharded(parameter) and "it is already in a chunk; lay a model out before z.shard"
@@ -229,6 +230,9 @@ function layouts.distribute(model, layout, group)
       layouts.synchronize(parameter, group)
     end
     native.convert(parameter, nil, chosen[parameter])
+  end
+  for _, buffer in model:named_buffers() do
+    layouts.synchronize(buffer, group)
   end
   for _, matched in ipairs(matches) do
     if matched.gathers then
