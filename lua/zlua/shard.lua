@@ -42,15 +42,19 @@ local function unsharded_parameters(model)
   return parameters
 end
 
+local function tiling_group(model)
+  for _, parameter in model:named_parameters() do
+    local spec = parameter:spec()
+    if spec:is_shard() then return spec:group() end
+  end
+end
+
 ---The ranks that have the same tiles of the model as this one, and so take different samples.
 ---@param model zlua.Module
 ---@return zlua.ProcessGroup
 function shard.data_group(model)
-  for _, parameter in model:named_parameters() do
-    local spec = parameter:spec()
-    if spec:is_shard() then return native.across(spec:group()) end
-  end
-  return native.process_group()
+  local tiling = tiling_group(model)
+  return tiling and native.across(tiling) or native.process_group()
 end
 
 local function is_floating(packed) return packed[1][1]:dtype():find("float") ~= nil end
@@ -141,12 +145,17 @@ function shard.shard(model, options)
     )
   )
 
+  local tiling = tiling_group(model)
+  local function agree_on(tensor)
+    if tiling and not tensor:spec():is_shard() then synchronize(tensor, tiling) end
+    synchronize(tensor, ranks)
+  end
   for _, buffer in model:named_buffers() do
-    synchronize(buffer, ranks)
+    agree_on(buffer)
     native.materialize(buffer)
   end
   for _, parameter in ipairs(parameters) do
-    synchronize(parameter, ranks)
+    agree_on(parameter)
     records[parameter] = setmetatable(
       { model = model, frozen = not parameter:requires_grad() },
       { __mode = "v" }
