@@ -201,8 +201,9 @@ describe("redistribute", function()
       local whole, gradient = counting(shape), 0.5 - counting(shape)
       local first, first_dims, first_parts = random_spec(#shape)
       local leaf = whole:redistribute(first):detach():requires_grad(true)
-      local x, spec, dims, parts = leaf, nil, nil, nil
+      local x, dims, parts = leaf, nil, nil
       for _ = 1, math.random(4) do
+        local spec
         spec, dims, parts = random_spec(#shape)
         x = x:redistribute(spec)
         assert.equal(spec, x:spec())

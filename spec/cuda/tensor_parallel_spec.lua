@@ -1,0 +1,30 @@
+local device = require "spec.support.device"
+
+local on_cpu = require "spec.dist.jobs"()(1, {})
+
+local function figures(result) return { result.losses, result.norms } end
+
+for ranks, cases in pairs {
+  [2] = { ["tp 2"] = { tp = 2 } },
+  [4] = { ["tp 4"] = { tp = 4 }, ["tp 2 x dp 2"] = { tp = 2, recompute = true } },
+} do
+  device.describe(("training on %d GPUs, with dropout,"):format(ranks), function()
+    local plan = require "spec.dist.jobs"(device.env())
+    for name, options in pairs(cases) do
+      options.device = "cuda"
+      local run = plan(ranks, options)
+      it(("at %s matches one CPU rank over ten steps"):format(name), function()
+        assert.same({ 48 / options.tp, 16 }, run().tile)
+        assert.close(figures(on_cpu()), figures(run()), 1e-4)
+        assert.close(on_cpu().weights, run().weights, 1e-4)
+      end)
+    end
+    if ranks == 2 then
+      local run = plan(ranks, { device = "cuda", tp = 2, precision = "bf16", steps = 2 })
+      it("in bf16 stays within 3e-2 of fp32", function()
+        assert.close({ unpack(on_cpu().losses, 1, 2) }, run().losses, 3e-2)
+        assert.close({ unpack(on_cpu().norms, 1, 2) }, run().norms, 3e-2)
+      end)
+    end
+  end, ranks)
+end
