@@ -26,7 +26,10 @@ static zl_tensor *refuse(zl_scope *scope, const tiled_call *call, const char *re
 // Runs the op on the tiles. Its result is a tile under `spec` of a tensor whose shape follows.
 static zl_tensor *run(zl_scope *scope, const tiled_call *call, zl_spec spec,
                       const zl_shape *old_whole, const int *old_dims) {
+  if (!zl_ok(scope)) return NULL;
   zl_tensor *tile = zl_apply_locally(scope, call->op, &call->attributes, call->inputs, call->count);
+  if (scope->status == ZL_INVALID)
+    zl_set_message("%s (a sharded tensor's shape is given as that of its tile)", zl_message());
   if (!tile) return NULL;
   spec.whole = tile->shape;
   for (int i = 0; i < spec.count; i++) {

@@ -173,6 +173,18 @@ describe("GPT-2's layout", function()
 end)
 
 describe("distribute", function()
+  it("leaves a model that an optimizer steps and clips without z.shard", function()
+    local function stepped(mode)
+      local model = mode and laid_out(worked_linear(), mode) or Holder(worked_linear())
+      local optimizer = z.optim.SGD(model, { lr = 1, clip = 0.5 })
+      model(z.tensor { 1, 1, 2, 2 }):sum():backward()
+      return { optimizer:step(), model.layer.weight, model.layer.bias }
+    end
+    assert.close(math.sqrt(22), stepped("row")[1])
+    assert.close(stepped(), stepped "row")
+    assert.close(stepped(), stepped "column")
+  end)
+
   it(
     "starts ranks that were seeded differently from the first one's parameters and buffers",
     function()

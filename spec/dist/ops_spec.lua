@@ -134,6 +134,10 @@ describe("a sharded tensor", function()
     end
   end)
 
+  it("is named as the cause when an error gives its tile's shape", function()
+    assert.fails(function() sharded():narrow(2, 2, 5) end, "shape [1, 2] (a sharded tensor's shape")
+  end)
+
   it("is refused by collectives and buffers", function()
     for _, fn in ipairs { z.dist.all_reduce, z.dist.all_gather, z.dist.broadcast, z.nn.Buffer } do
       assert.fails(function() fn(sharded()) end, "sharded")

@@ -1,3 +1,5 @@
+local command = require "spec.support.command"
+local native = require "zlua.native"
 local plan = require "spec.dist.jobs"()
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
@@ -82,4 +84,56 @@ describe("tensor-parallel training, with dropout,", function()
       assert.close(figures(loaded()), figures(run()), 1e-4)
     end)
   end
+end)
+
+describe("train.lua --tp", function()
+  local function train(ranks, tp)
+    local folder = scratch.folder { ["a.txt"] = ("some text to learn "):rep(12) }
+    local words = { "train.lua", "--tp", tp }
+    local flags = "--data a.txt --val-data a.txt --steps 2 --seq 8 --micro-batch 2 --dropout 0.1 "
+    for word in (flags .. "--threads 1 --out run"):gmatch("%S+") do
+      words[#words + 1] = word
+    end
+    return command.zlua(words, { ranks = ranks, cwd = folder }), folder .. "/run/metrics.jsonl"
+  end
+
+  local function metrics(job, path)
+    assert.same({ 0, "" }, { job.status, job.stderr })
+    local steps = {}
+    for line in io.lines(path) do
+      local step = native.json_decode(line)
+      steps[step.step] = { step.loss, step.grad_norm, step.val_loss }
+    end
+    assert.equal(3, #steps[2])
+    return steps
+  end
+
+  it(
+    "matches one rank",
+    function() assert.close(metrics(train(1, 1)), metrics(train(2, 2)), 1e-4) end
+  )
+
+  it("is refused at the start, with the degrees that work", function()
+    local job = train(3, 3)
+    assert.equal(1, job.status)
+    assert.matches("tp may be 1, 2 or 4", job.stderr, 1, true)
+  end)
+end)
+
+describe("eight ranks at tp 2", function()
+  it("make four pairs, and two groups of four", function()
+    local job = command.lua(
+      [[
+      local z = require "zlua"
+      local grid, rank = z.dist.Group { tp = 2 }, z.dist.rank()
+      local function members(group) return table.concat(z.dist.all_gather(rank, { group = group })) end
+      local pair = ({ "01", "23", "45", "67" })[math.floor(rank / 2) + 1]
+      local right = members(grid.tp) .. members(grid.dp) == pair .. (rank % 2 == 0 and "0246" or "1357")
+      local count = z.dist.all_reduce(right and 1 or 0)
+      if rank == 0 then print(count) end
+    ]],
+      { ranks = 8 }
+    )
+    assert.same({ 0, "8\n" }, { job.status, job.stdout })
+  end)
 end)
