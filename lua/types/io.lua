@@ -25,6 +25,19 @@ function native.make_folder(path) end
 ---@return string? message
 function native.sync_path(path) end
 
+---@class zlua.FileLock
+local FileLock = {}
+
+---Harmless if repeated. Collection and the end of the process release it too.
+function FileLock:release() end
+
+---Takes an exclusive flock on a file, which is made if it is missing.
+---@param path string
+---@param wait boolean?
+---@return zlua.FileLock? lock
+---@return string? message "busy" if another holds it and `wait` is not set
+function native.lock_file(path, wait) end
+
 ---@param text string an object or a list
 ---@return table? value
 ---@return string? message

@@ -81,12 +81,43 @@ static int sync_path(lua_State *L) {
   return return_status(L, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
 }
 
+// Closing the file drops its lock, and so does the end of the process.
+static void release_lock(void *file) {
+  zl_file_release(file);
+}
+
+static const zl_type lock_type = {"zlua.FileLock", release_lock};
+
+static int unlock(lua_State *L) {
+  zl_look(L);
+  zl_handle *lock = luaL_checkudata(L, 1, lock_type.name);
+  zl_file_release(lock->object);
+  lock->object = NULL;
+  return 0;
+}
+
+// lock_file(path, wait)
+static int lock_file(lua_State *L) {
+  zl_look(L);
+  const char *path = zl_path_argument(L, 1, "lock_file");
+  const bool wait = lua_toboolean(L, 2);
+  zl_handle *lock = zl_push_handle(L, &lock_type);
+  zl_file *file;
+  const zl_status status = zl_file_lock(path, wait, &file);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  if (!file) return zl_return_failure(L, zl_fail(ZL_IO, "busy"));
+  lock->object = file;
+  return 1;
+}
+
 void zl_open_io(lua_State *L) {
+  zl_add_type(L, &lock_type, (luaL_Reg[]){{"release", unlock}, {0}});
   zl_add_type(L, &folder_type, (luaL_Reg[]){{0}});
   zl_add_functions(L, (luaL_Reg[]){{"path_kind", path_kind},
                                    {"list_folder", list_folder},
                                    {"make_folder", make_folder},
                                    {"sync_path", sync_path},
+                                   {"lock_file", lock_file},
                                    {0}});
   zl_open_json(L);
   zl_open_safetensors(L);

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -44,6 +45,18 @@ zl_status zl_file_open(const char *path, zl_file **file) {
 
 zl_status zl_file_create(const char *path, zl_file **file) {
   return open_file(path, O_WRONLY | O_CREAT | O_TRUNC, "write", file);
+}
+
+zl_status zl_file_lock(const char *path, bool wait, zl_file **file) {
+  ZL_TRY(open_file(path, O_RDWR | O_CREAT, "lock", file));
+  while (flock((*file)->descriptor, wait ? LOCK_EX : LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EINTR) continue;
+    const zl_status status = errno == EWOULDBLOCK ? ZL_OK : zl_path_fail("lock", path);
+    zl_file_release(*file);
+    *file = NULL;
+    return status;
+  }
+  return ZL_OK;
 }
 
 zl_file *zl_file_retain(zl_file *file) {

@@ -1,6 +1,7 @@
 // Files and folders. Every failure is ZL_IO, and its message has the path and the system's error.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/status.h"
@@ -16,6 +17,9 @@ typedef struct zl_file {
 zl_status zl_file_open(const char *path, zl_file **file);
 // Makes or empties a file for writing.
 zl_status zl_file_create(const char *path, zl_file **file);
+// Makes a file if need be, and holds its flock until it is released. Without `wait`, the result is
+// NULL if another holds the lock.
+zl_status zl_file_lock(const char *path, bool wait, zl_file **file);
 zl_file *zl_file_retain(zl_file *file);
 // NULL is harmless.
 void zl_file_release(zl_file *file);
