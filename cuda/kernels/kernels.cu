@@ -41,11 +41,20 @@ zl_status run(const zl_cuda_context &context, const zl_launch &work) {
     case ZL_KERNEL_EMBEDDING_BACKWARD:
       run_embedding_backward(context, work);
       break;
+    case ZL_KERNEL_SWIGLU:
+      run_swiglu(context, work);
+      break;
+    case ZL_KERNEL_SWIGLU_BACKWARD:
+      run_swiglu_backward(context, work);
+      break;
     case ZL_KERNEL_LAYER_NORM:
       run_layer_norm(context, work);
       break;
     case ZL_KERNEL_LAYER_NORM_BACKWARD:
       run_layer_norm_backward(context, work);
+      break;
+    case ZL_KERNEL_ROPE:
+      run_rope(context, work);
       break;
     case ZL_KERNEL_LOSS_SCAN:
       run_loss_scan(context, work);

@@ -1,4 +1,5 @@
-// Layer norm. A block takes a row, which stays in cache between its passes.
+// Layer norm, and RMS norm as layer norm about a mean of 0. A block takes a row, which stays in
+// cache between its passes.
 #include "lines.h"
 
 namespace zl {
@@ -12,11 +13,12 @@ struct norm {
   array x, weight;
   norm_stats *stats;
   int64_t rows, width;
+  bool uncentered;
 };
 
-norm norm_of(const zl_view &x, const zl_view &weight, const zl_view &stats) {
-  return {array_of(x), array_of(weight), (norm_stats *)stats.data, x.shape.size[0],
-          x.shape.size[1]};
+norm norm_of(const zl_view &x, const zl_view &weight, const zl_view &stats, bool uncentered) {
+  return {array_of(x),     array_of(weight), (norm_stats *)stats.data,
+          x.shape.size[0], x.shape.size[1],  uncentered};
 }
 
 DEVICE floats load_or(array values, int64_t at, int64_t left, float absent) {
@@ -41,7 +43,8 @@ DEVICE float row_mean(int64_t width, Terms terms) {
 __global__ void __launch_bounds__(BLOCK) normalize(array out, norm job, array bias, float eps) {
   for (int64_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
     // Two passes, since the mean of squares less the squared mean cancels.
-    float mean = row_mean(job.width, [&](int64_t at) { return load_centered(job, row, at, 0); });
+    auto plain = [&](int64_t at) { return load_centered(job, row, at, 0); };
+    float mean = job.uncentered ? 0 : row_mean(job.width, plain);
     float variance = row_mean(job.width, [&](int64_t at) {
       floats centered = load_centered(job, row, at, mean);
       return each([&](int i) { return centered.at[i] * centered.at[i]; });
@@ -77,7 +80,7 @@ __global__ void __launch_bounds__(BLOCK) backward_rows(array dx, array dout, nor
       sum += fold(gradient, job.width - at, plus());
       along += fold(products, job.width - at, plus());
     }
-    float mean = block_reduce(sum, plus()) / (float)job.width;
+    float mean = job.uncentered ? 0 : block_reduce(sum, plus()) / (float)job.width;
     float slope = -block_reduce(along, plus()) / (float)job.width * stats.scale * stats.scale;
     for (int64_t at = PACK * threadIdx.x; at < job.width; at += PACK * blockDim.x) {
       floats gradient = load_gradient(job, dout, row, at);
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(BLOCK)
 void run_layer_norm(const zl_cuda_context &context, const zl_launch &work) {
   enum { OUT, STATS, X, WEIGHT, BIAS };
   const zl_view *views = work.views;
-  norm job = norm_of(views[X], views[WEIGHT], views[STATS]);
+  norm job = norm_of(views[X], views[WEIGHT], views[STATS], work.settings.uncentered);
   launch_blocks(context, normalize, job.rows, packs_in(job.width), array_of(views[OUT]), job,
                 array_of(views[BIAS]), (float)work.settings.eps);
 }
@@ -121,7 +124,7 @@ void run_layer_norm(const zl_cuda_context &context, const zl_launch &work) {
 void run_layer_norm_backward(const zl_cuda_context &context, const zl_launch &work) {
   enum { DX, DWEIGHT, DBIAS, DOUT, X, STATS, WEIGHT };
   const zl_view *views = work.views;
-  norm job = norm_of(views[X], views[WEIGHT], views[STATS]);
+  norm job = norm_of(views[X], views[WEIGHT], views[STATS], work.settings.uncentered);
   array dout = array_of(views[DOUT]);
   if (views[DWEIGHT].data || views[DBIAS].data) {
     auto sums_of = [&](int view, int64_t totals) {

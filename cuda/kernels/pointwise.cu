@@ -1,4 +1,4 @@
-// The kernels that work per element on views of any strides.
+// The kernels that work per element: SwiGLU on vectors, and the others on views of any strides.
 #include "layout.h"
 #include "packs.h"
 
@@ -122,6 +122,27 @@ __global__ void __launch_bounds__(BLOCK) map_floats(const pointwise job) {
       b = load(job.operand[B], start.of[B], left, stride[B]);
     }
     store(job.operand[OUT], start.of[OUT], float_results(job.kernel, a, b), left, stride[OUT]);
+  }
+}
+
+__global__ void __launch_bounds__(BLOCK) swiglu(array out, array gates, array ups, int64_t count) {
+  for (int64_t at = PACK * thread_number(); at < count; at += PACK * thread_count()) {
+    floats gate = load(gates, at, count - at), up = load(ups, at, count - at);
+    floats values = each([&](int i) { return gate.at[i] * sigmoid(gate.at[i]) * up.at[i]; });
+    store(out, at, values, count - at);
+  }
+}
+
+__global__ void __launch_bounds__(BLOCK)
+    swiglu_backward(array dgate, array dup, array dout, array gates, array ups, int64_t count) {
+  for (int64_t at = PACK * thread_number(); at < count; at += PACK * thread_count()) {
+    int64_t left = count - at;
+    floats gradient = load(dout, at, left), gate = load(gates, at, left), up = load(ups, at, left);
+    floats open = each([&](int i) { return sigmoid(gate.at[i]); });
+    floats passed = each([&](int i) { return gradient.at[i] * open.at[i]; });
+    floats slope = each([&](int i) { return fmaf(gate.at[i], 1 - open.at[i], 1); });
+    store(dgate, at, each([&](int i) { return passed.at[i] * up.at[i] * slope.at[i]; }), left);
+    store(dup, at, each([&](int i) { return passed.at[i] * gate.at[i]; }), left);
   }
 }
 
@@ -313,6 +334,20 @@ void run_pointwise(const zl_cuda_context &context, const zl_launch &work) {
   } else {
     launch_pieces(context, map_floats, PACK, job);
   }
+}
+
+void run_swiglu(const zl_cuda_context &context, const zl_launch &work) {
+  const zl_view *views = work.views;
+  int64_t count = count_of(views[0]);
+  launch_threads(context, swiglu, packs_in(count), array_of(views[0]), array_of(views[1]),
+                 array_of(views[2]), count);
+}
+
+void run_swiglu_backward(const zl_cuda_context &context, const zl_launch &work) {
+  const zl_view *views = work.views;
+  int64_t count = count_of(views[0]);
+  launch_threads(context, swiglu_backward, packs_in(count), array_of(views[0]), array_of(views[1]),
+                 array_of(views[2]), array_of(views[3]), array_of(views[4]), count);
 }
 
 } // namespace zl

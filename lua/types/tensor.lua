@@ -74,6 +74,9 @@
 ---@field embedding fun(ids: zlua.Tensor, weight: zlua.Tensor): zlua.Tensor
 ---@field linear fun(x: zlua.Tensor, weight: zlua.Tensor, bias: zlua.Tensor?): zlua.Tensor
 ---@field layer_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, bias: zlua.Tensor?, eps: number?): zlua.Tensor
+---@field rms_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, eps: number?): zlua.Tensor
+---@field rope fun(x: zlua.Tensor, cos: zlua.Tensor, sin: zlua.Tensor): zlua.Tensor
+---@field swiglu fun(gate: zlua.Tensor, up: zlua.Tensor): zlua.Tensor
 ---@field attention fun(query: zlua.Tensor, key: zlua.Tensor, value: zlua.Tensor, options: { causal: boolean?, scale: number?, dropout: number? }?): zlua.Tensor
 
 ---`native.ops`. Its cross-entropies give one loss for each label.

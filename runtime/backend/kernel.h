@@ -7,10 +7,10 @@
 //
 // On a back end that `takes_halves`, each floating view may instead be float16 or bfloat16. The
 // arithmetic is still float32, rounded to nearest even when it is stored. The exceptions: stats,
-// lse, loss, dloss and the views of ORDERED_SUM, SUM_SQUARES, ADAMW, SGD, UNIFORM, NORMAL and
-// ARANGE are never halves; MATMUL's a, b and bias have one dtype, and out has that or float32; the
-// four-dim views of attention have one dtype; and what EMBEDDING_BACKWARD and SCATTER_ADD add to is
-// float32.
+// lse, cos, sin, loss, dloss and the views of ORDERED_SUM, SUM_SQUARES, ADAMW, SGD, UNIFORM, NORMAL
+// and ARANGE are never halves; MATMUL's a, b and bias have one dtype, and out has that or float32;
+// the four-dim views of attention have one dtype; and what EMBEDDING_BACKWARD and SCATTER_ADD add
+// to is float32.
 //
 // Results depend on values and shapes alone: never on the thread count, on alignment or, for the
 // kernels marked "per element", on where in a view an element lies.
@@ -90,10 +90,19 @@ typedef enum zl_kernel {
   // they do not overlap. G has any stride, 0 included.
   ZL_KERNEL_MATMUL,
 
+  // Per element, on [n].
+  ZL_KERNEL_SWIGLU,          // out <- gate, up
+  ZL_KERNEL_SWIGLU_BACKWARD, // dgate, dup <- dout, gate, up
+
+  // With `uncentered`, both take the mean to be 0, which makes them RMS norm.
   // out [N, C], stats [N, 2] (mean, 1 / deviation) <- x, weight? [C], bias? [C], `eps`
   ZL_KERNEL_LAYER_NORM,
   // dx [N, C], dweight? [C], dbias? [C] <- dout, x, stats, weight?
   ZL_KERNEL_LAYER_NORM_BACKWARD,
+
+  // out [B, H, T, D] <- x, cos [T, D / 2], sin [T, D / 2]. Only D is contiguous in out and x.
+  // Turns elements i and i + D / 2 together, or with `inverse` turns them back.
+  ZL_KERNEL_ROPE,
 
   // out [B, H, T, D], lse [B, H, T] <- q [B, H, T, D], k [B, G, S, D], v [B, G, S, D], `scale`.
   // Only D is contiguous in the four-dim views, whose rows do not overlap. Head h reads group
@@ -140,7 +149,7 @@ typedef struct zl_update_rule {
 
 // What a kernel takes besides views. Each reads only the fields that its comment names.
 typedef struct zl_settings {
-  bool accumulate, causal, largest, nan_first;
+  bool accumulate, causal, largest, nan_first, uncentered, inverse;
   int dim;
   int64_t first, ignore;
   double value, step, eps, scale, dropout;
@@ -163,6 +172,7 @@ static inline int zl_kernel_outputs(zl_kernel kernel) {
     case ZL_KERNEL_ATTENTION_BACKWARD:
     case ZL_KERNEL_ADAMW:
       return 3;
+    case ZL_KERNEL_SWIGLU_BACKWARD:
     case ZL_KERNEL_LAYER_NORM:
     case ZL_KERNEL_ATTENTION:
     case ZL_KERNEL_SGD:

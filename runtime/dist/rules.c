@@ -82,6 +82,13 @@ static zl_tensor *copy(zl_scope *scope, tiled_call *call) {
   return zl_ok(scope) ? pointwise(scope, call) : NULL;
 }
 
+// Tiles can agree in shape where the whole tensors do not.
+static zl_tensor *swiglu(zl_scope *scope, tiled_call *call) {
+  zl_tensor up = {.shape = *zl_whole_shape(call->inputs[1])};
+  zl_require_shape(scope, &up, *zl_whole_shape(call->inputs[0]), "swiglu: up, like gate,");
+  return zl_ok(scope) ? pointwise(scope, call) : NULL;
+}
+
 static zl_tensor *reorder(zl_scope *scope, tiled_call *call) {
   const zl_shape *whole = &call->spec.whole;
   zl_attributes attributes = call->attributes;
@@ -182,6 +189,30 @@ static zl_tensor *attention(zl_scope *scope, tiled_call *call) {
                     "the query, key and value must all be sharded evenly by heads, and one is not");
   }
   describe_tile(call, &call->spec);
+  return run_as(scope, call, call->spec);
+}
+
+static bool only_first_is_tiled(const tiled_call *call) {
+  for (int i = 1; i < call->count; i++) {
+    if (zl_tensor_is_tiled(call->inputs[i])) return false;
+  }
+  return true;
+}
+
+// Each rank has whole rows, and so a part of the parameters' gradients.
+static zl_tensor *norm(zl_scope *scope, tiled_call *call) {
+  if (!only_first_is_tiled(call) || index_of_dim(&call->spec, call->spec.whole.rank - 1) >= 0)
+    return refuse(scope, call, "only the input may be sharded, and not along its last dim");
+  for (int i = 1; i < call->count; i++) {
+    if (call->inputs[i]) call->inputs[i] = zl_share_with(scope, call->spec.group, call->inputs[i]);
+  }
+  return run_as(scope, call, call->spec);
+}
+
+static zl_tensor *rope(zl_scope *scope, tiled_call *call) {
+  if (!only_first_is_tiled(call) || index_of_dim(&call->spec, 2) >= 0 ||
+      index_of_dim(&call->spec, 3) >= 0)
+    return refuse(scope, call, "only the input may be sharded, by batch or by heads");
   return run_as(scope, call, call->spec);
 }
 
@@ -295,14 +326,26 @@ static rule *rule_of(const zl_op *op) {
     const char *name;
     rule *apply;
   } rules[] = {
-      {"dropout", NULL},         {"clone", pointwise},
-      {"contiguous", pointwise}, {"detach", pointwise},
-      {"to", pointwise},         {"copy_", copy},
-      {"permute", reorder},      {"transpose", reorder},
-      {"reshape", reshape},      {"view", reshape},
-      {"narrow", narrow},        {"select", select_along},
-      {"attention", attention},  {"linear", linear},
-      {"embedding", embedding},  {"linear_cross_entropy", head},
+      {"dropout", NULL},
+      {"clone", pointwise},
+      {"contiguous", pointwise},
+      {"detach", pointwise},
+      {"to", pointwise},
+      {"copy_", copy},
+      {"permute", reorder},
+      {"transpose", reorder},
+      {"reshape", reshape},
+      {"view", reshape},
+      {"narrow", narrow},
+      {"select", select_along},
+      {"attention", attention},
+      {"linear", linear},
+      {"embedding", embedding},
+      {"linear_cross_entropy", head},
+      {"layer_norm", norm},
+      {"rms_norm", norm},
+      {"rope", rope},
+      {"swiglu", swiglu},
   };
   for (int i = 0; i < ZL_COUNT(rules); i++) {
     if (!strcmp(rules[i].name, op->name)) return rules[i].apply;

@@ -1,4 +1,5 @@
-// Scaled dot-product attention on [batch, heads, positions, width], in memory linear in positions.
+// Ops on [batch, heads, positions, width]: scaled dot-product attention, in memory linear in
+// positions, and the rotary embedding of its queries and keys.
 #include <math.h>
 
 #include "ops/ops.h"
@@ -116,4 +117,47 @@ static const zl_op attention = {
     .backward = backward,
 };
 
-const zl_op *const zl_attention_ops[] = {&attention, NULL};
+static void rope_rule(zl_scope *scope, zl_call *call) {
+  static const char *const names[] = {"the input", "cos", "sin"};
+  zl_require_floating(scope, call->inputs[0], names[0]);
+  zl_require_rank(scope, call->inputs[0], 4, 4, names[0]);
+  if (!zl_ok(scope)) return;
+  const int64_t *size = call->shape.size;
+  if (size[WIDTH] % 2 != 0)
+    zl_refuse(scope, "the input's last dim must be even, but its shape is %s",
+              zl_shape_text(&call->shape).chars);
+  for (int i = 1; i < 3; i++) {
+    zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, names[i]);
+    zl_require_shape(scope, call->inputs[i], ZL_SHAPE(size[POSITIONS], size[WIDTH] / 2), names[i]);
+    if (zl_tape_wants(scope->runtime, &call->inputs[i], 1))
+      zl_refuse(scope, "%s gets no gradient, but requires one; pass it with :detach()", names[i]);
+  }
+}
+
+static zl_tensor *turned(zl_scope *scope, const zl_call *call, zl_tensor *x, zl_tensor *cosines,
+                         zl_tensor *sines, bool inverse) {
+  zl_tensor *out = empty_by_position(scope, call->dtype, &call->shape);
+  ZL_RUN(scope, ZL_KERNEL_ROPE, &(zl_settings){.inverse = inverse}, out,
+         x->stride[WIDTH] == 1 ? x : zl_copy(scope, x), zl_packed(scope, cosines),
+         zl_packed(scope, sines));
+  return out;
+}
+
+static zl_tensor *rope_forward(zl_scope *scope, const zl_call *call) {
+  for (int i = 1; i < 3; i++) zl_save(scope, call->node, call->inputs[i]);
+  return turned(scope, call, call->inputs[0], call->inputs[1], call->inputs[2], false);
+}
+
+static void rope_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
+  zl_tensor *cosines = zl_load(scope, call->node, 0);
+  zl_tensor *sines = zl_load(scope, call->node, 1);
+  zl_give(scope, call->node, 0, turned(scope, call, gradient, cosines, sines, true));
+}
+
+static const zl_op rope = {"rope",
+                           {ZL_INPUT, ZL_TENSOR("cos"), ZL_TENSOR("sin")},
+                           rope_rule,
+                           rope_forward,
+                           .backward = rope_backward};
+
+const zl_op *const zl_attention_ops[] = {&attention, &rope, NULL};

@@ -1,4 +1,4 @@
-// Pointwise ops of two or three tensors, which broadcast.
+// Pointwise ops of two or three tensors, all but SwiGLU with broadcasting.
 #include "ops/ops.h"
 #include "ops/rules.h"
 #include "tensor/initializer.h"
@@ -151,6 +151,40 @@ zl_tensor *zl_where(zl_scope *scope, zl_tensor *condition, zl_tensor *a, zl_tens
   return ZL_APPLY(scope, &where, NULL, condition, a, b);
 }
 
+static void swiglu_rule(zl_scope *scope, zl_call *call) {
+  zl_require_floating(scope, call->inputs[0], "gate");
+  zl_require_floating(scope, call->inputs[1], "up");
+  zl_require_shape(scope, call->inputs[1], call->shape, "up, like gate,");
+  call->dtype = zl_arithmetic_dtype(call->inputs[0]->dtype, call->inputs[1]->dtype);
+}
+
+static zl_tensor *swiglu_forward(zl_scope *scope, const zl_call *call) {
+  zl_tensor *out = zl_result(scope, call);
+  ZL_RUN(scope, ZL_KERNEL_SWIGLU, NULL, zl_as_vector(scope, out),
+         zl_as_vector(scope, call->inputs[0]), zl_as_vector(scope, call->inputs[1]));
+  for (int i = 0; i < 2; i++) zl_save(scope, call->node, call->inputs[i]);
+  return out;
+}
+
+static void swiglu_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
+  zl_tensor *saved[2], *results[2];
+  for (int i = 0; i < 2; i++) {
+    saved[i] = zl_as_vector(scope, zl_load(scope, call->node, i));
+    results[i] = zl_result(scope, call);
+  }
+  ZL_RUN(scope, ZL_KERNEL_SWIGLU_BACKWARD, NULL, zl_as_vector(scope, results[0]),
+         zl_as_vector(scope, results[1]), zl_as_vector(scope, gradient), saved[0], saved[1]);
+  for (int i = 0; i < 2; i++) {
+    if (zl_wants(call->node, i)) zl_give(scope, call->node, i, results[i]);
+  }
+}
+
+static const zl_op swiglu = {"swiglu",
+                             {ZL_TENSOR("gate"), ZL_TENSOR("up")},
+                             swiglu_rule,
+                             swiglu_forward,
+                             .backward = swiglu_backward};
+
 #define BINARY(name, forward, backward, kernel, meta)                                 \
   &(const zl_op) {                                                                    \
     name, {OPERAND("input"), OPERAND("other")}, rule, forward, backward, kernel, meta \
@@ -175,5 +209,6 @@ const zl_op *const zl_binary_ops[] = {
     COMPARISON("gt", ZL_KERNEL_GT),
     COMPARISON("ge", ZL_KERNEL_GE),
     &where,
+    &swiglu,
     NULL,
 };

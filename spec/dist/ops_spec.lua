@@ -77,6 +77,27 @@ describe("on sharded inputs,", function()
     end)
   end
 
+  -- A dim of 4 is cut in two ways and any other in one. Each operand of swiglu may also be whole.
+  for _, line in ipairs {
+    { "f[2,3,4,6] f[6]", "z.rms_norm(a, b)", 4 },
+    { "f[2,3,4,6] f[6]", "z.rms_norm(a:transpose(2, 3), b)", 4 },
+    { "f[2,3,4,6] f[6] f[6]", "z.layer_norm(a, b, c)", 4 },
+    { "f[2,4,3,6] c[3,3] c[3,3]", "z.rope(a, b, c)", 3 },
+    { "f[2,3,4,6] c[3,3] c[3,3]", "z.rope(a:transpose(2, 3), b, c)", 3 },
+    { "f[2,3] f[2,3]", "z.swiglu(a, b)", 6 },
+  } do
+    local inputs, code, layouts = unpack(line)
+    it(("%s takes the %d layouts that it should"):format(code, layouts), function()
+      local fn = assert(loadstring("local z, _, _, _, a, b, c = ... return " .. code))
+      assert.equal(layouts, try_layouts({ name = code, inputs = inputs, fn = fn }, {}))
+    end)
+  end
+
+  it("swiglu compares whole shapes, not those of tiles", function()
+    local gate = z.ones(2, 3):redistribute(Shard({ 1 }, { 2 }))
+    assert.fails(function() z.swiglu(gate, z.ones(1, 3)) end, "must have shape [2, 3], not [1, 3]")
+  end)
+
   it("random chains of views are right or refused", function()
     local random, answered = math.random, 0
     math.randomseed(11)

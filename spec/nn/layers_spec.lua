@@ -35,6 +35,11 @@ describe("nn", function()
     assert.same_bits({ layer.weight[3] }, layer(z.tensor({ 2 }, { dtype = "int64" })))
   end)
 
+  it("RMSNorm scales the last dim without centering it", function()
+    assert.close({ { 0.25, 0.75 } }, nn.RMSNorm(2, { eps = 11 })(z.tensor { { 1, 3 } }))
+    assert.same({ weight = { 2 } }, shapes(nn.RMSNorm(2)))
+  end)
+
   it("LayerNorm normalizes the last dim", function()
     assert.close({ { -0.5, 0.5 } }, nn.LayerNorm(2, { eps = 3 })(z.tensor { { 1, 3 } }))
     assert.same({ weight = { 2 }, bias = { 2 } }, shapes(nn.LayerNorm(2)))

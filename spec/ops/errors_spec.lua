@@ -84,6 +84,16 @@ x:matmul(x) | matmul: inner sizes differ, [2, 3] by [2, 3]
 z.linear(x, x:t()) | linear: a weight of shape [3, 2] takes inputs whose last dim is 2
 z.linear(x, x, v) | linear: the bias must have shape [2], not [3]
 z.layer_norm(x, x) | layer_norm: the weight must have shape [3], not [2, 3]
+z.rms_norm(x, x) | rms_norm: the weight must have shape [3], not [2, 3]
+z.rms_norm(x, v, -1) | rms_norm: eps must not be negative
+z.rms_norm(i) | rms_norm: the input must be float32, not int64
+z.rope(x, x, x) | rope: the input must have 4 dims
+z.rope(z.ones(1, 1, 2, 7), x, x) | rope: the input's last dim must be even, but its shape is [1, 1, 2, 7]
+z.rope(z.ones(1, 1, 2, 6), x, x:t()) | rope: sin must have shape [2, 3], not [3, 2]
+z.rope(z.ones(1, 1, 2, 6), x:to("bfloat16"), x) | rope: cos must be float32, not bfloat16
+z.rope(z.ones(1, 1, 2, 6), z.ones(2, 3):requires_grad(true), x) | rope: cos gets no gradient, but requires one
+z.swiglu(x, v) | swiglu: up, like gate, must have shape [2, 3], not [3]
+z.swiglu(i, i) | swiglu: gate must be float32, not int64
 z.attention(x, x, x) | attention: the query must have 4 dims
 z.attention(q, q:narrow(3, 1, 2), q:narrow(3, 1, 2), { causal = true }) | attention: 2 keys leave some of 3 queries nothing
 z.attention(q, q, q, { casual = true }) | did you mean 'causal'?

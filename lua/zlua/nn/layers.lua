@@ -63,6 +63,21 @@ end
 ---@return zlua.Tensor
 function layers.LayerNorm:forward(x) return tensor.layer_norm(x, self.weight, self.bias, self.eps) end
 
+layers.RMSNorm = Module:extend("RMSNorm")
+
+---@param width integer
+---@param options { eps: number? }?
+function layers.RMSNorm:init(width, options)
+  check.integer(width, "nn.RMSNorm", "the width", 1)
+  options = check.options(options, "nn.RMSNorm", "eps")
+  self.eps = check.number(options.eps or 1e-6, "nn.RMSNorm", "eps", 0)
+  self.weight = Parameter(tensor.ones(width))
+end
+
+---@param x zlua.Tensor [..., width]
+---@return zlua.Tensor
+function layers.RMSNorm:forward(x) return tensor.rms_norm(x, self.weight, self.eps) end
+
 layers.Dropout = Module:extend("Dropout")
 
 ---@param p number? the share of elements dropped, 0.5 by default

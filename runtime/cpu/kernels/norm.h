@@ -1,4 +1,4 @@
-// Layer norm.
+// Layer norm, and RMS norm as layer norm about a mean of 0.
 #pragma once
 
 #include "cpu/kernels/reduce.h"
@@ -12,9 +12,9 @@ INLINE floats load_or(const float *values, int64_t i, int64_t count, float absen
 }
 
 // Two passes, since the mean of squares less the squared mean cancels.
-INLINE norm_stats measure_row(const float *x, int64_t width, double eps) {
+INLINE norm_stats measure_row(const float *x, int64_t width, const zl_settings *settings) {
   double share = 1 / (double)width, squares = 0;
-  float mean = (float)(sum_row(x, width) * share);
+  float mean = settings->uncentered ? 0 : (float)(sum_row(x, width) * share);
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0};
     int64_t end = least(start + SUM_BLOCK, width);
@@ -24,7 +24,7 @@ INLINE norm_stats measure_row(const float *x, int64_t width, double eps) {
     }
     squares += sum_lanes(sum);
   }
-  return (norm_stats){mean, 1 / sqrtf((float)(squares * share + eps))};
+  return (norm_stats){mean, 1 / sqrtf((float)(squares * share + settings->eps))};
 }
 
 // Rows are measured a few at a time, so that their long chains of latency overlap.
@@ -38,8 +38,7 @@ static void normalize_rows(const void *job, int64_t first, int64_t end) {
   for (int64_t start = first; start < end; start += NORM_ROWS) {
     int64_t stop = least(start + NORM_ROWS, end);
     for (int64_t row = start; row < stop; row++) {
-      stats[row] =
-          measure_row(floats_at(&launch->views[2], row * width), width, launch->settings.eps);
+      stats[row] = measure_row(floats_at(&launch->views[2], row * width), width, &launch->settings);
     }
     for (int64_t row = start; row < stop; row++) {
       float *out = floats_at(&launch->views[0], row * width);
@@ -64,7 +63,7 @@ static void run_layer_norm(const zl_launch *launch, int threads) {
 enum { NORM_DX, NORM_DWEIGHT, NORM_DBIAS, NORM_DOUT, NORM_X, NORM_STATS, NORM_WEIGHT };
 
 INLINE void norm_backward_row(float *dx, const float *dout, const float *x, const float *weight,
-                              norm_stats stats, int64_t width) {
+                              norm_stats stats, int64_t width, bool uncentered) {
   double total = 0, total_along = 0; // of the normalized row's gradient, and its part along the row
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0}, along = {0};
@@ -78,7 +77,7 @@ INLINE void norm_backward_row(float *dx, const float *dout, const float *x, cons
     total_along += sum_lanes(along);
   }
   double share = 1 / (double)width;
-  float mean = (float)(total * share);
+  float mean = uncentered ? 0 : (float)(total * share);
   floats slope = splat((float)(-total_along * share * stats.scale * stats.scale));
   for (int64_t i = 0; i < width; i += LANES) {
     floats gradient = load_left(dout + i, width - i) * load_or(weight, i, width, 1);
@@ -88,13 +87,15 @@ INLINE void norm_backward_row(float *dx, const float *dout, const float *x, cons
 }
 
 static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
-  const zl_view *views = ((const zl_launch *)job)->views;
+  const zl_launch *launch = job;
+  const zl_view *views = launch->views;
   const norm_stats *stats = views[NORM_STATS].data;
   int64_t width = views[NORM_X].shape.size[1];
   for (int64_t row = first; row < end; row++) {
     int64_t at = row * width;
     norm_backward_row((float *)views[NORM_DX].data + at, (float *)views[NORM_DOUT].data + at,
-                      (float *)views[NORM_X].data + at, views[NORM_WEIGHT].data, stats[row], width);
+                      (float *)views[NORM_X].data + at, views[NORM_WEIGHT].data, stats[row], width,
+                      launch->settings.uncentered);
   }
 }
 

@@ -8,9 +8,11 @@
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimize.h"
 #include "cpu/kernels/reduce.h"
+#include "cpu/kernels/rope.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/sort.h"
 #include "cpu/kernels/strided.h"
+#include "cpu/kernels/swiglu.h"
 
 const zl_cpu_kernels ZL_KERNEL_TABLE = {
     ZL_INSTRUCTION_SET,
@@ -64,8 +66,11 @@ const zl_cpu_kernels ZL_KERNEL_TABLE = {
         [ZL_KERNEL_EMBEDDING] = run_embedding,
         [ZL_KERNEL_EMBEDDING_BACKWARD] = run_embedding_backward,
         [ZL_KERNEL_MATMUL] = run_matmul,
+        [ZL_KERNEL_SWIGLU] = run_swiglu,
+        [ZL_KERNEL_SWIGLU_BACKWARD] = run_swiglu_backward,
         [ZL_KERNEL_LAYER_NORM] = run_layer_norm,
         [ZL_KERNEL_LAYER_NORM_BACKWARD] = run_layer_norm_backward,
+        [ZL_KERNEL_ROPE] = run_rope,
         [ZL_KERNEL_ATTENTION] = run_attention,
         [ZL_KERNEL_ATTENTION_BACKWARD] = run_attention_backward,
         [ZL_KERNEL_LOSS_SCAN] = run_loss_scan,

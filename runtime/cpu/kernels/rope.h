@@ -1,0 +1,38 @@
+// Rotary position embedding.
+#pragma once
+
+#include "cpu/kernels/spread.h"
+
+INLINE void turn_row(float *out, const float *x, const float *cosines, const float *sines,
+                     int64_t half, float direction) {
+  for (int64_t i = 0; i < half; i += LANES) {
+    int64_t left = half - i;
+    floats cosine = load_left(cosines + i, left), sine = load_left(sines + i, left) * direction;
+    floats low = load_left(x + i, left), high = load_left(x + half + i, left);
+    store_left(out + i, multiply_add(low, cosine, -high * sine), left);
+    store_left(out + half + i, multiply_add(high, cosine, low * sine), left);
+  }
+}
+
+// An item is all the heads at one position, which share their angles and, as a rule, lie together.
+static void turn_positions(const void *job, int64_t first, int64_t end) {
+  const zl_launch *launch = job;
+  const zl_view *out = &launch->views[0], *x = &launch->views[1];
+  int64_t heads = x->shape.size[1], positions = x->shape.size[2], half = x->shape.size[3] / 2;
+  for (int64_t item = first; item < end; item++) {
+    int64_t batch = item / positions, position = item % positions;
+    float *to = floats_at(out, batch * out->stride[0] + position * out->stride[2]);
+    const float *from = floats_at(x, batch * x->stride[0] + position * x->stride[2]);
+    for (int64_t head = 0; head < heads; head++) {
+      turn_row(to + head * out->stride[1], from + head * x->stride[1],
+               floats_at(&launch->views[2], position * half),
+               floats_at(&launch->views[3], position * half), half,
+               launch->settings.inverse ? -1 : 1);
+    }
+  }
+}
+
+static void run_rope(const zl_launch *launch, int threads) {
+  const int64_t *size = launch->views[0].shape.size;
+  spread(turn_positions, launch, size[0] * size[2], size[1] * (size[3] + 16), threads);
+}
