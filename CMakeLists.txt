@@ -40,6 +40,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LUAJIT REQUIRED IMPORTED_TARGET luajit)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded on first use
 
 include(cmake/embed_lua.cmake)
 file(GLOB_RECURSE lua_modules CONFIGURE_DEPENDS lua/zlua/*.lua)
@@ -51,6 +52,7 @@ add_library(libzlua SHARED ${library_sources} embedded_modules.c)
 set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
 target_link_libraries(libzlua PRIVATE
   MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
+target_include_directories(libzlua SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
 add_subdirectory(runtime/cpu)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)

@@ -8,7 +8,7 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 build_packages=(
   gcc libc6-dev cmake ninja-build pkg-config
   libluajit-5.1-dev lua-argparse libopenmpi-dev openmpi-bin
-  libsleef-dev librandom123-dev libxxhash-dev libjansson-dev
+  libsleef-dev librandom123-dev libxxhash-dev libjansson-dev libcurl4-openssl-dev
 )
 
 die() {

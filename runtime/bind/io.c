@@ -119,6 +119,7 @@ void zl_open_io(lua_State *L) {
                                    {"sync_path", sync_path},
                                    {"lock_file", lock_file},
                                    {0}});
+  zl_open_http(L);
   zl_open_json(L);
   zl_open_safetensors(L);
   zl_open_tokens(L);

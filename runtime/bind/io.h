@@ -9,6 +9,7 @@ int zl_return_failure(lua_State *L, zl_status status);
 // A string with no NUL inside it.
 const char *zl_path_argument(lua_State *L, int index, const char *caller);
 
+void zl_open_http(lua_State *L);
 void zl_open_json(lua_State *L);
 void zl_open_safetensors(lua_State *L);
 void zl_open_tokens(lua_State *L);
