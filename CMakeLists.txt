@@ -40,6 +40,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LUAJIT REQUIRED IMPORTED_TARGET luajit)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(UNICODE REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc)
 pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded on first use
 
 include(cmake/embed_lua.cmake)
@@ -53,6 +54,7 @@ set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
 target_link_libraries(libzlua PRIVATE
   MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
 target_include_directories(libzlua SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
+target_link_libraries(libzlua PRIVATE PkgConfig::UNICODE)
 add_subdirectory(runtime/cpu)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)

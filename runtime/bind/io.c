@@ -123,4 +123,5 @@ void zl_open_io(lua_State *L) {
   zl_open_json(L);
   zl_open_safetensors(L);
   zl_open_tokens(L);
+  zl_open_tokenizer(L);
 }

@@ -13,3 +13,4 @@ void zl_open_http(lua_State *L);
 void zl_open_json(lua_State *L);
 void zl_open_safetensors(lua_State *L);
 void zl_open_tokens(lua_State *L);
+void zl_open_tokenizer(lua_State *L);

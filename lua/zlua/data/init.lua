@@ -1,1 +1,1 @@
-return { Loader = require "zlua.data.loader" }
+return { Loader = require "zlua.data.loader", Tokenizer = require("zlua.data.tokenizer").Tokenizer }

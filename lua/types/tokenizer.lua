@@ -1,0 +1,45 @@
+---@meta
+-- What runtime/bind/tokenizer.c adds to zlua.native. Bad files and text give nil and a message.
+
+---@class zlua.native
+local native = {}
+
+---@class zlua.Bpe
+local Bpe = {}
+
+---@param texts string[]
+---@param packed boolean for a string of uint32 in place of each list
+---@return any[]? ids for each text
+---@return string? message
+function Bpe:encode(texts, packed) end
+
+---@param ids integer[]
+---@param special boolean
+---@return string
+function Bpe:decode(ids, special) end
+
+---@return integer
+function Bpe:size() end
+
+---@param token string
+---@return integer?
+function Bpe:id(token) end
+
+---@return integer[] before
+---@return integer[] after
+function Bpe:affixes() end
+
+---@param text string
+---@return integer
+function Bpe:safe_cut(text) end
+
+---@param path string a tokenizer.json
+---@return zlua.Bpe? tokenizer
+---@return string? message
+function native.open_tokenizer(path) end
+
+---@param path string
+---@param salt string hashed before the file's bytes
+---@return string? hash
+---@return string? message
+function native.hash_file(path, salt) end

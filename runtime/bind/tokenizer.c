@@ -1,0 +1,197 @@
+// The tokenizer from Lua.
+#include "io/tokenizer.h"
+
+#include <stdio.h>
+#define XXH_INLINE_ALL // for a state on the stack
+#include <xxhash.h>
+
+#include "bind/io.h"
+#include "io/file.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed ids are little-endian");
+
+static void release_tokenizer(void *tokenizer) {
+  zl_tokenizer_close(tokenizer);
+}
+
+static const zl_type tokenizer_type = {"zlua.Bpe", release_tokenizer};
+
+// Owns a call's results while Lua may raise.
+typedef struct results {
+  zl_bytes bytes;
+  int64_t count;
+  zl_ids ids[];
+} results;
+
+static void release_results(void *object) {
+  results *held = object;
+  for (int64_t i = 0; i < held->count; i++) free(held->ids[i].items);
+  free(held->bytes.items);
+  free(held);
+}
+
+static const zl_type results_type = {"zlua.BpeResults", release_results};
+
+static zl_handle *push_results(lua_State *L, int64_t count) {
+  zl_handle *owner = zl_push_handle(L, &results_type);
+  results *held = zl_allocate(1, sizeof *held + count * sizeof(zl_ids));
+  if (!held) zl_error(L, "out of memory for tokens");
+  held->count = count;
+  owner->object = held;
+  return owner;
+}
+
+static void release_now(zl_handle *owner) {
+  release_results(owner->object);
+  owner->object = NULL;
+}
+
+static const zl_tokenizer *self_argument(lua_State *L, const char *caller) {
+  zl_look(L);
+  return zl_object_argument(L, 1, &tokenizer_type, caller, "self");
+}
+
+static zl_span text_argument(lua_State *L, int index, const char *caller, const char *what) {
+  const char *bytes = zl_string_argument(L, index, caller, what);
+  return (zl_span){bytes, (int64_t)lua_objlen(L, index)};
+}
+
+static int open_tokenizer(lua_State *L) {
+  zl_enter(L);
+  const char *path = zl_path_argument(L, 1, "open_tokenizer");
+  zl_handle *handle = zl_push_handle(L, &tokenizer_type);
+  zl_tokenizer *tokenizer;
+  const zl_status status = zl_tokenizer_open(path, &tokenizer);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  handle->object = tokenizer;
+  return 1;
+}
+
+static void push_ids(lua_State *L, const zl_ids *ids) {
+  lua_createtable(L, (int)ids->count, 0);
+  for (int i = 0; i < ids->count; i++) {
+    lua_pushnumber(L, ids->items[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+}
+
+// bpe:encode(texts, packed) returns a list of ids for each text, or a string of them.
+static int encode(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "encode");
+  if (!lua_istable(L, 2)) zl_type_error(L, 2, "encode", "the texts", "a list of strings");
+  const bool packed = lua_toboolean(L, 3);
+  const int count = (int)lua_objlen(L, 2);
+  zl_span *texts = lua_newuserdata(L, count * sizeof *texts);
+  zl_handle *owner = push_results(L, count);
+  zl_ids *ids = ((results *)owner->object)->ids;
+  // No finalizer can run from here until they are encoded, so the table keeps the strings alive.
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 2, i + 1);
+    texts[i] = text_argument(L, lua_gettop(L), "encode", "each text");
+    lua_pop(L, 1);
+  }
+  const int threads = zl_look(L)->runtime->host->threads;
+  const zl_status status = zl_tokenizer_encode(tokenizer, texts, count, threads, ids);
+  if (status != ZL_OK) {
+    release_now(owner);
+    return zl_return_failure(L, status);
+  }
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    if (packed) {
+      lua_pushlstring(L, ids[i].items ? (char *)ids[i].items : "", ids[i].count * sizeof(uint32_t));
+    } else {
+      push_ids(L, &ids[i]);
+    }
+    lua_rawseti(L, -2, i + 1);
+  }
+  release_now(owner);
+  return 1;
+}
+
+// bpe:decode(ids, special)
+static int decode(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "decode");
+  if (!lua_istable(L, 2)) zl_type_error(L, 2, "decode", "the ids", "a list");
+  const bool special = lua_toboolean(L, 3);
+  zl_handle *owner = push_results(L, 0);
+  zl_bytes *bytes = &((results *)owner->object)->bytes;
+  for (int i = 1, count = (int)lua_objlen(L, 2); i <= count; i++) {
+    lua_rawgeti(L, 2, i);
+    const int64_t id = zl_bounded_argument(L, -1, 0, ZL_MAX_SIZE, "decode", "each id");
+    lua_pop(L, 1);
+    ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
+  }
+  lua_pushlstring(L, zl_bytes_span(bytes).bytes, bytes->count);
+  release_now(owner);
+  return 1;
+}
+
+static int size(lua_State *L) {
+  lua_pushnumber(L, (double)self_argument(L, "size")->bpe.tokens.count);
+  return 1;
+}
+
+static int find_id(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "id");
+  const int32_t id = zl_bpe_find(&tokenizer->bpe, text_argument(L, 2, "id", "the token"));
+  lua_pushnumber(L, id);
+  if (id < 0) lua_pushnil(L);
+  return 1;
+}
+
+static int affixes(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "affixes");
+  push_ids(L, &tokenizer->before);
+  push_ids(L, &tokenizer->after);
+  return 2;
+}
+
+static int safe_cut(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "safe_cut");
+  const zl_span text = text_argument(L, 2, "safe_cut", "the text");
+  int64_t cut;
+  ZL_CHECK(L, zl_tokenizer_last_cut(tokenizer, text, &cut));
+  lua_pushnumber(L, (double)cut);
+  return 1;
+}
+
+// hash_file(path, salt) returns 32 hexadecimal digits.
+static int hash_file(lua_State *L) {
+  zl_look(L);
+  const char *path = zl_path_argument(L, 1, "hash_file");
+  const zl_span salt = text_argument(L, 2, "hash_file", "the salt");
+  XXH3_state_t state;
+  XXH3_128bits_reset(&state);
+  XXH3_128bits_update(&state, salt.bytes, salt.size + 1);
+  zl_file *file = NULL;
+  zl_status status = zl_file_open(path, &file);
+  char block[1 << 14];
+  for (int64_t at = 0; status == ZL_OK && at < file->size; at += sizeof block) {
+    const int64_t length = zl_min(sizeof block, file->size - at);
+    status = zl_file_read(file, at, length, block);
+    if (status == ZL_OK) XXH3_128bits_update(&state, block, length);
+  }
+  zl_file_release(file);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
+  char digits[33];
+  snprintf(digits, sizeof digits, "%016llx%016llx", (unsigned long long)hash.high64,
+           (unsigned long long)hash.low64);
+  lua_pushstring(L, digits);
+  return 1;
+}
+
+void zl_open_tokenizer(lua_State *L) {
+  zl_add_type(L, &results_type, (luaL_Reg[]){{0}});
+  zl_add_type(L, &tokenizer_type,
+              (luaL_Reg[]){{"encode", encode},
+                           {"decode", decode},
+                           {"size", size},
+                           {"id", find_id},
+                           {"affixes", affixes},
+                           {"safe_cut", safe_cut},
+                           {0}});
+  zl_add_functions(L,
+                   (luaL_Reg[]){{"open_tokenizer", open_tokenizer}, {"hash_file", hash_file}, {0}});
+}

@@ -1,0 +1,63 @@
+// A byte-level BPE vocabulary and its merges. Tokens are kept as files spell them, with a printable
+// character for each byte.
+#pragma once
+
+#include "io/unicode.h"
+
+enum { ZL_MOST_TOKENS = 1 << 21 };
+
+typedef ZL_ARRAY(uint32_t) zl_ids;
+
+typedef struct zl_token {
+  uint32_t start, size; // in the spellings
+  bool exists, special;
+  bool literal; // an added token that the model lacks: its spelling is its text
+} zl_token;
+
+typedef struct zl_merge {
+  uint32_t left, right, id;
+} zl_merge;
+
+// A hash table of positions in an array, each plus one. Its size is a power of two.
+typedef struct zl_slots {
+  uint32_t *items;
+  int64_t count;
+} zl_slots;
+
+typedef struct zl_bpe {
+  zl_bytes spellings;
+  ZL_ARRAY(zl_token) tokens; // by id
+  int64_t token_count;       // of those that exist
+  ZL_ARRAY(zl_merge) merges; // the earliest first
+  zl_slots token_slots, merge_slots;
+  uint64_t seed;         // so that no file can make its hashes collide
+  int32_t byte_ids[256]; // -1 for a byte with no token, which is dropped
+  bool ignore_merges;    // a word that is a token is not built by merging
+} zl_bpe;
+
+// What one thread needs to encode. All zeros is empty.
+typedef struct zl_bpe_scratch {
+  ZL_ARRAY(struct zl_symbol) symbols;
+  ZL_ARRAY(uint64_t) queue;
+  zl_bytes spelling;
+} zl_bpe_scratch;
+
+// To build one: start, add the model's tokens and then its merges, and finish.
+void zl_bpe_start(zl_bpe *bpe);
+zl_status zl_bpe_add_token(zl_bpe *bpe, zl_span spelling, int64_t id);
+zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_span left, zl_span right);
+zl_status zl_bpe_finish(zl_bpe *bpe);
+void zl_bpe_clear(zl_bpe *bpe);
+
+// The id, or -1.
+int32_t zl_bpe_find(const zl_bpe *bpe, zl_span spelling);
+
+// Appends the ids of a word.
+zl_status zl_bpe_encode(const zl_bpe *bpe, zl_span word, zl_bpe_scratch *scratch, zl_ids *ids);
+void zl_bpe_scratch_clear(zl_bpe_scratch *scratch);
+
+// Appends the bytes of a token that exists.
+zl_status zl_bpe_decode(const zl_bpe *bpe, int64_t id, zl_bytes *bytes);
+
+// For "%.*s" in a message.
+#define ZL_QUOTED(span) (int)((span).size < 200 ? (span).size : 200), (span).bytes
