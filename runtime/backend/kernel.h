@@ -88,6 +88,8 @@ typedef enum zl_kernel {
   // out [G, M, N] <- a [G, M, K], b [G, K, N], bias? [N]; with `accumulate`, added to out.
   // Rows of out are contiguous. Either the rows or the columns of a are, and likewise of b, and
   // they do not overlap. G has any stride, 0 included.
+  // On a back end that does not take halves, b alone may still be float16 or bfloat16. It is
+  // widened as it is read, and the result has the bits that a float32 copy of b would give.
   ZL_KERNEL_MATMUL,
 
   // Per element, on [n].

@@ -11,7 +11,7 @@ static zl_settings settings_of(const zl_call *call) {
 static void rule(zl_scope *scope, zl_call *call) {
   static const char *const names[] = {"the input", "the weight", "the bias"};
   zl_require_rank(scope, call->inputs[0], 1, ZL_MAX_DIMS, names[0]);
-  for (int i = 0; i < call->input_count && zl_ok(scope); i++) {
+  for (int i = 0; i < ZL_COUNT(names) && i < call->input_count && zl_ok(scope); i++) {
     zl_require_floating(scope, call->inputs[i], names[i]);
     if (i > 0)
       zl_require_shape(scope, call->inputs[i], ZL_SHAPE(call->shape.size[call->shape.rank - 1]),

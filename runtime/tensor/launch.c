@@ -109,13 +109,19 @@ void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pi
   }
 }
 
+// MATMUL widens b, its third view, as it reads it.
+static bool is_too_narrow(zl_kernel kernel, zl_tensor *const *tensors, int view) {
+  return tensors[view] && zl_dtype_is_half(tensors[view]->dtype) &&
+         !(kernel == ZL_KERNEL_MATMUL && view == 2);
+}
+
 static bool needs_widening(const zl_backend *backend, zl_kernel kernel, zl_tensor *const *tensors,
                            int count) {
   if (backend->takes_halves || kernel == ZL_KERNEL_COPY || kernel == ZL_KERNEL_FILL ||
       kernel == ZL_KERNEL_WHERE || kernel == ZL_KERNEL_GATHER)
     return false;
   for (int i = 0; i < count; i++) {
-    if (tensors[i] && zl_dtype_is_half(tensors[i]->dtype)) return true;
+    if (is_too_narrow(kernel, tensors, i)) return true;
   }
   return false;
 }
@@ -137,7 +143,7 @@ static void run_widened(zl_scope *scope, zl_kernel kernel, const zl_settings *se
   zl_tensor *wide[ZL_MAX_VIEWS] = {NULL};
   for (int i = 0; i < count; i++) {
     wide[i] = tensors[i];
-    if (!tensors[i] || !zl_dtype_is_half(tensors[i]->dtype)) continue;
+    if (!is_too_narrow(kernel, tensors, i)) continue;
     wide[i] = i >= outputs   ? widened(scope, kernel, tensors[i])
               : keeps_output ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
                              : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);

@@ -37,8 +37,8 @@ static attention attention_of(const zl_launch *launch, int q, int out) {
 
 static matrix head_rows(const zl_view *view, int64_t batch, int64_t head, int64_t row) {
   const int64_t *stride = view->stride;
-  return (matrix){floats_at(view, batch * stride[0] + head * stride[1] + row * stride[2]),
-                  stride[2], 1};
+  return float_matrix(floats_at(view, batch * stride[0] + head * stride[1] + row * stride[2]),
+                      stride[2], 1);
 }
 
 static matrix query_rows(const zl_view *view, const tile_span *span) {
@@ -50,7 +50,7 @@ static matrix key_rows(const zl_view *view, const tile_span *span) {
 }
 
 static matrix tile_matrix(score_tile *tile) {
-  return (matrix){(float *)tile, TILE_QUERIES, 1};
+  return float_matrix((float *)tile, TILE_QUERIES, 1);
 }
 
 // The number of the tile's first query in [B, H, T].
@@ -134,7 +134,8 @@ static void draw_tile(score_tile *factors, const attention *job, const tile_span
         job->launch->settings.first + (query_number(job, span) + query) * job->keys + span->key;
     draw_dropout(drawn + query * TILE_KEYS, &job->launch->settings, first, span->keys);
   }
-  transpose((float *)factors, TILE_QUERIES, drawn, TILE_KEYS, span->queries, span->keys);
+  transpose((float *)factors, TILE_QUERIES, drawn, ZL_FLOAT32, TILE_KEYS, span->queries,
+            span->keys);
 }
 
 static void scale_rows(matrix rows, int64_t count, int64_t width, const float *factors) {

@@ -58,6 +58,33 @@ static void widen(float *out, const void *x, zl_dtype dtype, int64_t count) {
   }
 }
 
+// from_float16 in each lane.
+INLINE floats load_float16(const void *from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#else
+  words half = load_halves(from);
+  masks size = (masks)(half & 0x7fff);
+  floats subnormal = __builtin_convertvector(size, floats) * 0x1p-24F;
+  masks normal = (size << 13) + ((127 - 15) << 23) + ((size >= 0x7c00) & (127 - 15) << 23);
+  return (floats)((words)choose(size < 0x400, subnormal, (floats)normal) | (half & 0x8000) << 16);
+#endif
+}
+
+static __attribute__((noinline)) floats load_widened_part(const void *from, zl_dtype dtype,
+                                                          int64_t count) {
+  float wide[LANES] = {0};
+  widen(wide, from, dtype, count);
+  return load(wide);
+}
+
+// load_left, from any floating dtype.
+INLINE floats load_widened(const void *from, zl_dtype dtype, int64_t left) {
+  if (dtype == ZL_FLOAT32) return load_left(from, left);
+  if (__builtin_expect(left < LANES, 0)) return load_widened_part(from, dtype, left);
+  return dtype == ZL_FLOAT16 ? load_float16(from) : (floats)(load_halves(from) << 16);
+}
+
 static void narrow(void *out, zl_dtype dtype, const float *x, int64_t count) {
   uint16_t *halves = out;
   if (dtype == ZL_BOOL) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/spread.h"
+#include "cpu/kernels/transpose.h"
 
 enum {
   PATCH_ROWS = 6, // a patch of the result stays in registers
@@ -13,23 +14,33 @@ enum {
   BLOCK_COLUMNS = LANES == 16 ? 384 : 192,
   BAND_ROWS = 48,    // rows of a transposed a that are packed together
   NEAR_STRIDE = 512, // operands with no longer stride are read where they lie
-  CACHE_LINE = 16,
-  FETCH_DEPTH = 16, // a patch fetches ahead once in this many steps
+  FEW_ROWS = 8,      // up to this many rows are multiplied by a transposed b without packing it
+  CACHE_LINE = 64,   // bytes
+  FETCH_DEPTH = 16,  // a patch fetches ahead once in this many steps
 };
 
 // One of the strides is 1.
 typedef struct matrix {
-  float *data;
+  union {
+    float *data;
+    char *bytes;
+  };
   int64_t row_stride, column_stride;
+  zl_dtype dtype; // only a product's b may be halves
 } matrix;
 
+INLINE matrix float_matrix(float *data, int64_t row_stride, int64_t column_stride) {
+  return (matrix){{data}, row_stride, column_stride, ZL_FLOAT32};
+}
+
 INLINE matrix matrix_from(matrix whole, int64_t row, int64_t column) {
-  if (whole.data) whole.data += row * whole.row_stride + column * whole.column_stride;
+  int64_t offset = row * whole.row_stride + column * whole.column_stride;
+  if (whole.bytes) whole.bytes += offset * (whole.dtype == ZL_FLOAT32 ? 4 : 2);
   return whole;
 }
 
 INLINE matrix transposed(matrix whole) {
-  return (matrix){whole.data, whole.column_stride, whole.row_stride};
+  return (matrix){{.bytes = whole.bytes}, whole.column_stride, whole.row_stride, whole.dtype};
 }
 
 // What causal attention lets a product skip, in row r, on one side of column r + `diagonal`.
@@ -52,15 +63,16 @@ typedef struct product {
 
 // Memory that is needed soon. Patches fetch it a line at a time, behind their arithmetic.
 typedef struct lookahead {
-  const float *run; // of contiguous elements
+  const char *run; // of contiguous bytes
   int64_t at, length, runs, stride;
 } lookahead;
 
 INLINE lookahead look_ahead(matrix values, int64_t rows, int64_t columns) {
   if (rows <= 0 || columns <= 0) return (lookahead){0};
+  int64_t size = zl_dtype_size(values.dtype);
   if (values.column_stride == 1)
-    return (lookahead){values.data, 0, columns, rows, values.row_stride};
-  return (lookahead){values.data, 0, rows, columns, values.column_stride};
+    return (lookahead){values.bytes, 0, columns * size, rows, values.row_stride * size};
+  return (lookahead){values.bytes, 0, rows * size, columns, values.column_stride * size};
 }
 
 INLINE void fetch_line(lookahead *ahead) {
@@ -73,23 +85,32 @@ INLINE void fetch_line(lookahead *ahead) {
   ahead->run += ahead->stride;
 }
 
-// A product of at most a patch, whose b has rows of `vectors` whole vectors.
-INLINE void multiply_patch_of(int vectors, const product *patch, lookahead ahead[2]) {
+// A product of at most a patch. Strides are between rows, and steps are along the inner dim.
+typedef struct patch_product {
+  float *out;
+  const float *a, *b, *bias;
+  int64_t out_stride, a_stride, a_step, b_step;
+  int64_t rows, columns, depth;
+  bool accumulate;
+} patch_product;
+
+// b has rows of `vectors` whole vectors.
+INLINE void multiply_patch_of(int vectors, const patch_product *patch, lookahead ahead[2]) {
   floats sums[PATCH_ROWS][PATCH_VECTORS];
   const float *a[PATCH_ROWS];
 #pragma GCC unroll 8
   for (int row = 0; row < PATCH_ROWS; row++) {
     int64_t present = least(row, patch->rows - 1); // rows past the end repeat the last
-    a[row] = patch->a.data + present * patch->a.row_stride;
+    a[row] = patch->a + present * patch->a_stride;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < vectors; v++) {
       sums[row][v] = splat(0);
-      if (patch->out.row_stride > NEAR_STRIDE)
-        __builtin_prefetch(patch->out.data + present * patch->out.row_stride + v * LANES, 1);
+      if (patch->out_stride > NEAR_STRIDE)
+        __builtin_prefetch(patch->out + present * patch->out_stride + v * LANES, 1);
     }
   }
-  const float *b = patch->b.data;
-  int64_t a_step = patch->a.column_stride, b_step = patch->b.row_stride, at = 0;
+  const float *b = patch->b;
+  int64_t a_step = patch->a_step, b_step = patch->b_step, at = 0;
   for (int64_t left = patch->depth; left > 0;) {
     int64_t steps = ahead[0].runs || ahead[1].runs ? least(left, FETCH_DEPTH) : left;
     fetch_line(&ahead[0]);
@@ -110,14 +131,14 @@ INLINE void multiply_patch_of(int vectors, const product *patch, lookahead ahead
   // The stores below could alias the patch, so it is read first.
   const float *bias = patch->bias;
   const bool accumulate = patch->accumulate;
-  const matrix out = patch->out;
-  const int64_t rows = patch->rows, columns = patch->columns;
+  float *out = patch->out;
+  const int64_t stride = patch->out_stride, rows = patch->rows, columns = patch->columns;
 #pragma GCC unroll 8
   for (int row = 0; row < PATCH_ROWS; row++) {
     if (row >= rows) break;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < vectors; v++) {
-      float *to = out.data + row * out.row_stride + v * LANES;
+      float *to = out + row * stride + v * LANES;
       int64_t left = v + 1 < vectors ? LANES : columns - v * LANES;
       floats sum = sums[row][v];
       if (bias) sum += load_left(bias + v * LANES, left);
@@ -127,7 +148,8 @@ INLINE void multiply_patch_of(int vectors, const product *patch, lookahead ahead
   }
 }
 
-static __attribute__((noinline)) void multiply_patch(const product *patch, lookahead ahead[2]) {
+static __attribute__((noinline)) void multiply_patch(const patch_product *patch,
+                                                     lookahead ahead[2]) {
   int64_t vectors = divide_up(patch->columns, LANES);
   if (vectors == PATCH_VECTORS) {
     multiply_patch_of(PATCH_VECTORS, patch, ahead);
@@ -143,14 +165,16 @@ static __attribute__((noinline)) void multiply_patch(const product *patch, looka
 // Copies the contiguous rows of `from` into panels [columns / width, rows + 1, width], padded with
 // zeros to a vector. The spare row keeps the panels out of each other's cache sets.
 INLINE void pack_rows(float *panels, int64_t width, matrix from, int64_t rows, int64_t columns) {
+  const int64_t size = zl_dtype_size(from.dtype);
   for (int64_t row = 0; row < rows; row++) {
-    const float *source = from.data + row * from.row_stride;
+    const char *source = from.bytes + row * from.row_stride * size;
     for (int64_t column = 0; column < columns; column += width) {
       float *target = panels + column * (rows + 1) + row * width;
 #pragma GCC unroll 12
       for (int64_t i = 0; i < width; i += LANES) {
         int64_t left = columns - column - i;
-        if (left > 0) store(target + i, load_left(source + column + i, left));
+        if (left > 0)
+          store(target + i, load_widened(source + (column + i) * size, from.dtype, left));
       }
     }
   }
@@ -165,7 +189,8 @@ static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns)
     float *panel = panels + column * (depth + 1);
     int64_t width = least(PANEL, columns - column);
     if (width % LANES) memset(panel, 0, (size_t)depth * PANEL * sizeof *panel);
-    transpose(panel, PANEL, b.data + column * b.column_stride, b.column_stride, width, depth);
+    transpose(panel, PANEL, matrix_from(b, 0, column).bytes, b.dtype, b.column_stride, width,
+              depth);
   }
 }
 
@@ -181,16 +206,20 @@ INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, 
   int64_t column = block->triangle == UPPER_OUT ? greatest(0, edge) / LANES * LANES : 0;
   int64_t inner = block->triangle == UPPER_A ? greatest(0, edge) : 0;
   int64_t end = block->triangle == LOWER_A ? greatest(0, edge + rows) : block->depth;
-  product patch = {.a = matrix_from(a, 0, inner),
-                   .rows = rows,
-                   .depth = least(end, block->depth) - inner,
-                   .accumulate = block->accumulate};
+  patch_product patch = {.a = a.data + inner * a.column_stride,
+                         .out_stride = block->out.row_stride,
+                         .a_stride = a.row_stride,
+                         .a_step = a.column_stride,
+                         .b_step = panels ? PANEL : block->b.row_stride,
+                         .rows = rows,
+                         .depth = least(end, block->depth) - inner,
+                         .accumulate = block->accumulate};
   for (; column < block->columns; column += patch.columns) {
     int64_t within = column & (PANEL - 1);
-    matrix b = panels ? (matrix){panels + (column - within) * (block->depth + 1) + within, PANEL, 1}
-                      : matrix_from(block->b, 0, column);
-    patch.out = matrix_from(block->out, row, column);
-    patch.b = matrix_from(b, inner, 0);
+    const float *b =
+        panels ? panels + (column - within) * (block->depth + 1) + within : block->b.data + column;
+    patch.out = block->out.data + row * patch.out_stride + column;
+    patch.b = b + inner * patch.b_step;
     patch.columns = least(PANEL - within, block->columns - column);
     patch.bias = block->bias ? block->bias + column : NULL;
     multiply_patch(&patch, ahead);
@@ -199,9 +228,11 @@ INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, 
 
 // A product of at most BLOCK_DEPTH by BLOCK_COLUMNS of b. It ends by fetching `next_b`.
 static void multiply_block(const product *block, lookahead next_b, packing *scratch) {
-  const int64_t rows_to_fetch_b = FETCH_DEPTH * PANEL / CACHE_LINE * PATCH_ROWS;
+  const int64_t rows_to_fetch_b =
+      FETCH_DEPTH * PANEL * zl_dtype_size(block->b.dtype) / CACHE_LINE * PATCH_ROWS;
   bool packs_a = block->a.column_stride > NEAR_STRIDE;
-  bool packs_b = block->b.column_stride != 1 || block->columns % LANES != 0 ||
+  bool packs_b = block->b.dtype != ZL_FLOAT32 || block->b.column_stride != 1 ||
+                 block->columns % LANES != 0 ||
                  (block->b.row_stride > NEAR_STRIDE && block->rows > PATCH_ROWS);
   if (packs_b) pack_panels(scratch->panels, block->b, block->depth, block->columns);
   bool far_a = packs_a || block->a.row_stride > NEAR_STRIDE;
@@ -212,7 +243,7 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
     matrix a = matrix_from(block->a, first, 0);
     if (packs_a) {
       pack_rows(scratch->band, BAND_ROWS, transposed(a), block->depth, end - first);
-      a = (matrix){scratch->band, 1, BAND_ROWS};
+      a = float_matrix(scratch->band, 1, BAND_ROWS);
     }
     if (far_a && later > 0) {
       ahead[0] = look_ahead(matrix_from(block->a, end, 0), least(band_rows, later), block->depth);
@@ -237,32 +268,81 @@ static void multiply_nothing(const product *whole) {
   }
 }
 
-// One row times at most LANES contiguous columns of b, as in generation. Packing would cost more
-// than the product, so b is transposed in registers. The order of the sums is that of the patches.
-static void multiply_row(const product *whole, int64_t column, int64_t block_depth) {
-  int64_t width = whole->columns - column;
-  const matrix a = whole->a, b = matrix_from(whole->b, 0, column);
-  for (int64_t start = 0; start < whole->depth; start += block_depth) {
-    int64_t end = least(start + block_depth, whole->depth);
-    floats sum = {0};
-    for (int64_t inner = start; inner < end; inner += LANES) {
-      floats square[LANES];
+// sums += the first `steps` columns of a from `inner` on, times as many rows of b
+INLINE void add_steps(int rows, floats sums[FEW_ROWS], const float *const a[FEW_ROWS],
+                      int64_t inner, const floats b[LANES], int64_t steps) {
 #pragma GCC unroll 16
-      for (int i = 0; i < LANES; i++) {
-        const float *from = b.data + least(i, width - 1) * b.column_stride + inner;
-        if (width >= 2 * LANES) __builtin_prefetch(from + LANES * b.column_stride);
-        square[i] = load_left(from, end - inner);
-      }
-      transpose_square(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < LANES; i++) {
-        if (inner + i == end) break;
-        sum = multiply_add(splat(a.data[(inner + i) * a.column_stride]), square[i], sum);
-      }
+  for (int i = 0; i < LANES; i++) {
+    if (i == steps) break;
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; row++) {
+      sums[row] = multiply_add(splat(a[row][inner + i]), b[i], sums[row]);
     }
-    if (whole->bias && start == 0) sum += load_left(whole->bias + column, width);
-    if (whole->accumulate || start > 0) sum += load_left(whole->out.data + column, width);
-    store_left(whole->out.data + column, sum, width);
+  }
+}
+
+// Fetches a square's worth of LANES columns that follow each other in memory, as a weight's do. A
+// few long streams come faster than one, or than a short one for each column.
+INLINE void fetch_columns(matrix b, int64_t inner) {
+  enum { STREAMS = 4, STREAM_COLUMNS = LANES / STREAMS };
+  const int64_t size = zl_dtype_size(b.dtype), apart = STREAM_COLUMNS * b.column_stride * size;
+  const char *from = b.bytes + inner * STREAM_COLUMNS * size;
+  for (int64_t at = 0; at < size * LANES * STREAM_COLUMNS; at += CACHE_LINE) {
+#pragma GCC unroll 4
+    for (int stream = 0; stream < STREAMS; stream++) {
+      __builtin_prefetch(from + stream * apart + at, 0, 2);
+    }
+  }
+}
+
+// At most `rows` contiguous rows times LANES contiguous columns of b, as in generation. Packing
+// would cost more than the product, so b is transposed in registers. The order of the sums is that
+// of the patches.
+INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int64_t block_depth) {
+  const matrix b = matrix_from(whole->b, 0, column);
+  const int64_t size = zl_dtype_size(b.dtype);
+  const float *a[FEW_ROWS];
+#pragma GCC unroll 8
+  for (int row = 0; row < rows; row++) {
+    a[row] = whole->a.data + least(row, whole->rows - 1) * whole->a.row_stride;
+  }
+  const matrix next = matrix_from(b, 0, column + LANES + LANES <= whole->columns ? LANES : 0);
+  for (int64_t start = 0; start < whole->depth; start += block_depth) {
+    int64_t end = least(start + block_depth, whole->depth), inner = start;
+    floats sums[FEW_ROWS] = {0};
+    for (; inner + LANES <= end; inner += LANES) {
+      fetch_columns(next, inner);
+      floats square[LANES];
+      load_columns(square, b.bytes + inner * size, b.dtype, b.column_stride);
+      add_steps(rows, sums, a, inner, square, LANES);
+    }
+    if (inner < end) {
+      floats edge[LANES];
+      load_edge_columns(edge, b.bytes + inner * size, b.dtype, b.column_stride, LANES, end - inner);
+      add_steps(rows, sums, a, inner, edge, end - inner);
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; row++) {
+      if (row >= whole->rows) break;
+      float *to = whole->out.data + row * whole->out.row_stride + column;
+      floats sum = sums[row];
+      if (whole->bias && start == 0) sum += load(whole->bias + column);
+      if (whole->accumulate || start > 0) sum += load(to);
+      store(to, sum);
+    }
+  }
+}
+
+static __attribute__((noinline)) void multiply_few(const product *whole, int64_t column,
+                                                   int64_t block_depth) {
+  if (whole->rows == 1) {
+    multiply_few_of(1, whole, column, block_depth);
+  } else if (whole->rows == 2) {
+    multiply_few_of(2, whole, column, block_depth);
+  } else if (whole->rows <= 4) {
+    multiply_few_of(4, whole, column, block_depth);
+  } else {
+    multiply_few_of(FEW_ROWS, whole, column, block_depth);
   }
 }
 
@@ -278,13 +358,12 @@ static void multiply(product whole, packing *scratch) {
     return;
   }
   int64_t depth = piece_size(whole.depth, BLOCK_DEPTH, 16);
-  if (whole.rows == 1 && whole.b.column_stride != 1) {
-    for (int64_t column = 0; column < whole.columns; column += LANES)
-      multiply_row(&whole, column, depth);
-    return;
+  int64_t column = 0;
+  if (whole.rows <= FEW_ROWS && whole.a.column_stride == 1 && whole.b.column_stride != 1) {
+    for (; column + LANES <= whole.columns; column += LANES) multiply_few(&whole, column, depth);
   }
   int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
-  for (int64_t column = 0; column < whole.columns; column += columns) {
+  for (; column < whole.columns; column += columns) {
     for (int64_t inner = 0; inner < whole.depth; inner += depth) {
       product block = whole;
       block.out = matrix_from(whole.out, 0, column);
@@ -313,8 +392,10 @@ typedef struct matmul_job {
 
 static matrix matrix_of(const zl_view *view, int64_t batch) {
   const int64_t *size = view->shape.size, *stride = view->stride;
-  return (matrix){floats_at(view, batch * stride[0]), size[1] == 1 ? 1 : stride[1],
-                  size[2] == 1 ? 1 : stride[2]};
+  char *bytes = view->data;
+  if (bytes) bytes += batch * stride[0] * zl_dtype_size(view->dtype);
+  return (matrix){
+      {.bytes = bytes}, size[1] == 1 ? 1 : stride[1], size[2] == 1 ? 1 : stride[2], view->dtype};
 }
 
 static void multiply_tiles(const void *job, int64_t first, int64_t end) {

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/spread.h"
+#include "cpu/kernels/transpose.h"
 
 enum { WALK_VIEWS = 4, TILE_ELEMENTS = 2048, LONG_ROW = 256, TRANSPOSED_COLUMNS = 64 };
 
@@ -89,7 +90,7 @@ INLINE void move_sized(int64_t size, tile_place to, tile_place from, int64_t row
 static void move_tile(int64_t size, tile_place to, tile_place from, int64_t rows, int64_t columns) {
   if (size == 4 && to.step == 1 && from.step > 1 && from.stride == 1 && rows > 1) {
     int64_t source_rows = columns, source_columns = rows;
-    transpose((float *)to.data, to.stride, (float *)from.data, from.step, source_rows,
+    transpose((float *)to.data, to.stride, from.data, ZL_FLOAT32, from.step, source_rows,
               source_columns);
   } else if (size == 4) {
     move_sized(4, to, from, rows, columns);

@@ -70,6 +70,7 @@ INLINE floats lane_numbers(void) {
 //   load_part, store_part    the first `count` lanes, 0 < count < LANES; the others load as 0
 //   zip_low, zip_high(a, b)  the lanes of one half of a and of b, alternating
 //   half_as_doubles(x, half) the lanes of half 0 or 1
+//   load_halves              16-bit elements, each in the low half of a word
 //   square_root, and SLEEF's functions, within 1 ulp. Its `finz` sine and cosine are those whose
 //   lanes do not affect each other.
 #if defined(__AVX512F__)
@@ -105,6 +106,10 @@ INLINE floats zip_high(floats a, floats b) {
   return _mm512_permutex2var_ps(a, (__m512i)order, b);
 }
 
+INLINE words load_halves(const void *from) {
+  return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
 INLINE doubles half_as_doubles(floats x, int half) {
   return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x));
 }
@@ -138,6 +143,10 @@ INLINE floats zip_low(floats a, floats b) {
 
 INLINE floats zip_high(floats a, floats b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
+}
+
+INLINE words load_halves(const void *from) {
+  return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
 INLINE doubles half_as_doubles(floats x, int half) {
@@ -193,6 +202,11 @@ INLINE floats zip_low(floats a, floats b) {
 
 INLINE floats zip_high(floats a, floats b) {
   return (floats){a[2], b[2], a[3], b[3]};
+}
+
+INLINE words load_halves(const void *from) {
+  const uint16_t *halves = from;
+  return (words){halves[0], halves[1], halves[2], halves[3]};
 }
 
 INLINE doubles half_as_doubles(floats x, int half) {
@@ -253,47 +267,4 @@ INLINE floats exponential(floats x) {
   series = multiply_add(series, rest, splat(1));
   series = multiply_add(series, rest, splat(1));
   return series * (floats)(((words)shifted << 23) & ~(words)(x < -87));
-}
-
-INLINE void transpose_square(floats square[LANES]) {
-#pragma GCC unroll 4
-  for (int width = LANES; width > 1; width /= 2) {
-    floats zipped[LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) {
-      floats a = square[i / 2], b = square[i / 2 + LANES / 2];
-      zipped[i] = i % 2 ? zip_high(a, b) : zip_low(a, b);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) square[i] = zipped[i];
-  }
-}
-
-// to [columns, rows] <- from [rows, columns], each with contiguous rows that are a stride apart.
-static void transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride,
-                      int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; row += LANES) {
-    for (int64_t column = 0; column < columns; column += LANES) {
-      const float *source = from + row * from_stride + column;
-      float *target = to + column * to_stride + row;
-      int64_t height = rows - row, width = columns - column;
-      floats square[LANES];
-      if (height >= LANES && width >= LANES) {
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) square[i] = load(source + i * from_stride);
-        transpose_square(square);
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) store(target + i * to_stride, square[i]);
-      } else {
-        floats edge[LANES] = {0};
-        for (int i = 0; i < least(height, LANES); i++) {
-          edge[i] = load_left(source + i * from_stride, width);
-        }
-        transpose_square(edge);
-        for (int i = 0; i < least(width, LANES); i++) {
-          store_left(target + i * to_stride, edge[i], height);
-        }
-      }
-    }
-  }
 }

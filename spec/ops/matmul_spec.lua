@@ -1,0 +1,64 @@
+-- The matrix kernel has several paths, and they all give the same bits.
+local harness = require "spec.ops.harness"
+local native = require "zlua.native"
+local z = require "zlua"
+
+local machine = z.machine()
+
+-- [out, in]: below a vector, with tails on both dims, and several blocks deep.
+local shapes = { { 3, 5 }, { 32, 64 }, { 83, 45 }, { 211, 807 } }
+
+local function products(x, weight, bias)
+  return { z.linear(x, weight, bias), x:matmul(weight:t():clone()) }
+end
+
+for _, set in ipairs((harness.instruction_sets())) do
+  describe("a product on " .. set, function()
+    before_each(function()
+      native.configure { instruction_set = set, threads = 1 }
+      z.seed(3)
+    end)
+    after_each(
+      function()
+        native.configure { instruction_set = machine.instruction_set, threads = machine.threads }
+      end
+    )
+
+    it("gives a row the same bits among any number of rows, on any threads", function()
+      for _, shape in ipairs(shapes) do
+        local x, weight, bias = z.randn(20, shape[2]), z.randn(shape), z.randn(shape[1])
+        local all = products(x, weight, bias)
+        for rows = 1, 9 do
+          native.configure { threads = rows % 3 + 1 }
+          for i, few in ipairs(products(x:narrow(1, 1, rows), weight, bias)) do
+            assert.same_bits(all[i]:narrow(1, 1, rows), few)
+          end
+        end
+      end
+    end)
+
+    for _, dtype in ipairs { "bfloat16", "float16" } do
+      it("reads a " .. dtype .. " weight as it would a float32 copy", function()
+        for _, shape in ipairs(shapes) do
+          for _, rows in ipairs { 1, 2, 3, 8, 13 } do
+            local x, weight = z.randn(rows, shape[2]):to(dtype), z.randn(shape):to(dtype)
+            local bias = z.randn(shape[1]):to(dtype)
+            local wide = products(x:to "float32", weight:to "float32", bias:to "float32")
+            for i, narrow in ipairs(products(x, weight, bias)) do
+              assert.same_bits(wide[i]:to(dtype), narrow)
+            end
+          end
+        end
+      end)
+
+      it("widens the extremes of " .. dtype .. " exactly", function()
+        local values = { 2 ^ -24, -1023 * 2 ^ -24, 2 ^ -14, 2 ^ -130, -65504, 1 / 0, -1 / 0, 0 / 0 }
+        local column = z.tensor(values):repeated(4):reshape(-1, 1):to(dtype)
+        local weight = z.cat({ column, z.zeros(32, 15, { dtype = dtype }) }, 2)
+        for _, found in ipairs(products(z.ones(1, 16), weight)) do
+          assert.same_bits(column:t(), found)
+        end
+      end)
+    end
+  end)
+end
