@@ -33,7 +33,9 @@ static int backward(lua_State *L) {
   const bool retain = zl_push_option(L, options, "retain_graph") &&
                       zl_boolean_argument(L, -1, "backward", "retain_graph");
   zl_scope scope = zl_begin(L);
-  if (zl_tensor_is_tiled(gradient)) gradient = zl_redistribute(&scope, gradient, root->spec);
+  if (zl_tensor_is_tiled(gradient) ||
+      (gradient && zl_tensor_is_tiled(root) && zl_shape_equal(&gradient->shape, &root->spec.whole)))
+    gradient = zl_redistribute(&scope, gradient, root->spec);
   if (zl_ok(&scope)) zl_backward_pass(&scope, root, gradient, retain);
   zl_finish(L, &scope);
   return 0;

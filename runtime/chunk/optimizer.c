@@ -224,8 +224,7 @@ static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
 }
 
 static void add_piece(zl_scope *scope, zl_update *update, zl_update_piece piece) {
-  if (zl_ok(scope) && zl_check(scope, ZL_RESERVE(update->pieces, 1)))
-    ZL_PUSH(update->pieces) = piece;
+  if (update && zl_check(scope, ZL_RESERVE(update->pieces, 1))) ZL_PUSH(update->pieces) = piece;
 }
 
 static void update_plain(zl_scope *scope, const zl_optimizer *optimizer, trained *parameter,

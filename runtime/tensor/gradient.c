@@ -123,8 +123,13 @@ static void run_hook(zl_scope *scope, zl_sink *sink) {
   zl_callback *hook = sink->leaf->gradient_hook;
   zl_tensor *gradient = zl_copy(scope, sink->gradient);
   zl_tensor *replacement = NULL;
-  if (zl_ok(scope)) hook->call(hook, scope, &gradient, 1, &replacement, 1);
+  if (!zl_ok(scope)) return;
+  gradient->spec = sink->leaf->spec;
+  hook->call(hook, scope, &gradient, 1, &replacement, 1);
   if (!replacement) replacement = gradient;
+  if (zl_tensor_is_tiled(replacement) && !zl_spec_equal(&replacement->spec, &sink->leaf->spec))
+    zl_refuse(scope, "a hook on %s returned a gradient that is sharded in another way",
+              zl_tensor_label(sink->leaf).chars);
   if (zl_ok(scope) && !zl_shape_equal(&replacement->shape, &sink->shape)) {
     zl_refuse(scope, "a hook on %s returned a gradient of shape %s, not %s",
               zl_tensor_label(sink->leaf).chars, zl_shape_text(&replacement->shape).chars,

@@ -451,7 +451,6 @@ end)
 
 describe("a model that z.init tiles, on ranks that were seeded differently", function()
   it("has the same whole parameters on all of them once it is sharded", function()
-    local size = z.dist.size()
     z.seed(z.dist.rank())
     local spec = z.dist.Shard({ 1 }, { size })
     local model = z.init({ spec = spec }, function()
