@@ -2,8 +2,12 @@
 local z = require "zlua"
 
 local parser = z.trainer.parser("train.lua", "Trains a language model, sharded over the ranks.")
-parser:option("--model", "A preset (tiny, gpt2, gpt2-medium, gpt2-xl) or a model's folder.", "tiny")
-parser:option("--data", "A text file, a folder of them, or a .bin token file.")
+parser:option(
+  "--model",
+  "A preset, such as gpt2; a model's folder; or ORG/NAME on the Hub.",
+  "tiny"
+)
+parser:option("--data", "Text or JSON Lines, as a file or a folder; or a .bin token file.")
 parser:mutex(
   parser:integer("--steps", "How many steps to take. (default: 400)"),
   parser:number("--epochs", "How many times to go through the data.", nil, 0, 1e6)
@@ -11,7 +15,7 @@ parser:mutex(
 parser:integer("--seq", "Tokens in a sequence. (default: 256, or all the model's if fewer)", nil, 1)
 parser:integer("--batch", "Sequences in a step, over all ranks.", 4, 1, 2 ^ 24)
 parser:integer("--micro-batch", "Sequences that a rank runs at once. (default: its share)", nil, 1)
-parser:number("--lr", "The peak learning rate. (default: 1e-3, or 1e-4 for a folder)")
+parser:number("--lr", "The peak learning rate. (default: 1e-3, or 1e-4 to fine-tune)")
 parser:option("--schedule", "How the rate changes.", "cosine"):choices { "cosine", "constant" }
 parser:integer("--warmup", "Steps over which the rate rises.", 0)
 parser:number("--weight-decay", "AdamW's decay, for matrices only.", 0.1)
@@ -31,6 +35,16 @@ parser
   :choices { "fp32", "bf16", "fp16" }
 parser:flag("--unordered", "Let NCCL sum the gradients, which ties their bits to the ranks.")
 parser:flag("--recompute", "Recompute each block's activations, to save memory.")
+parser:integer("--lora", "Freeze the model, and train adapters of this rank.", nil, 1, 2 ^ 16)
+parser:number(
+  "--lora-alpha",
+  "Adapters are scaled by this over the rank. (default: the rank)",
+  nil,
+  1e-9
+)
+parser:option("--lora-targets", "The layers to adapt, as q_proj,v_proj or all-linear.")
+parser:option("--adapter", "Saved adapters to start from.")
+parser:flag("--merge", "Also export the model with its adapters merged in.")
 parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
 parser:size("--gpu-memory", "What a rank may use of its GPU. (default: nearly all)")
 parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
@@ -39,11 +53,19 @@ parser:flag("--plan", "Print the plan, and train nothing.")
 parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
 parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
 parser:option("--out", "A folder for metrics.jsonl and the trained model.")
+parser
+  :option("--out-dtype", "Of the exported weights.", "float32")
+  :choices { "float32", "bfloat16", "float16" }
 local args = parser:parse()
 if args.eval_every and not args.val_data then z.trainer.refuse("--eval-every needs --val-data") end
 if args.ranks and not args.plan then
   z.trainer.refuse("--ranks needs --plan; use zlua -n to train")
 end
+local adapts = args.lora or args.adapter
+if (args.lora_alpha or args.lora_targets or args.merge) and not adapts then
+  z.trainer.refuse("--lora-alpha, --lora-targets and --merge need --lora or --adapter")
+end
+if args.merge and not args.out then z.trainer.refuse("--merge needs --out") end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
 local has_device, problem = pcall(z.set_device, args.device or z.machine().device)
@@ -51,10 +73,21 @@ if not has_device then z.trainer.refuse("%s", problem:gsub("^.-:%d+: ", "")) end
 if args.threads then z.set_threads(args.threads) end
 z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
 
+local lora =
+  { rank = args.lora, alpha = args.lora_alpha, adapter = args.adapter, dropout = args.dropout }
+for target in (args.lora_targets or ""):gmatch("[^, ]+") do
+  lora.targets = lora.targets or {}
+  table.insert(lora.targets, target)
+end
+
 local function load_model(recompute)
   z.seed(args.seed)
   local options = { dropout = args.dropout, recompute = recompute, weights = not args.plan }
-  return z.init({ device = "meta" }, function() return z.models.load(args.model, options) end)
+  local model = z.init(
+    { device = "meta" },
+    function() return z.models.load(args.model, options) end
+  )
+  return adapts and z.lora(model, lora) or model
 end
 local model = load_model(false)
 local seq = args.seq or math.min(256, model.positions)
@@ -72,6 +105,7 @@ local function open_data(path, shuffle, epochs)
     seed = args.seed,
     vocab_size = model.vocab_size,
     tokenizer = model.tokenizer,
+    eos = model.stop_ids[1],
   })
 end
 local data_path = args.data or (arg[0]:match("^.*/") or "") .. "sample.txt"
@@ -97,7 +131,9 @@ local function setup(layout)
   })
   local matrices, vectors = {}, {}
   for _, parameter in model:named_parameters() do
-    table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
+    if parameter:requires_grad() then
+      table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
+    end
   end
   local optimizer = z.optim.AdamW({
     { params = matrices, weight_decay = args.weight_decay },
@@ -127,12 +163,14 @@ z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
 local report = z.trainer.Report { steps = steps, out = args.out }
 local train = setup(plan.layout)
-local size = 0
+local size, trained = 0, 0
 for _, parameter in model:named_parameters() do
   size = size + parameter:numel()
+  trained = trained + (parameter:requires_grad() and parameter:numel() or 0)
 end
 report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
-report:say("%s: %d tokens, in steps of %d x %d", data_path, data.tokens, args.batch, seq)
+if adapts then report:say("training the %.3f million in its adapters", trained / 1e6) end
+report:say("%s: %s, in steps of %d x %d", data_path, data:describe(), args.batch, seq)
 if plan.disk_space > 0 then
   report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
 end
@@ -154,11 +192,15 @@ for step = 1, steps do
   }
 end
 if validation and steps == 0 then
-  report:say("validation loss %.4f", z.trainer.evaluate(model, validation))
+  report:say("validation loss %.4f  perplexity %.2f", z.trainer.evaluate(model, validation))
 end
 
-if args.out then
-  z.models.export(model, args.out .. "/model")
+if args.out and adapts then
+  z.models.export_adapter(model, args.out .. "/adapter")
+  report:say("saved the adapters in %s/adapter", args.out)
+end
+if args.out and (args.merge or not adapts) then
+  z.models.export(model, args.out .. "/model", { dtype = args.out_dtype })
   report:say("saved the model in %s/model", args.out)
 end
 if args.save_trace and z.dist.rank() == 0 then

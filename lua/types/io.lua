@@ -49,6 +49,19 @@ function native.json_decode(text) end
 ---@return string? message
 function native.json_encode(value, indent) end
 
+---@param from string
+---@param to string
+---@return true? renamed
+---@return string? message
+function native.rename(from, to) end
+
+---XXH64 in hex: of the whole file, or of about `samples` blocks across it.
+---@param path string
+---@param samples integer?
+---@return string? digits
+---@return string? message
+function native.checksum(path, samples) end
+
 ---@class zlua.Safetensors
 local Safetensors = {}
 
@@ -61,23 +74,35 @@ local Safetensors = {}
 function Safetensors:load(entry, transposed, dtype) end
 
 ---@param a integer
+---@param other zlua.Safetensors
 ---@param b integer
 ---@return boolean
-function Safetensors:equal(a, b) end
+function Safetensors:equal(a, other, b) end
+
+---@param entry integer
+---@param transposed boolean? the rows are of the entry's transpose
+---@param rows zlua.Tensor
+---@param first_row integer
+---@return true? written
+---@return string? message
+function Safetensors:write(entry, transposed, rows, first_row) end
+
+---Tensors that were loaded from it stay good.
+function Safetensors:close() end
+
+---@alias zlua.SafetensorsEntry { name: string, shape: integer[], dtype: string? }
 
 ---@param path string
 ---@return zlua.Safetensors? archive
----@return { name: string, shape: integer[] }[]|string entries or the message
+---@return zlua.SafetensorsEntry[]|string entries or the message
 function native.open_safetensors(path) end
 
----Collective if a tensor is sharded.
----@param path string|false false on ranks that do not write
----@param names string[]
----@param tensors zlua.Tensor[]
----@param transposed boolean[]
----@return true? saved
+---Makes the file and its header.
+---@param path string
+---@param entries zlua.SafetensorsEntry[]
+---@return zlua.Safetensors? archive
 ---@return string? message
-function native.save_safetensors(path, names, tensors, transposed) end
+function native.create_safetensors(path, entries) end
 
 ---@class zlua.Tokens
 local Tokens = {}

@@ -226,4 +226,22 @@
 ---@field stepper fun(rule: { adam: boolean?, beta1: number?, beta2: number?, eps: number?, nesterov: boolean?, clip: number? }): zlua.Stepper
 local native = {}
 
+---@return integer[]
+function native.random_state() end
+
+---@param state integer[]
+function native.set_random_state(state) end
+
+---Has a float32 parameter, whose values are all of this half, kept so in its chunk.
+---@param parameter zlua.Tensor
+---@param dtype string
+function native.keep_narrow(parameter, dtype) end
+
+---@param tensor zlua.Tensor
+---@return boolean
+function native.is_unwritten(tensor) end
+
+---@return boolean
+function native.wants_stop() end
+
 return native

@@ -13,6 +13,7 @@ local z = {
   Function = autograd.Function,
   init = require("zlua.context").init,
   iteration = require("zlua.iteration").run,
+  lora = require("zlua.models.adapters").add,
   machine = native.machine,
   memory = require "zlua.memory",
   models = require "zlua.models",
@@ -35,5 +36,10 @@ end
 ---Sets how many threads this rank computes on. No result depends on it.
 ---@param count integer
 function z.set_threads(count) native.configure { threads = count or false } end
+
+---Collective. Whether any rank has been told to save and end. From the first call on, SIGTERM,
+---SIGUSR1 and Ctrl-C tell it so instead of ending the process.
+---@return boolean
+function z.stop_requested() return z.dist.all_reduce(native.wants_stop() and 1 or 0) > 0 end
 
 return z

@@ -3,9 +3,9 @@ local check = require "zlua.check"
 local chunk = require "zlua.chunk"
 local context = require "zlua.context"
 local layout = require "zlua.chunk.layout"
+local layouts = require "zlua.dist.layouts"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
-local synchronize = require("zlua.dist.layouts").synchronize
 
 local shard = {}
 
@@ -20,6 +20,28 @@ local records = setmetatable({}, { __mode = "k" })
 function shard.origin(parameter)
   local record = records[parameter]
   if record then return record.model, record.frozen end
+end
+
+---The dtype in its file of each parameter that was loaded from one.
+---@type table<zlua.Tensor, string>
+shard.stored_dtypes = setmetatable({}, { __mode = "k" })
+
+---Its dtype in its file, if the parameter is frozen and still has the file's values.
+---@param parameter zlua.Tensor
+---@return string?
+function shard.frozen_as(parameter)
+  local unchanged = not parameter:requires_grad() and native.is_unwritten(parameter)
+  return unchanged and shard.stored_dtypes[parameter] or nil
+end
+
+-- In fp32, a frozen parameter that was stored as halves stays so, which changes no result.
+local function find_halves(parameters, precision)
+  local halves = {}
+  for _, parameter in ipairs(parameters) do
+    local dtype = precision == "fp32" and shard.frozen_as(parameter) or dtypes[precision]
+    if parameter:dtype() == "float32" and dtype ~= "float32" then halves[parameter] = dtype end
+  end
+  return halves
 end
 
 local function unsharded_parameters(model)
@@ -120,7 +142,8 @@ function shard.shard(model, options)
 
   context.review(model, "z.shard")
   local parameters = unsharded_parameters(model)
-  local pieces = layout.pieces(parameters, precision ~= "fp32")
+  local halves = find_halves(parameters, precision)
+  local pieces = layout.pieces(parameters, halves)
   size = strategy == "per_tensor" and 0
     or size
     or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))
@@ -147,15 +170,20 @@ function shard.shard(model, options)
 
   local tiling = tiling_group(model)
   local function agree_on(tensor)
-    if tiling and not tensor:spec():is_shard() then synchronize(tensor, tiling) end
-    synchronize(tensor, ranks)
+    if tiling and not tensor:spec():is_shard() then layouts.synchronize(tensor, tiling) end
+    layouts.synchronize(tensor, ranks)
   end
+  if tiling then layouts.share_random_state(tiling) end
   for _, buffer in model:named_buffers() do
     agree_on(buffer)
     native.materialize(buffer)
   end
   for _, parameter in ipairs(parameters) do
-    agree_on(parameter)
+    -- Ranks that read the same file agree already.
+    if not shard.frozen_as(parameter) then agree_on(parameter) end
+    if precision == "fp32" and halves[parameter] then
+      native.keep_narrow(parameter, halves[parameter])
+    end
     records[parameter] = setmetatable(
       { model = model, frozen = not parameter:requires_grad() },
       { __mode = "v" }

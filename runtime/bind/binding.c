@@ -156,6 +156,13 @@ zl_binding *zl_find_binding(lua_State *L) {
   return binding;
 }
 
+static const char host_key[] = "zlua.host";
+
+void zl_set_host(lua_State *L, const zl_host *host) {
+  *(zl_host *)lua_newuserdata(L, sizeof *host) = *host;
+  lua_setfield(L, LUA_REGISTRYINDEX, host_key);
+}
+
 void zl_push_binding(lua_State *L) {
   if (!zl_find_binding(L)) {
     lua_pushboolean(L, false);
@@ -170,8 +177,8 @@ void zl_push_binding(lua_State *L) {
     zl_comm_set_locator(binding->runtime->comm, locate, binding);
     zl_memory_set_reclaimer(binding->runtime->ram, reclaim, binding);
     zl_memory_set_reclaimer(binding->runtime->dry_ram, reclaim, binding);
-    lua_getfield(L, LUA_REGISTRYINDEX, ZL_OWNS_PROCESS);
-    binding->owns_process = lua_toboolean(L, -1);
+    lua_getfield(L, LUA_REGISTRYINDEX, host_key);
+    if (lua_isuserdata(L, -1)) binding->host = *(zl_host *)lua_touserdata(L, -1);
     lua_pop(L, 1);
     lua_setfield(L, LUA_REGISTRYINDEX, binding_key);
   }

@@ -8,6 +8,7 @@
 #include <lua.h>
 
 #include "tensor/tensor.h"
+#include "zlua.h"
 
 // A kind of userdata. `release` may be NULL.
 typedef struct zl_type {
@@ -25,9 +26,9 @@ typedef struct zl_binding {
   zl_runtime *runtime; // NULL once the state is closing
   lua_State *L;        // for callbacks; set again just before the runtime is called, since any
                        // allocation may run a finalizer that enters from another coroutine
-  bool owns_process;   // so that a budget bounds all of it
-  int depth;           // of calls from the runtime back into Lua
-  int error;           // a registry slot for a callback's error
+  zl_host host;
+  int depth; // of calls from the runtime back into Lua
+  int error; // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
   int64_t uncollected; // native bytes handed to Lua since its last full collection
   int64_t live_heap;   // the bytes of Lua's own that it left

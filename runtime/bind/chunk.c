@@ -320,7 +320,11 @@ static int is_sharded(lua_State *L) {
 static int master(lua_State *L) {
   zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
-  zl_parameter *parameter = zl_dtype_is_half(tensor->dtype) ? zl_parameter_of(tensor) : NULL;
+  zl_parameter *parameter = zl_parameter_of(tensor);
+  // A narrowed parameter has a master only once it has been unfrozen.
+  const bool has_master = zl_dtype_is_half(tensor->storage->dtype) &&
+                          (!tensor->storage->narrowed || tensor->storage->version > 0);
+  if (!has_master) parameter = NULL;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
   zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
@@ -329,6 +333,23 @@ static int master(lua_State *L) {
   if (values != tensor && zl_tensor_is_tiled(tensor))
     values = zl_whole_of(&scope, values, &tensor->spec);
   return zl_return_tensor(L, &scope, result, values);
+}
+
+// keep_narrow(parameter, half), for one that is about to be placed.
+static int keep_narrow(lua_State *L) {
+  zl_enter(L);
+  const zl_tensor *tensor = zl_tensor_argument(L, 1, "z.shard", "the parameter");
+  const zl_dtype dtype = zl_dtype_argument(L, 2, "z.shard");
+  if (tensor->dtype != ZL_FLOAT32 || !zl_dtype_is_half(dtype) || tensor->storage->source)
+    zl_error(L, "z.shard: only a float32 parameter outside any chunk can be kept as halves");
+  tensor->storage->narrowed = true;
+  tensor->storage->narrow_dtype = dtype;
+  return 0;
+}
+
+static int is_unwritten(lua_State *L) {
+  lua_pushboolean(L, zl_tensor_argument(L, 1, "is_unwritten", "the tensor")->storage->version == 0);
+  return 1;
 }
 
 static int parameter_state(lua_State *L) {
@@ -375,6 +396,8 @@ void zl_open_chunk(lua_State *L) {
                                    {"clear_hints", clear_hints},
                                    {"is_sharded", is_sharded},
                                    {"master", master},
+                                   {"keep_narrow", keep_narrow},
+                                   {"is_unwritten", is_unwritten},
                                    {"state", parameter_state},
                                    {"gather", gather_parameter},
                                    {"release", release_parameter},

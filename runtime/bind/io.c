@@ -82,6 +82,25 @@ static int sync_path(lua_State *L) {
 }
 
 // Closing the file drops its lock, and so does the end of the process.
+static int rename_path(lua_State *L) {
+  zl_look(L);
+  const char *from = zl_path_argument(L, 1, "rename");
+  return return_status(L, zl_path_rename(from, zl_path_argument(L, 2, "rename")));
+}
+
+// checksum(path, samples or nil) returns 16 hex digits.
+static int checksum(lua_State *L) {
+  zl_look(L);
+  uint64_t sum = 0;
+  const zl_status status =
+      zl_path_checksum(zl_path_argument(L, 1, "checksum"), luaL_optinteger(L, 2, 0), &sum);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  char digits[17];
+  snprintf(digits, sizeof digits, "%016llx", (unsigned long long)sum);
+  lua_pushstring(L, digits);
+  return 1;
+}
+
 static void release_lock(void *file) {
   zl_file_release(file);
 }
@@ -117,6 +136,8 @@ void zl_open_io(lua_State *L) {
                                    {"list_folder", list_folder},
                                    {"make_folder", make_folder},
                                    {"sync_path", sync_path},
+                                   {"rename", rename_path},
+                                   {"checksum", checksum},
                                    {"lock_file", lock_file},
                                    {0}});
   zl_open_http(L);

@@ -88,7 +88,7 @@ static int set_budget(lua_State *L) {
   const int64_t budget = lua_isnoneornil(L, 1)
                              ? zl_runtime_fair_budget(runtime)
                              : zl_size_argument(L, 1, "z.memory.configure", "ram");
-  int64_t reserve = binding->owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
+  int64_t reserve = binding->host.owns_process && !runtime->backend->dry ? ZL_MEASURED_RESERVE : 0;
   if (!lua_isnoneornil(L, 2)) reserve = zl_size_argument(L, 2, "z.memory.configure", "reserve");
 
   ZL_CHECK(L, zl_memory_set_budget(runtime->ram, budget, reserve));

@@ -94,6 +94,36 @@ static int seed(lua_State *L) {
   return 0;
 }
 
+enum { RANDOM_FIELDS = 6 };
+
+static uint64_t *random_field(zl_random *random, int index) {
+  return (uint64_t *[RANDOM_FIELDS]){&random->seed,    &random->draws, &random->step,
+                                     &random->ordinal, &random->dealt, &random->evaluated}[index];
+}
+
+// As a list of whole numbers. Checkpoints store it, so it may only grow at its end.
+static int random_state(lua_State *L) {
+  zl_random *random = &zl_look(L)->runtime->random;
+  lua_newtable(L);
+  for (int i = 0; i < RANDOM_FIELDS; i++) {
+    lua_pushnumber(L, (double)(int64_t)*random_field(random, i));
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
+static int set_random_state(lua_State *L) {
+  zl_runtime *runtime = zl_enter(L)->runtime;
+  zl_random random = runtime->random;
+  luaL_checktype(L, 1, LUA_TTABLE);
+  for (int i = 0; i < RANDOM_FIELDS; i++) {
+    lua_rawgeti(L, 1, i + 1);
+    *random_field(&random, i) = (uint64_t)zl_integer_argument(L, -1, "the random state", "a field");
+  }
+  runtime->random = random;
+  return 0;
+}
+
 static int deal(lua_State *L) {
   lua_pushnumber(
       L, (double)zl_random_deal(zl_enter(L)->runtime,
@@ -137,6 +167,12 @@ static int iteration(lua_State *L) {
   return lua_gettop(L) - 1;
 }
 
+static int wants_stop(lua_State *L) {
+  const zl_host *host = &zl_look(L)->host;
+  lua_pushboolean(L, host->wants_stop && host->wants_stop(host->context));
+  return 1;
+}
+
 static int seconds(lua_State *L) {
   lua_pushnumber(L, zl_seconds());
   return 1;
@@ -178,10 +214,12 @@ void zl_open_runtime(lua_State *L) {
                                    {"configure", configure},
                                    {"set_device", set_device},
                                    {"seed", seed},
+                                   {"random_state", random_state},
+                                   {"set_random_state", set_random_state},
                                    {"deal", deal},
                                    {"micro_batch", micro_batch},
                                    {"iteration", iteration},
-
+                                   {"wants_stop", wants_stop},
                                    {"seconds", seconds},
                                    {"fail", fail},
                                    {"type_error", type_error},

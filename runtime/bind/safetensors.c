@@ -13,6 +13,8 @@ static void push_entry(lua_State *L, const zl_safetensors_entry *entry) {
   lua_newtable(L);
   lua_pushstring(L, entry->name);
   lua_setfield(L, -2, "name");
+  lua_pushstring(L, entry->dtype == ZL_DTYPE_COUNT ? NULL : zl_dtype_name(entry->dtype));
+  lua_setfield(L, -2, "dtype");
   lua_newtable(L);
   for (int dim = 0; dim < entry->shape.rank; dim++) {
     lua_pushnumber(L, (double)entry->shape.size[dim]);
@@ -56,45 +58,87 @@ static int load(lua_State *L) {
   return zl_return_tensor(L, &scope, result, tensor);
 }
 
-// archive:equal(entry, entry)
+// archive:equal(entry, other_archive, other_entry)
 static int equal(lua_State *L) {
   zl_enter(L);
   const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "equal", "self");
+  const zl_safetensors *other = zl_object_argument(L, 3, &archive_type, "equal", "the other");
   bool same;
-  ZL_CHECK(L, zl_safetensors_compare(archive, entry_argument(L, 2, archive),
-                                     entry_argument(L, 3, archive), &same));
+  ZL_CHECK(L, zl_safetensors_compare(archive, entry_argument(L, 2, archive), other,
+                                     entry_argument(L, 4, other), &same));
   lua_pushboolean(L, same);
   return 1;
 }
 
-// save_safetensors(path or false, names, tensors, transposed), the last three being lists.
-static int save(lua_State *L) {
-  static const char caller[] = "save_safetensors";
-  zl_enter(L);
-  const char *path = lua_toboolean(L, 1) ? zl_path_argument(L, 1, caller) : NULL;
-  luaL_checktype(L, 2, LUA_TTABLE);
-  luaL_checktype(L, 4, LUA_TTABLE);
-  const zl_tensor_list list = zl_list_argument(L, 3, -1, caller, "the tensors");
-  zl_named_tensor *tensors = lua_newuserdata(L, list.count * sizeof *tensors);
-  lua_createtable(L, list.count, 0); // keeps the names alive
-  for (int i = 0; i < list.count; i++) {
-    lua_rawgeti(L, 2, i + 1);
-    lua_rawgeti(L, 4, i + 1);
-    tensors[i] = (zl_named_tensor){zl_string_argument(L, -2, caller, "each name"), list.items[i],
-                                   lua_toboolean(L, -1)};
+static zl_safetensors_entry entry_fields(lua_State *L, int index, const char *caller) {
+  zl_safetensors_entry entry = {0};
+  luaL_checktype(L, index, LUA_TTABLE);
+  zl_push_option(L, index, "name");
+  entry.name = (char *)zl_path_argument(L, -1, caller);
+  zl_push_option(L, index, "dtype");
+  entry.dtype = zl_dtype_argument(L, -1, caller);
+  zl_push_option(L, index, "shape");
+  luaL_checktype(L, -1, LUA_TTABLE);
+  entry.shape.rank = (int)zl_min((int64_t)lua_objlen(L, -1), ZL_MAX_DIMS);
+  for (int dim = 0; dim < entry.shape.rank; dim++) {
+    lua_rawgeti(L, -1, dim + 1);
+    entry.shape.size[dim] = zl_integer_argument(L, -1, caller, "a size");
     lua_pop(L, 1);
-    lua_rawseti(L, -2, i + 1);
   }
+  lua_pop(L, 2);
+  return entry;
+}
+
+// create_safetensors(path, list of { name, dtype, shape })
+static int create(lua_State *L) {
+  static const char caller[] = "create_safetensors";
+  zl_enter(L);
+  lua_settop(L, 2);
+  const char *path = zl_path_argument(L, 1, caller);
+  luaL_checktype(L, 2, LUA_TTABLE);
+  const int count = (int)lua_objlen(L, 2);
+  zl_safetensors_entry *entries = lua_newuserdata(L, count * sizeof *entries);
+  lua_createtable(L, count, 0); // keeps the names alive
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 2, i + 1);
+    entries[i] = entry_fields(L, 5, caller);
+    lua_rawseti(L, 4, i + 1);
+    lua_pop(L, 1);
+  }
+  zl_handle *handle = zl_push_handle(L, &archive_type);
+  zl_safetensors *archive = NULL;
+  const zl_status status = zl_safetensors_create(path, entries, count, &archive);
+  handle->object = archive;
+  return status == ZL_OK ? 1 : zl_return_failure(L, status);
+}
+
+// archive:write(entry, transposed, rows, first_row)
+static int write_rows(lua_State *L) {
+  zl_enter(L);
+  const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "write", "self");
+  const int64_t entry = entry_argument(L, 2, archive);
+  zl_tensor *rows = zl_tensor_argument(L, 4, "write", "the rows");
+  const int64_t first = zl_bounded_argument(L, 5, 1, ZL_MAX_SIZE, "write", "the first row") - 1;
   zl_scope scope = zl_begin(L);
-  const zl_status written = zl_safetensors_save(&scope, path, tensors, list.count);
-  zl_finish(L, &scope);
-  if (written != ZL_OK) return zl_return_failure(L, written);
+  zl_safetensors_write(&scope, archive, entry, lua_toboolean(L, 3), rows, first);
+  const zl_status status = zl_scope_close(&scope);
+  if (status != ZL_OK) return zl_return_failure(L, status);
   lua_pushboolean(L, true);
   return 1;
 }
 
+static int close_archive(lua_State *L) {
+  zl_enter(L);
+  zl_safetensors_close(zl_object_argument(L, 1, &archive_type, "close", "self"));
+  ((zl_handle *)lua_touserdata(L, 1))->object = NULL;
+  return 0;
+}
+
 void zl_open_safetensors(lua_State *L) {
-  zl_add_type(L, &archive_type, (luaL_Reg[]){{"load", load}, {"equal", equal}, {0}});
+  zl_add_type(
+      L, &archive_type,
+      (luaL_Reg[]){
+          {"load", load}, {"equal", equal}, {"write", write_rows}, {"close", close_archive}, {0}});
   zl_add_functions(
-      L, (luaL_Reg[]){{"open_safetensors", open_archive}, {"save_safetensors", save}, {0}});
+      L, (luaL_Reg[]){{"open_safetensors", open_archive}, {"create_safetensors", create}, {0}});
 }

@@ -220,7 +220,8 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   zl_initializer_release(storage->initializer);
   storage->buffer = NULL;
   storage->initializer = NULL;
-  tensor->dtype = storage->dtype = chunk->dtype;
+  storage->dtype = chunk->dtype;
+  if (!storage->narrowed) tensor->dtype = chunk->dtype;
 }
 
 static void place(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
@@ -275,7 +276,10 @@ static int64_t find_block(zl_scope *scope, const zl_chunk_group *group, zl_dtype
 zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_placement *placements,
                             int count, int64_t bytes, bool fused) {
   const zl_dtype given = count > 0 ? placements[0].parameter->dtype : ZL_FLOAT32;
-  const zl_dtype dtype = given == ZL_FLOAT32 ? group->precision : given;
+  const zl_storage *first = count > 0 ? placements[0].parameter->storage : NULL;
+  const zl_dtype dtype = first && first->narrowed ? first->narrow_dtype
+                         : given == ZL_FLOAT32    ? group->precision
+                                                  : given;
   const int64_t element = zl_dtype_size(dtype);
   int64_t needed = 0;
   for (int i = 0; i < count && zl_ok(scope); i++) {

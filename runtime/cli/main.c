@@ -47,8 +47,7 @@ static int exit_job(lua_State *L) {
 
 static void open_libraries(lua_State *L) {
   luaL_openlibs(L);
-  lua_pushboolean(L, 1);
-  lua_setfield(L, LUA_REGISTRYINDEX, ZL_OWNS_PROCESS);
+  zl_set_host(L, &(zl_host){.owns_process = true});
   lua_getglobal(L, "os");
   lua_pushcfunction(L, exit_job);
   lua_setfield(L, -2, "exit");

@@ -10,11 +10,22 @@ extern "C" {
 #define ZL_VERSION "0.1.0"
 #define ZL_API __attribute__((visibility("default")))
 
-// A memory budget bounds zlua's own bytes, or the whole process if this field of the Lua registry
-// is true when zlua is opened.
-#define ZL_OWNS_PROCESS "zlua.owns_process"
-
 struct lua_State;
+
+// What the program around zlua does for it. Any field may be zero.
+typedef struct zl_host {
+  // A memory budget bounds the whole process, and not only zlua's own bytes.
+  int owns_process;
+  void *context;
+  // Says whom this rank has long been waiting for. It is called from another thread. If `is_fatal`,
+  // a rank is unreachable and every collective will fail, but this one may be stuck in a device.
+  void (*notify)(void *context, const char *text, int is_fatal);
+  // For z.stop_requested(): whether the job should save and end.
+  int (*wants_stop)(void *context);
+} zl_host;
+
+// Call it before zlua is opened in the state. The fields are copied.
+ZL_API void zl_set_host(struct lua_State *L, const zl_host *host);
 
 // The loader behind `require "zlua"`. Each Lua state gets its own runtime, closed with the state.
 // Collective over the ranks.

@@ -2,12 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/allocate.h"
+#include "base/sizes.h"
 
 zl_status zl_path_fail(const char *action, const char *path) {
   return zl_fail(ZL_IO, "cannot %s %s: %s", action, path, strerror(errno));
@@ -97,5 +100,30 @@ zl_status zl_path_sync(const char *path) {
   if (descriptor < 0) return zl_path_fail("write", path);
   const zl_status status = fsync(descriptor) == 0 ? ZL_OK : zl_path_fail("write", path);
   close(descriptor);
+  return status;
+}
+
+zl_status zl_path_rename(const char *from, const char *to) {
+  return rename(from, to) == 0 ? ZL_OK : zl_path_fail("write", to);
+}
+
+zl_status zl_path_checksum(const char *path, int64_t samples, uint64_t *checksum) {
+  enum { BLOCK = 1 << 17 };
+  zl_file *file = NULL;
+  ZL_TRY(zl_file_open(path, &file));
+  const int64_t stride = samples > 0 ? zl_max(BLOCK, file->size / samples) : BLOCK;
+  char *block = zl_allocate(BLOCK, 1);
+  XXH64_state_t *state = XXH64_createState();
+  zl_status status = block && state ? ZL_OK : zl_fail(ZL_NO_MEMORY, "no memory to check %s", path);
+  if (state) XXH64_reset(state, 0);
+  for (int64_t offset = 0; offset < file->size && status == ZL_OK; offset += stride) {
+    const int64_t size = zl_min(BLOCK, file->size - offset);
+    status = zl_file_read(file, offset, size, block);
+    XXH64_update(state, block, size);
+  }
+  if (status == ZL_OK) *checksum = XXH64_digest(state);
+  XXH64_freeState(state);
+  free(block);
+  zl_file_release(file);
   return status;
 }

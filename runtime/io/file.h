@@ -31,5 +31,10 @@ zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const
 // Returns once a file's bytes, or a folder's names, are on the disk.
 zl_status zl_path_sync(const char *path);
 
+zl_status zl_path_rename(const char *from, const char *to);
+
+// XXH64 of a file's bytes; or, with `samples` above 0, of only about that many blocks across it.
+zl_status zl_path_checksum(const char *path, int64_t samples, uint64_t *checksum);
+
 // Fails with "cannot `action` `path`" and errno's text.
 zl_status zl_path_fail(const char *action, const char *path);

@@ -188,77 +188,89 @@ zl_tensor *zl_safetensors_load(zl_scope *scope, const zl_safetensors *archive, i
   return zl_stored_load(scope, &stored, dtype);
 }
 
-zl_status zl_safetensors_compare(const zl_safetensors *archive, int64_t a, int64_t b, bool *equal) {
+zl_status zl_safetensors_compare(const zl_safetensors *archive, int64_t a,
+                                 const zl_safetensors *other, int64_t b, bool *equal) {
   const zl_safetensors_entry *left = &archive->entries[a];
-  const zl_safetensors_entry *right = &archive->entries[b];
+  const zl_safetensors_entry *right = &other->entries[b];
   *equal = left->type == right->type && zl_shape_equal(&left->shape, &right->shape);
   char bytes[2][COMPARED_BYTES];
   for (int64_t done = 0; done < left->bytes && *equal; done += COMPARED_BYTES) {
     const int64_t size = zl_min(COMPARED_BYTES, left->bytes - done);
     ZL_TRY(zl_file_read(archive->file, left->offset + done, size, bytes[0]));
-    ZL_TRY(zl_file_read(archive->file, right->offset + done, size, bytes[1]));
+    ZL_TRY(zl_file_read(other->file, right->offset + done, size, bytes[1]));
     *equal = !memcmp(bytes[0], bytes[1], size);
   }
   return ZL_OK;
 }
 
-static int64_t bytes_of(const zl_tensor *tensor) {
-  return zl_tensor_count(tensor) * zl_dtype_size(tensor->dtype);
-}
-
-static void describe(zl_scope *scope, json_t *header, const zl_named_tensor *named, int64_t begin) {
+static zl_status describe(json_t *header, const zl_safetensors_entry *entry, int64_t *end) {
   int type = 0;
-  while (type < ZL_COUNT(types) && types[type].dtype != named->tensor->dtype) type++;
+  while (type < ZL_COUNT(types) && types[type].dtype != entry->dtype) type++;
   if (type == ZL_COUNT(types))
-    zl_refuse(scope, "%s is %s, which cannot be saved", named->name,
-              zl_dtype_name(named->tensor->dtype));
-  if (json_object_get(header, named->name)) zl_refuse(scope, "the name %s is taken", named->name);
-  const zl_shape shape = flipped(scope, named->tensor->shape, named->transposed, named->name);
-  if (!zl_ok(scope)) return;
+    return zl_fail(ZL_INVALID, "%s is %s, which cannot be saved", entry->name,
+                   zl_dtype_name(entry->dtype));
+  if (json_object_get(header, entry->name))
+    return zl_fail(ZL_INVALID, "the name %s is taken", entry->name);
+  ZL_TRY(zl_shape_check(&entry->shape));
   json_t *sizes = json_array();
   int failed = 0;
-  for (int dim = 0; dim < shape.rank; dim++)
-    failed |= json_array_append_new(sizes, json_integer(shape.size[dim]));
-  json_t *fields =
-      json_pack("{s:s, s:o, s:[II]}", "dtype", types[type].name, "shape", sizes, "data_offsets",
-                (json_int_t)begin, (json_int_t)begin + bytes_of(named->tensor));
-  if (json_object_set_new(header, named->name, fields) != 0 || failed)
-    zl_refuse(scope, "%s cannot go in a header: is the name UTF-8?", named->name);
+  for (int dim = 0; dim < entry->shape.rank; dim++)
+    failed |= json_array_append_new(sizes, json_integer(entry->shape.size[dim]));
+  const json_int_t begin = *end;
+  *end = zl_min(begin + zl_shape_count(&entry->shape) * zl_dtype_size(entry->dtype), ZL_MAX_SIZE);
+  json_t *fields = json_pack("{s:s, s:o, s:[II]}", "dtype", types[type].name, "shape", sizes,
+                             "data_offsets", begin, (json_int_t)*end);
+  if (json_object_set_new(header, entry->name, fields) != 0 || failed)
+    return zl_fail(ZL_INVALID, "%s cannot go in a header: is the name UTF-8?", entry->name);
+  return ZL_OK;
 }
 
-// The file's first `*size` bytes, padded so that the data is aligned. The caller frees them.
-static char *make_header(zl_scope *scope, const zl_named_tensor *tensors, int64_t count,
-                         int64_t *size) {
-  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
-  for (int64_t i = 0, begin = 0; i < count; begin += bytes_of(tensors[i++].tensor))
-    describe(scope, header, &tensors[i], begin);
+// Padded, so that the data is aligned.
+static zl_status write_header(const zl_file *file, const json_t *header, int64_t *data_offset) {
   const int64_t length = zl_round_up((int64_t)json_dumpb(header, NULL, 0, JSON_COMPACT), 8);
-  *size = LENGTH_BYTES + length;
-  char *bytes = zl_scope_allocate(scope, *size, 1);
-  if (bytes) {
-    memset(bytes, ' ', *size);
-    memcpy(bytes, &length, LENGTH_BYTES);
-    if (json_dumpb(header, bytes + LENGTH_BYTES, length, JSON_COMPACT) == 0)
-      zl_check(scope, zl_fail(ZL_NO_MEMORY, "no memory for a safetensors header"));
-  }
-  json_decref(header);
-  return bytes;
+  *data_offset = LENGTH_BYTES + length;
+  char *bytes = zl_allocate(*data_offset, 1);
+  if (!bytes) return ZL_NO_MEMORY;
+  memset(bytes, ' ', *data_offset);
+  memcpy(bytes, &length, LENGTH_BYTES);
+  const zl_status status = json_dumpb(header, bytes + LENGTH_BYTES, length, JSON_COMPACT) > 0
+                               ? zl_file_write(file, 0, *data_offset, bytes)
+                               : zl_fail(ZL_NO_MEMORY, "no memory for a safetensors header");
+  free(bytes);
+  return status;
 }
 
-zl_status zl_safetensors_save(zl_scope *scope, const char *path, const zl_named_tensor *tensors,
-                              int64_t count) {
-  zl_file *file = NULL;
-  int64_t offset;
-  char *header = make_header(scope, tensors, count, &offset);
-  zl_status written = path && zl_ok(scope) ? zl_file_create(path, &file) : ZL_OK;
-  if (file) written = zl_file_write(file, 0, offset, header);
-  free(header);
-  for (int64_t i = 0; i < count; i++) {
-    zl_tensor *tensor = tensors[i].tensor;
-    const zl_stored stored = {file, offset, tensor->dtype, tensor->shape, tensors[i].transposed};
-    zl_stored_save(scope, &stored, tensor, &written);
-    offset += bytes_of(tensor);
+zl_status zl_safetensors_create(const char *path, const zl_safetensors_entry *entries,
+                                int64_t count, zl_safetensors **result) {
+  zl_safetensors *archive = zl_allocate(1, sizeof *archive);
+  if (!archive) return ZL_NO_MEMORY;
+  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+  int64_t end = 0;
+  int64_t data_offset = 0;
+  zl_status status = ZL_OK;
+  for (int64_t i = 0; i < count && status == ZL_OK; i++)
+    status = describe(header, &entries[i], &end);
+  if (status == ZL_OK) status = zl_file_create(path, &archive->file);
+  if (status == ZL_OK) status = write_header(archive->file, header, &data_offset);
+  if (status == ZL_OK) status = parse_entries(archive, header, data_offset);
+  json_decref(header);
+  if (status == ZL_OK) {
+    *result = archive;
+  } else {
+    zl_safetensors_close(archive);
   }
-  zl_file_release(file);
-  return written;
+  return status;
+}
+
+void zl_safetensors_write(zl_scope *scope, const zl_safetensors *archive, int64_t index,
+                          bool transposed, zl_tensor *rows, int64_t first_row) {
+  const zl_safetensors_entry *entry = &archive->entries[index];
+  const zl_stored stored = {archive->file, entry->offset, entry->dtype,
+                            flipped(scope, entry->shape, transposed, entry->name), transposed};
+  const int64_t width = zl_shape_product(&stored.shape, 1, stored.shape.rank);
+  const int64_t count = zl_tensor_count(rows);
+  if (entry->dtype == OTHER || width == 0 || count % width != 0 ||
+      first_row + count / width > zl_shape_count(&stored.shape) / width)
+    zl_refuse(scope, "these are not rows of %s", entry->name);
+  zl_stored_write(scope, &stored, rows, first_row);
 }

@@ -27,15 +27,13 @@ zl_tensor *zl_safetensors_load(zl_scope *scope, const zl_safetensors *archive, i
                                bool transposed, zl_dtype dtype);
 
 // Whether two entries have the same dtype, shape and bytes.
-zl_status zl_safetensors_compare(const zl_safetensors *archive, int64_t a, int64_t b, bool *equal);
+zl_status zl_safetensors_compare(const zl_safetensors *archive, int64_t a,
+                                 const zl_safetensors *other, int64_t b, bool *equal);
 
-typedef struct zl_named_tensor {
-  const char *name;
-  zl_tensor *tensor;
-  bool transposed;
-} zl_named_tensor;
+// Makes a file with the header for these entries, of which it reads the names, dtypes and shapes.
+zl_status zl_safetensors_create(const char *path, const zl_safetensors_entry *entries,
+                                int64_t count, zl_safetensors **result);
 
-// Collective if a tensor is sharded: ranks that do not write pass no path. A failure to write is
-// returned, apart from the scope's, and only once this rank has kept step to the end.
-zl_status zl_safetensors_save(zl_scope *scope, const char *path, const zl_named_tensor *tensors,
-                              int64_t count);
+// Writes whole rows, from `first_row` on, of an entry or of its transpose, in the entry's dtype.
+void zl_safetensors_write(zl_scope *scope, const zl_safetensors *archive, int64_t index,
+                          bool transposed, zl_tensor *rows, int64_t first_row);

@@ -79,36 +79,18 @@ zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dty
   return zl_initialized(scope, dtype, stored->shape, &self->initializer);
 }
 
-static void write_rows(zl_scope *scope, const zl_stored *stored, const zl_tensor *values,
-                       int64_t row, zl_status *written) {
-  if (!zl_ok(scope)) return;
-  const piece at = piece_at(stored, row, values->shape.size[0]);
+void zl_stored_write(zl_scope *scope, const zl_stored *stored, zl_tensor *rows, int64_t first_row) {
+  if (!zl_ok(scope) || zl_tensor_count(rows) == 0) return;
+  const int64_t width = row_width(stored);
+  const int64_t count = zl_tensor_count(rows) / width;
+  const piece at = piece_at(
+      stored, first_row * zl_shape_product(&stored->shape, 1, stored->shape.rank) / width, count);
+  zl_tensor *matrix = zl_packed_as(scope, rows, ZL_SHAPE(count, width));
   char *bytes = zl_scope_allocate(scope, at.runs * at.run_bytes, 1);
-  zl_tensor_read(scope, zl_swap_dims(scope, values, 0, 1), bytes);
-  for (int64_t run = 0; run < at.runs && zl_ok(scope) && stored->file && *written == ZL_OK; run++) {
-    *written = zl_file_write(stored->file, at.offset + run * at.stride, at.run_bytes,
-                             bytes + run * at.run_bytes);
+  zl_tensor_read(scope, zl_as(scope, zl_swap_dims(scope, matrix, 0, 1), stored->dtype), bytes);
+  for (int64_t run = 0; run < at.runs && zl_ok(scope); run++) {
+    zl_check(scope, zl_file_write(stored->file, at.offset + run * at.stride, at.run_bytes,
+                                  bytes + run * at.run_bytes));
   }
   free(bytes);
-}
-
-void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor,
-                    zl_status *written) {
-  if (!zl_ok(scope) || zl_tensor_count(tensor) == 0) return;
-  const zl_slabs slabs = zl_slabs_of(scope->runtime, &tensor->shape);
-  const int64_t width = row_width(stored);
-  const int64_t most = piece_rows(scope, stored);
-  const int64_t mark = zl_scope_mark(scope);
-  for (int64_t slab = 0; slab < slabs.count && zl_ok(scope); slab++) {
-    const int64_t first = slab * slabs.elements / width;
-    const int64_t rows = zl_min(slabs.elements / width, zl_tensor_count(tensor) / width - first);
-    zl_tensor *matrix = zl_packed_as(scope, zl_slab(scope, tensor, slab), ZL_SHAPE(rows, width));
-    const int64_t inner_mark = zl_scope_mark(scope);
-    for (int64_t row = 0; row < rows && zl_ok(scope); row += most) {
-      write_rows(scope, stored, zl_slice(scope, matrix, 0, row, zl_min(most, rows - row)),
-                 first + row, written);
-      zl_scope_unwind(scope, inner_mark, NULL);
-    }
-    zl_scope_unwind(scope, mark, NULL);
-  }
 }

@@ -15,7 +15,5 @@ typedef struct zl_stored {
 // A tensor of `dtype`. In meta mode nothing is read yet, and the tensor keeps the file open.
 zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype);
 
-// Collective if the tensor is sharded. So that the ranks stay in step, one with no file, or whose
-// `*written` is a failure, still reads the tensor; a failed write goes there and not to the scope.
-void zl_stored_save(zl_scope *scope, const zl_stored *stored, zl_tensor *tensor,
-                    zl_status *written);
+// Writes some whole rows of the tensor, from `first_row` on.
+void zl_stored_write(zl_scope *scope, const zl_stored *stored, zl_tensor *rows, int64_t first_row);

@@ -29,6 +29,7 @@ static void copy_joined(zl_scope *scope, const zl_operand *operand, bool back) {
     const int64_t count = zl_min(size, total - done);
     zl_tensor *slab = zl_storage_range(scope, tensor, first_slab(tensor) * size + done, count);
     zl_tensor *copy = zl_storage_range(scope, operand->joined, done, count);
+    if (slab) slab->dtype = tensor->storage->dtype;
     zl_store(scope, back ? slab : copy, back ? copy : slab, false);
   }
 }
@@ -39,12 +40,13 @@ static void admit(zl_scope *scope, zl_operand *operand) {
     zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
               zl_tensor_label(tensor).chars);
   }
-  if (tensor->dtype != tensor->storage->dtype) {
+  const bool widens = tensor->dtype != tensor->storage->dtype;
+  if (widens && !tensor->storage->narrowed) {
     zl_refuse(scope, "this view of %s was made before z.shard changed its precision",
               zl_tensor_label(tensor).chars);
   }
   if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
-  if (!tensor->storage->source || first_slab(tensor) == last_slab(tensor)) return;
+  if (!tensor->storage->source || (first_slab(tensor) == last_slab(tensor) && !widens)) return;
   const int64_t size = tensor->storage->source->slab_elements;
   const int64_t end = zl_min((last_slab(tensor) + 1) * size, tensor->storage->count);
   operand->joined = zl_empty(scope, tensor->dtype, ZL_SHAPE(end - first_slab(tensor) * size));

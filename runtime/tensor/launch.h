@@ -9,7 +9,7 @@ typedef struct zl_operand {
   zl_access access;
   zl_view view; // filled in by zl_acquire
 
-  zl_tensor *joined; // a temporary copy, when the tensor lies across slabs
+  zl_tensor *joined; // a temporary copy, when the tensor lies across slabs or is kept narrower
   bool acquired;
 } zl_operand;
 

@@ -54,6 +54,10 @@ typedef struct zl_storage {
   uint64_t born, version; // on the runtime's clock; the version is the time of the last write
   uint64_t counts_up_at;  // a version at which it held 0, 1, 2, ...
   char *name;             // for messages, or NULL
+  // A float32 parameter whose values are all halves may be kept so in its chunk. `dtype` is then
+  // that half, its views stay float32, and each use widens a slab.
+  bool narrowed;
+  zl_dtype narrow_dtype;
   zl_source *source;
   zl_buffer *buffer;
   zl_initializer *initializer;

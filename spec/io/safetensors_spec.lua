@@ -1,5 +1,6 @@
 local make = require "spec.support.files"
 local native = require "zlua.native"
+local safetensors = require "zlua.io.safetensors"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
@@ -120,14 +121,15 @@ describe("writing safetensors", function()
 
   it("writes the format's bytes, aligned and marked for PyTorch", function()
     local path = path_of("")
-    assert(
-      native.save_safetensors(
-        path,
-        { "m", "s" },
-        { z.tensor { { 1, 2, 3 }, { 4, 5, 6 } }, z.tensor(7) },
-        { true }
-      )
-    )
+    safetensors.save {
+      {
+        path = path,
+        name = "m",
+        tensor = z.tensor { { 1, 2, 3 }, { 4, 5, 6 } },
+        transposed = true,
+      },
+      { path = path, name = "s", tensor = z.tensor(7) },
+    }
     local header, data = make.split_safetensors(scratch.read(path))
     assert.equal(0, #header % 8)
     assert.same({
@@ -143,9 +145,10 @@ describe("writing safetensors", function()
       native.configure { slab_elements = elements }
       local function round_trip()
         local path, matrix = path_of(""), z.randn(7, 5)
-        assert(
-          native.save_safetensors(path, { "plain", "flipped" }, { matrix, matrix }, { false, true })
-        )
+        safetensors.save {
+          { path = path, name = "plain", tensor = matrix },
+          { path = path, name = "flipped", tensor = matrix, transposed = true },
+        }
         local same, other = matrix:totable(), matrix:t():totable()
         assert.same({ plain = same, flipped = other }, load_all(path))
         assert.same({ plain = other, flipped = same }, load_all(path, true))
@@ -156,7 +159,9 @@ describe("writing safetensors", function()
 
   it("gives the path and the system's error", function()
     local path = scratch.folder() .. "/missing/m.safetensors"
-    local _, message = native.save_safetensors(path, { "a" }, { z.ones(1) }, {})
-    assert.equal("cannot write " .. path .. ": No such file or directory", message)
+    assert.fails(
+      function() safetensors.save { { path = path, name = "a", tensor = z.ones(1) } } end,
+      "cannot write " .. path .. ": No such file or directory"
+    )
   end)
 end)

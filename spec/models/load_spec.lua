@@ -1,6 +1,7 @@
 local files = require "zlua.io.files"
 local make = require "spec.support.files"
 local native = require "zlua.native"
+local safetensors = require "zlua.io.safetensors"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
@@ -22,11 +23,11 @@ local function changed(change)
   end
   change(config, tensors)
   local folder = scratch.folder { ["config.json"] = native.json_encode(config) }
-  local names, list = {}, {}
+  local items = {}
   for name, tensor in pairs(tensors) do
-    names[#names + 1], list[#list + 1] = name, tensor
+    items[#items + 1] = { name = name, tensor = tensor, path = folder .. "/model.safetensors" }
   end
-  assert(native.save_safetensors(folder .. "/model.safetensors", names, list, {}))
+  safetensors.save(items)
   return folder
 end
 
@@ -164,9 +165,12 @@ describe("z.models.load", function()
     end
     refuses({}, "model.safetensors: No such file")
     refuses({ ["pytorch_model.bin"] = "" }, "only as a pickle")
-    refuses({ ["model.safetensors.index.json"] = "{}" }, "in several files")
+    refuses({ ["model.safetensors.index.json"] = "{}" }, "has no weight_map")
     refuses({ ["model.safetensors"] = make.safetensors("{}", "x") }, "is not a safetensors file")
     assert.fails(function() z.models.load(scratch.folder()) end, "config.json: No such file")
-    assert.fails(function() z.models.load("gpt3") end, "(gpt2, gpt2-medium, gpt2-xl, tiny)")
+    assert.fails(
+      function() z.models.load("gpt3") end,
+      "(gpt2, gpt2-medium, gpt2-xl, smollm2-135m, tiny)"
+    )
   end)
 end)

@@ -14,15 +14,16 @@ local layout = {}
 ---@field bytes integer
 
 ---@param parameters zlua.Tensor[]
----@param halved boolean? whether float32 parameters will be kept as halves
+---@param halves table<zlua.Tensor, string>? the half that a float32 parameter will be kept as
 ---@return zlua.Piece[]
-function layout.pieces(parameters, halved)
+function layout.pieces(parameters, halves)
   local pieces = {}
   for _, parameter in ipairs(parameters) do
     local count, elements, alignment = native.slabs(parameter)
     -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
-    local family = parameter:dtype() .. tostring(parameter:requires_grad())
-    local element_size = halved and parameter:dtype() == "float32" and 2 or parameter:element_size()
+    local half = halves and halves[parameter]
+    local family = parameter:dtype() .. (half or "") .. tostring(parameter:requires_grad())
+    local element_size = half and 2 or parameter:element_size()
     for slab = 1, count do
       local length = math.min(elements, native.tile_size(parameter) - (slab - 1) * elements)
       local bytes = math.ceil(length / alignment) * alignment * element_size

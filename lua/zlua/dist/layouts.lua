@@ -44,7 +44,8 @@ end
 
 -- `units` is a count, such as of heads, that the cut must not split one of.
 local function along(dim, module, group, options, uneven)
-  check.options(options, "a layout's mode", "sections", "units", "gather")
+  check.options(options, "a layout's mode", "sections", "units", "uneven", "gather")
+  uneven = check.boolean(options.uneven, "a layout's mode", "uneven", uneven)
   local sections = check.integer(options.sections or 1, "a layout's mode", "sections", 1)
   local size = module.weight:size(dim)
   local units = check.integer(
@@ -65,11 +66,15 @@ local function along(dim, module, group, options, uneven)
   return native.shard({ dim }, { group:size() }, group, sections, uneven)
 end
 
+-- An adapter's matrix is cut along with the side of the weight that it shares.
 layouts.register(layers.Linear, "column", function(module, group, options)
   local spec = along(1, module, group, options)
-  return { weight = spec, bias = module.bias and spec }
+  return { weight = spec, bias = module.bias and spec, lora_B = module.lora_B and spec }
 end)
-layouts.register(layers.Linear, "row", function(...) return { weight = along(2, ...) } end)
+layouts.register(layers.Linear, "row", function(module, group, options)
+  local spec = along(2, module, group, options)
+  return { weight = spec, lora_A = module.lora_A and spec }
+end)
 layouts.register(layers.Embedding, "column", function(...) return { weight = along(2, ...) } end)
 layouts.register(
   layers.Embedding,
@@ -201,10 +206,21 @@ end
 ---@param group zlua.ProcessGroup
 function layouts.synchronize(tensor, group)
   if group:size() == 1 then return end
-  if tensor:device() == "meta" then return native.agree_on_draw(group, tensor) end
-  native.no_grad(
-    function() native.ops.copy_(tensor:tile(), native.broadcast(group, tensor:tile(), 0)) end
-  )
+  if tensor:device() == "meta" then
+    native.agree_on_draw(group, tensor)
+  else
+    native.no_grad(
+      function() native.ops.copy_(tensor:tile(), native.broadcast(group, tensor:tile(), 0)) end
+    )
+  end
+end
+
+---Ranks that split a layer work on the same samples, so they must draw the same dropout masks.
+---@param group zlua.ProcessGroup
+function layouts.share_random_state(group)
+  local own = native.random_state()
+  local all = native.gather_numbers(group, own, "agree on the random state")
+  native.set_random_state { unpack(all, 1, #own) }
 end
 
 ---Collective. Cuts the parameters of the modules that the layout names, and makes the model gather
@@ -225,6 +241,7 @@ function layouts.distribute(model, layout, group)
     end
   end
   if size == 1 then return end
+  layouts.share_random_state(group)
   for _, parameter in model:named_parameters() do
     if not parameter:spec():is_shard() and not native.is_sharded(parameter) then
       layouts.synchronize(parameter, group)

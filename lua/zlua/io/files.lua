@@ -25,21 +25,28 @@ function files.need(value, ...)
   return value, ...
 end
 
-local function from_first_rank(text)
+-- The text of the first rank that has one.
+local function share_text(text)
   local world = native.process_group()
-  local purpose = "hear from rank 0"
-  local bytes = { (world:rank() == 0 and text or ""):byte(1, 4096) }
-  local length = native.gather_numbers(world, { #bytes }, purpose)[1]
-  for i = #bytes + 1, length do
-    bytes[i] = 0
+  local purpose = "share a result or a failure"
+  local bytes = { (text or ""):byte(1, 4096) }
+  for rank, length in ipairs(native.gather_numbers(world, { #bytes }, purpose)) do
+    if length > 0 then
+      local own = {}
+      for i = 1, length do
+        own[i] = bytes[i] or 0
+      end
+      local all = native.gather_numbers(world, own, purpose)
+      return string.char(unpack(all, (rank - 1) * length + 1, rank * length))
+    end
   end
-  return string.char(unpack(native.gather_numbers(world, bytes, purpose), 1, length))
+  return ""
 end
 
----Collective. Raises on every rank the message that rank 0 has, if it has one.
+---Collective. Raises on every rank the message of the first that has one.
 ---@param message string?
 function files.share_failure(message)
-  message = from_first_rank(message)
+  message = share_text(message)
   if message ~= "" then files.refuse("%s", message) end
 end
 
@@ -53,7 +60,7 @@ function files.on_first_rank(fn, ...)
     ok, result = pcall(fn, ...)
   end
   files.share_failure(not ok and tostring(result) or nil)
-  return from_first_rank(type(result) == "string" and result)
+  return share_text(type(result) == "string" and result)
 end
 
 ---@param path string

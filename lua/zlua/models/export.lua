@@ -2,57 +2,87 @@
 local check = require "zlua.check"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
-
 local iteration = require "zlua.iteration"
+local lora = require "zlua.nn.lora"
 local native = require "zlua.native"
+local publish = require "zlua.io.publish"
+local safetensors = require "zlua.io.safetensors"
+local weights = require "zlua.models.weights"
 
-local function save_weights(model, family, path)
-  local names, tensors, transposed = {}, {}, {}
-  for name, parameter in model:named_parameters() do
-    local stored_name, flipped = family.stored_as(name)
-    local i = #names + 1
-    names[i], tensors[i], transposed[i] = family.prefix .. stored_name, parameter:master(), flipped
+local element_sizes = { float32 = 4, bfloat16 = 2, float16 = 2 }
+
+-- Each has the number of its file, which is started when the one before would grow too large.
+local function list_items(model, family, dtype, file_size)
+  local mergers, is_adapter = {}, {}
+  for _, layer in pairs(lora.layers(model)) do
+    mergers[layer.weight], is_adapter[layer.lora_A], is_adapter[layer.lora_B] =
+      lora.merger(layer), true, true
   end
-  local is_writer = native.process_group():rank() == 0
-  local _, failure = native.save_safetensors(is_writer and path, names, tensors, transposed)
-  files.share_failure(failure)
+  local items, count, filled, total = {}, 1, 0, 0
+  for name, parameter in model:named_parameters() do
+    if not is_adapter[parameter] then
+      local stored_name, transposed = family.stored_as(name)
+      local bytes = parameter:numel() * element_sizes[dtype]
+      if filled > 0 and filled + bytes > file_size then
+        count, filled = count + 1, 0
+      end
+      filled, total = filled + bytes, total + bytes
+      items[#items + 1] = {
+        name = stored_name == family.tied.head and stored_name or family.prefix .. stored_name,
+        tensor = parameter:master(),
+        dtype = dtype,
+        transposed = transposed,
+        adjust = mergers[parameter],
+        file = count,
+      }
+    end
+  end
+  return items, count, total
 end
 
----Collective. Rank 0 writes the files, and none takes its name until all are on the disk.
+local function write_weights(model, family, dtype, file_size, staged)
+  local items, count, total = list_items(model, family, dtype, file_size)
+  local map = {}
+  for _, item in ipairs(items) do
+    map[item.name] = count == 1 and weights.single_name
+      or ("model-%05d-of-%05d.safetensors"):format(item.file, count)
+    item.path = staged(map[item.name])
+  end
+  safetensors.save(items)
+  return count > 1 and { metadata = { total_size = total }, weight_map = map }
+end
+
+local function write_rest(model, dtype, index, staged)
+  if index then files.write_json(staged(weights.index_name), index) end
+  for _, name in ipairs(model.tokenizer and model.tokenizer.names or {}) do
+    files.copy(model.tokenizer.folder .. "/" .. name, staged(name))
+  end
+  local generation = model.folder and model.folder .. "/generation_config.json"
+  if generation and files.exists(generation) then
+    files.copy(generation, staged("generation_config.json"))
+  end
+  local config = { dtype = dtype, torch_dtype = dtype }
+  for key, value in pairs(model.config) do
+    config[key] = value
+  end
+  files.write_json(staged("config.json"), config)
+end
+
+---Collective. Any adapters are merged into the weights that it writes. Rank 0 writes the files,
+---and none takes its name until all are on the disk.
 ---@param model zlua.Module from `z.models.load`, sharded or not
 ---@param folder string
-return function(model, folder)
+---@param options { dtype: "float32"|"bfloat16"|"float16"|nil, file_size: integer|string|nil }?
+return function(model, folder, options)
   local caller = "z.models.export"
   local family = families.of_model(model, caller)
   check.that(type(folder) == "string" and folder ~= "", folder, caller, "the folder", "a path")
-  local names = {}
-  local function temporary(name) return ("%s/.%s.partial"):format(folder, name) end
-  local function staged(name)
-    names[#names + 1] = name
-    return temporary(name)
-  end
-
-  local ok, failure = pcall(function()
-    files.on_first_rank(function() files.make_folder(folder) end)
-    iteration.run(caller, save_weights, model, family, staged("model.safetensors"))
-    files.on_first_rank(function()
-      for _, name in ipairs(model.tokenizer and model.tokenizer.names or {}) do
-        files.copy(model.tokenizer.folder .. "/" .. name, staged(name))
-      end
-      files.write_json(staged("config.json"), model.config)
-      for _, name in ipairs(names) do
-        files.need(native.sync_path(temporary(name)))
-      end
-      for _, name in ipairs(names) do
-        local moved, message = os.rename(temporary(name), folder .. "/" .. name)
-        if not moved then files.refuse("cannot write %s/%s: %s", folder, name, message) end
-      end
-      files.need(native.sync_path(folder))
-    end)
-  end)
-  if ok then return end
-  for _, name in ipairs(native.process_group():rank() == 0 and names or {}) do
-    os.remove(temporary(name))
-  end
-  error(failure, 0)
+  options = check.options(options, caller, "dtype", "file_size")
+  local dtype =
+    check.choice(options.dtype or "float32", caller, "dtype", "float32", "bfloat16", "float16")
+  local file_size = native.size(options.file_size or 5e9, caller, "file_size")
+  publish(folder, function(staged)
+    local index = iteration.run(caller, write_weights, model, family, dtype, file_size, staged)
+    files.on_first_rank(write_rest, model, dtype, index, staged)
+  end, "^model[-%dof]*%.safetensors")
 end

@@ -9,13 +9,14 @@ local is_module = require("zlua.nn.module").is_module
 ---@field configure fun(values: table, origin: string): table checks them, and adds the defaults
 ---@field layout fun(config: table): table for z.dist.distribute
 ---@field dropouts string[] keys of the config
----@field prefix string of every stored name, though some files leave it out
+---@field lora_targets string[] the layers that get adapters by default
+---@field prefix string of every stored name but the head's, though some files leave it out
 ---@field stored_as fun(name: string): string, boolean a parameter's name, and if it is transposed
 ---@field is_ignored fun(stored_name: string): boolean
 ---@field tied { head: string, embedding: string } stored names
 
 ---@type zlua.Family[]
-local all = { (require "zlua.models.gpt2_format") }
+local all = { require "zlua.models.gpt2_format", unpack((require "zlua.models.llama_format")) }
 
 local families = {}
 

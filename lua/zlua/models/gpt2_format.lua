@@ -67,6 +67,7 @@ return {
     ["gpt2-xl"] = preset(48, 25, 1600, 1024, 50257, 50256),
   },
   dropouts = { "embd_pdrop", "attn_pdrop", "resid_pdrop" },
+  lora_targets = { "c_attn" },
   prefix = "transformer.",
   tied = { head = "lm_head.weight", embedding = "wte.weight" },
 

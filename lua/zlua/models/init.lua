@@ -1,7 +1,11 @@
-local check = require "zlua.check"
 local families = require "zlua.models.families"
 
-local models = { load = require "zlua.models.load", export = require "zlua.models.export" }
+local models = {
+  load = require "zlua.models.load",
+  export = require "zlua.models.export",
+  export_adapter = require("zlua.models.adapters").export,
+  generate = require "zlua.models.generate",
+}
 
 ---How `z.dist.distribute` should split one of the built-in models.
 ---@param model zlua.Module from `z.models.load`

@@ -21,9 +21,35 @@ function settings.fraction(value)
 end
 
 ---@type zlua.SettingTest
+function settings.positive(value)
+  if type(value) ~= "number" or value <= 0 then return "a number above 0" end
+end
+
+---@type zlua.SettingTest
+function settings.whole(value)
+  if type(value) ~= "number" or value % 1 ~= 0 then return "a whole number" end
+end
+
+---@type zlua.SettingTest
+function settings.boolean(value)
+  if type(value) ~= "boolean" then return "true or false" end
+end
+
+---@type zlua.SettingTest
+function settings.object(value)
+  if type(value) ~= "table" or #value > 0 then return "an object" end
+end
+
+---For a feature that zlua lacks.
+---@type zlua.SettingTest
+function settings.absent(value)
+  if value and (type(value) ~= "table" or next(value)) then return "none" end
+end
+
+---@type zlua.SettingTest
 function settings.anything() end
 
----@param ... string|boolean
+---@param ... string|boolean|number
 ---@return zlua.SettingTest
 function settings.one_of(...)
   local choices = { ... }

@@ -6,7 +6,8 @@ local inference = require "zlua.trainer.inference"
 ---Collective. The mean loss over all of a loader's labelled tokens.
 ---@param model zlua.Module with a `loss` method
 ---@param data zlua.Loader made with `epochs = 1`, to count each sample once
----@return number
+---@return number loss
+---@return number perplexity
 return function(model, data)
   local caller = "z.trainer.evaluate"
   check.that(type(data) == "table" and data.steps, data, caller, "the data", "a loader with epochs")
@@ -21,5 +22,5 @@ return function(model, data)
       + inference(caller, model, accumulate, micro_batches, summed_loss, { group = group })
     count = count + labelled
   end
-  return total / count
+  return total / count, math.exp(total / count)
 end

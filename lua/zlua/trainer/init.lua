@@ -4,6 +4,7 @@ local flags = require "zlua.trainer.flags"
 return {
   evaluate = require "zlua.trainer.evaluate",
   parser = flags.parser,
+  printer = require("zlua.trainer.printer").new,
   refuse = require("zlua.io.files").refuse,
   Report = require "zlua.trainer.report",
   sample = require "zlua.trainer.sample",

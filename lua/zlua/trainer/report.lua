@@ -87,7 +87,8 @@ function Report:step(metrics)
   local step, now = metrics.step, native.seconds()
   local is_due = step == 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
-    self:say("%s  validation loss %.4f", progress(self, metrics, now), metrics.val_loss)
+    local format = "%s  validation loss %.4f  perplexity %.2f"
+    self:say(format, progress(self, metrics, now), metrics.val_loss, math.exp(metrics.val_loss))
   elseif
     step == 1
     or step == self.steps

@@ -1,0 +1,42 @@
+-- Writing a folder's files so that none takes its name until all are on the disk.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+---Collective. `write` gets a function from a file's name to the path to write it at, which rank 0
+---must call for each file. Afterwards the older files that match `replaced` are removed.
+---@param folder string
+---@param write fun(staged: fun(name: string): string)
+---@param replaced string? a pattern
+return function(folder, write, replaced)
+  local names = {}
+  local function temporary(name) return ("%s/.%s.partial"):format(folder, name) end
+  local function staged(name)
+    if not names[name] then
+      names[#names + 1], names[name] = name, true
+    end
+    return temporary(name)
+  end
+  local function commit()
+    for _, name in ipairs(names) do
+      files.need(native.sync_path(temporary(name)))
+    end
+    for _, name in ipairs(names) do
+      files.need(native.rename(temporary(name), folder .. "/" .. name))
+    end
+    for _, name in ipairs(replaced and files.need(native.list_folder(folder)) or {}) do
+      if name:find(replaced) and not names[name] then os.remove(folder .. "/" .. name) end
+    end
+    files.need(native.sync_path(folder))
+  end
+
+  local ok, failure = pcall(function()
+    files.on_first_rank(files.make_folder, folder)
+    write(staged)
+    files.on_first_rank(commit)
+  end)
+  if ok then return end
+  for _, name in ipairs(native.process_group():rank() == 0 and names or {}) do
+    os.remove(temporary(name))
+  end
+  error(failure, 0)
+end

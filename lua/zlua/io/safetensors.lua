@@ -1,0 +1,78 @@
+-- Writing sharded tensors whole into safetensors files, a few rows at a time.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local safetensors = {}
+
+local piece_elements = 2 ^ 18
+
+---@class zlua.SavedTensor
+---@field path string
+---@field name string
+---@field tensor zlua.Tensor which may be gathered as it is read
+---@field writer integer? the rank that writes the file, 0 by default
+---@field dtype string? in the file; the tensor's by default
+---@field transposed boolean? the file holds its transpose
+---@field adjust (fun(rows: zlua.Tensor, first: integer): zlua.Tensor)? changes rows on their way
+
+-- Each file's entries, and each item's number among them.
+local function arrange(items)
+  local entries, numbers = {}, {}
+  for _, item in ipairs(items) do
+    local shape = item.tensor:shape()
+    local list = entries[item.path] or {}
+    list[#list + 1] = {
+      name = item.name,
+      dtype = item.dtype or item.tensor:dtype(),
+      shape = item.transposed and { shape[2], shape[1] } or shape,
+    }
+    entries[item.path], numbers[item] = list, #list
+  end
+  return entries, numbers
+end
+
+-- No piece lies across slabs, so each needs only one of them gathered.
+local function each_piece(item, visit)
+  local tensor = item.tensor:dim() == 0 and item.tensor:reshape(1) or item.tensor
+  if tensor:numel() == 0 then return end
+  local width = tensor:numel() / tensor:size(1)
+  local slab_rows = select(2, native.slabs(tensor)) / width
+  local piece_rows = math.max(1, math.floor(piece_elements / width))
+  for slab_start = 1, tensor:size(1), slab_rows do
+    local last = math.min(slab_start + slab_rows - 1, tensor:size(1))
+    for first = slab_start, last, piece_rows do
+      local rows = tensor:narrow(1, first, math.min(piece_rows, last - first + 1))
+      visit(item.adjust and item.adjust(rows, first) or rows:clone(), first)
+    end
+  end
+end
+
+local function save(items)
+  local entries, numbers = arrange(items)
+  local rank, archives, failure = native.process_group():rank(), {}, nil
+  local function attempt(result, message)
+    failure = failure or not result and message or nil
+    return result
+  end
+  -- A rank that does not write, or has failed to, still reads, so that all stay in step.
+  for _, item in ipairs(items) do
+    local path, number = item.path, numbers[item]
+    if number == 1 and (item.writer or 0) == rank and not failure then
+      archives[path] = attempt(native.create_safetensors(path, entries[path]))
+    end
+    local archive = archives[path]
+    each_piece(item, function(rows, first)
+      if archive and not failure then
+        attempt(archive:write(number, item.transposed, rows, first))
+      end
+    end)
+    if archive and number == #entries[path] then archive:close() end
+  end
+  files.share_failure(failure)
+end
+
+---Collective. A failure to write is raised on every rank.
+---@param items zlua.SavedTensor[]
+function safetensors.save(items) native.no_grad(save, items) end
+
+return safetensors

@@ -1,0 +1,103 @@
+-- What the built-in models share: a stack of blocks between token ids and a head.
+local autograd = require "zlua.autograd"
+local check = require "zlua.check"
+local nn = require "zlua.nn"
+local z = require "zlua.tensor"
+
+local parts = {}
+
+---@param deviation number
+---@param ... integer the shape
+---@return zlua.Tensor
+function parts.normal(deviation, ...) return nn.Parameter(z.randn(...) * deviation) end
+
+---@param inputs integer
+---@param outputs integer
+---@param deviation number
+---@param biased boolean?
+---@return zlua.Module
+function parts.linear(inputs, outputs, deviation, biased)
+  local layer = nn.Linear(inputs, outputs, { bias = biased })
+  layer.weight = parts.normal(deviation, outputs, inputs)
+  layer.bias = layer.bias and nn.Parameter(z.zeros(outputs))
+  return layer
+end
+
+---@param count integer
+---@param width integer
+---@param deviation number
+---@return zlua.Module
+function parts.embedding(count, width, deviation)
+  local layer = nn.Embedding(count, width)
+  layer.weight = parts.normal(deviation, count, width)
+  return layer
+end
+
+---@param x zlua.Tensor [batch, positions, heads * width]
+---@param width integer
+---@return zlua.Tensor by_head [batch, positions, heads, width]
+function parts.split_heads(x, width)
+  return x:reshape(x:size(1), x:size(2), x:size(3) / width, width)
+end
+
+---Causal attention on [batch, heads, positions, width], after whatever the cache holds.
+---@param layer zlua.Module with an `attention_dropout`
+---@param q zlua.Tensor
+---@param k zlua.Tensor
+---@param v zlua.Tensor
+---@param cache zlua.Cache?
+---@return zlua.Tensor joined [batch, positions, heads * width]
+function parts.attend(layer, q, k, v, cache)
+  if cache then
+    k, v = cache:extend(layer, k, v)
+  end
+  local dropout = layer.training and layer.attention_dropout or 0
+  local y = z.attention(q, k, v, { causal = true, dropout = dropout })
+  return y:transpose(2, 3):reshape(y:size(1), y:size(3), y:size(2) * y:size(4))
+end
+
+---@param blocks zlua.Module[]
+---@param x zlua.Tensor
+---@param ... any what each block takes after x
+---@return zlua.Tensor
+function parts.run_blocks(blocks, x, ...)
+  for _, block in ipairs(blocks) do
+    x = block.recompute and autograd.recompute(block, x, ...) or block(x, ...)
+  end
+  return x
+end
+
+---A subclass has `vocab_size`, `positions`, and `features(ids, positions, cache)`, which returns
+---the last hidden state and the head's weight.
+local LanguageModel = nn.Module:extend("LanguageModel")
+parts.LanguageModel = LanguageModel
+
+---@param ids zlua.Tensor int64 [batch, positions]
+---@param head? fun(x: zlua.Tensor, weight: zlua.Tensor): zlua.Tensor
+---@param cache zlua.Cache? of the tokens before these
+---@return zlua.Tensor logits [batch, positions, vocabulary], or what `head` makes instead
+function LanguageModel:forward(ids, head, cache)
+  local name, seen = self._class_name, cache and cache.length or 0
+  if check.tensor(ids, name, "the ids"):dim() ~= 2 or seen + ids:size(2) > self.positions then
+    local format = "%s: the ids must be [batch, positions] with at most %d positions, not [%s]"
+    check.fail(format, name, self.positions - seen, table.concat(ids:shape(), ", "))
+  end
+  head = check.callable(head or z.linear, name, "the head (labels go to model:loss)")
+  local x, weight = self:features(ids, z.arange(seen, seen + ids:size(2)), cache)
+  if cache then cache.length = seen + ids:size(2) end
+  return head(x, weight)
+end
+
+---The cross-entropy of the logits, which are never held whole.
+---@param ids zlua.Tensor
+---@param labels zlua.Tensor the token that follows each id
+---@param options table? those of `z.linear_cross_entropy`
+---@return zlua.Tensor
+function LanguageModel:loss(ids, labels, options)
+  return self(
+    ids,
+    function(x, weight) return z.linear_cross_entropy(x, weight, labels, options) end
+  )
+end
+
+return parts

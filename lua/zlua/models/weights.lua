@@ -1,0 +1,174 @@
+-- Giving a meta model the weights in a folder's safetensors files. Nothing is read until a rank
+-- fills its shards.
+local context = require "zlua.context"
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+local shard = require "zlua.shard"
+
+local weights = { single_name = "model.safetensors", index_name = "model.safetensors.index.json" }
+
+---@class zlua.StoredTensor
+---@field archive zlua.Safetensors
+---@field number integer
+---@field path string
+---@field name string
+---@field shape integer[]
+---@field dtype string?
+
+---@param path string
+---@return zlua.StoredTensor[]
+function weights.list(path)
+  local archive, entries = files.need(native.open_safetensors(path))
+  for number, entry in ipairs(entries) do
+    entry.archive, entry.number, entry.path = archive, number, path
+  end
+  return entries
+end
+
+---A meta tensor, if the stored one has this shape.
+---@param stored zlua.StoredTensor
+---@param shape integer[]
+---@param reason string what gives it that shape
+---@param options { transposed: boolean?, dtype: string? }
+---@return zlua.Tensor
+function weights.read(stored, shape, reason, options)
+  local found = table.concat(stored.shape, ", ")
+  local needed = table.concat(options.transposed and { shape[2], shape[1] } or shape, ", ")
+  if found ~= needed then
+    files.refuse(
+      "%s: %s is [%s], but %s makes it [%s]",
+      stored.path,
+      stored.name,
+      found,
+      reason,
+      needed
+    )
+  end
+  local archive = stored.archive
+  return (
+    files.need(
+      native.with_meta(
+        true,
+        archive.load,
+        archive,
+        stored.number,
+        options.transposed,
+        options.dtype
+      )
+    )
+  )
+end
+
+local function is_inside(name)
+  return type(name) == "string"
+    and name:find("^[^/%z][^%z]*$")
+    and not ("/" .. name .. "/"):find("/../", 1, true)
+end
+
+local function list_indexed(source, path)
+  local map, names, counts = files.read_json(path).weight_map, {}, {}
+  if type(map) ~= "table" or #map > 0 then files.refuse("%s has no weight_map", path) end
+  for tensor, name in pairs(map) do
+    if not is_inside(name) then
+      local format = "%s puts %s in %.200s, which is not a file inside its folder"
+      files.refuse(format, path, tensor, native.json_encode(name))
+    end
+    if not counts[name] then
+      names[#names + 1], counts[name] = name, true
+    end
+  end
+  table.sort(names)
+  local listed = {}
+  for _, name in ipairs(names) do
+    for _, stored in ipairs(weights.list(source:need(name))) do
+      if map[stored.name] == name or not map[stored.name] then listed[#listed + 1] = stored end
+    end
+  end
+  return listed
+end
+
+local function list_source(source)
+  local single = source:fetch(weights.single_name)
+  local index = not single and source:fetch(weights.index_name)
+  if index then return list_indexed(source, index), index end
+  for _, pickle in ipairs(single and {} or { "pytorch_model.bin", "pytorch_model.bin.index.json" }) do
+    if source:has(pickle) then
+      files.refuse(
+        "%s has its weights only as a pickle (%s), and zlua reads only safetensors",
+        source.name,
+        pickle
+      )
+    end
+  end
+  single = source:need(weights.single_name)
+  return weights.list(single), single
+end
+
+-- By name without the family's prefix, with a tied pair as one.
+local function by_name(listed, family, is_tied, origin)
+  local found = {}
+  for _, stored in ipairs(listed) do
+    local has_prefix = stored.name:sub(1, #family.prefix) == family.prefix
+    stored.name = has_prefix and stored.name:sub(#family.prefix + 1) or stored.name
+    if found[stored.name] then files.refuse("%s holds %s twice", origin, stored.name) end
+    if not family.is_ignored(stored.name) then found[stored.name] = stored end
+  end
+  if not is_tied then return found end
+  local head, embedding = found[family.tied.head], found[family.tied.embedding]
+  if
+    head
+    and embedding
+    and not head.archive:equal(head.number, embedding.archive, embedding.number)
+  then
+    files.refuse(
+      "%s: %s differs from %s, but the model ties them",
+      origin,
+      head.name,
+      embedding.name
+    )
+  end
+  found[family.tied.head], found[family.tied.embedding] = nil, embedding or head
+  return found
+end
+
+local function replace(owner, name, parameter)
+  local key, rest = name:match("^([^.]+)%.?(.*)$")
+  key = tonumber(key) or key
+  if rest ~= "" then return replace(owner[key], rest, parameter) end
+  owner[key] = parameter
+end
+
+---Call it in meta mode.
+---@param model zlua.Module
+---@param family zlua.Family
+---@param source zlua.Source
+function weights.attach(model, family, source)
+  local listed, origin = list_source(source)
+  model.weight_files = {}
+  for _, stored in ipairs(listed) do
+    if model.weight_files[#model.weight_files] ~= stored.path then
+      table.insert(model.weight_files, stored.path)
+    end
+  end
+  local unused = by_name(listed, family, model.config.tie_word_embeddings, origin)
+  for name, old in model:named_parameters() do
+    local stored_name, transposed = family.stored_as(name)
+    local stored = unused[stored_name] or files.refuse("%s has no tensor %s", origin, stored_name)
+    unused[stored_name] = nil
+    local options = { transposed = transposed, dtype = "float32" }
+    local parameter = context.Parameter(weights.read(stored, old:shape(), "config.json", options))
+    replace(model, name, parameter)
+    shard.stored_dtypes[parameter] = stored.dtype
+  end
+  for _, stored in ipairs(listed) do
+    if unused[stored.name] then
+      files.refuse(
+        "%s has a tensor %s, for which config.json has no place",
+        stored.path,
+        stored.name
+      )
+    end
+  end
+end
+
+return weights
