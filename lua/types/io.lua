@@ -113,6 +113,24 @@ local Tokens = {}
 ---@return string? message
 function Tokens:add(path, is_text) end
 
+---Adds a file's first uint32, and keeps it open.
+---@param path string
+---@param count integer
+---@return integer? count of all the tokens so far
+---@return string? message
+function Tokens:add_words(path, count) end
+
+---@param first integer from 0
+---@param length integer
+---@return integer[]? ids
+---@return string? message
+function Tokens:list(first, length) end
+
+---Of the count, and of the ids or an even sample of them.
+---@return string? hex
+---@return string? message
+function Tokens:digest() end
+
 ---@param firsts integer[] from 0
 ---@param length integer
 ---@return zlua.Tensor? rows
@@ -122,6 +140,24 @@ function Tokens:read(firsts, length) end
 ---@param vocabulary integer
 ---@return zlua.Tokens
 function native.tokens(vocabulary) end
+
+---@param text string
+---@return string hex 32 digits
+function native.digest_text(text) end
+
+---@param path string
+---@param size integer? of its start; all of it by default
+---@return string? hex
+---@return string? message
+function native.digest_file(path, size) end
+
+---@param words integer[]
+---@return string bytes of uint32
+function native.pack_words(words) end
+
+---@param bytes string of uint32
+---@return integer[]
+function native.unpack_words(bytes) end
 
 ---@param index integer from 0
 ---@param count integer

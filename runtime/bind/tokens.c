@@ -1,8 +1,12 @@
 // Token files from Lua.
 #include "io/tokens.h"
 
+#include <string.h>
+
 #include "bind/io.h"
 #include "tensor/launch.h"
+
+enum { LONGEST_LIST = 1 << 26 };
 
 static void release_tokens(void *tokens) {
   zl_tokens_destroy(tokens);
@@ -33,6 +37,38 @@ static int add(lua_State *L) {
   return 1;
 }
 
+// tokens:add_words(path, count)
+static int add_words(lua_State *L) {
+  zl_enter(L);
+  zl_tokens *tokens = zl_object_argument(L, 1, &tokens_type, "add_words", "self");
+  const char *path = zl_path_argument(L, 2, "add_words");
+  const int64_t room = ZL_MAX_SIZE - zl_tokens_count(tokens);
+  const int64_t count = zl_bounded_argument(L, 3, 0, room, "add_words", "the count");
+  const zl_status status = zl_tokens_add_words(tokens, path, count);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_pushnumber(L, (double)zl_tokens_count(tokens));
+  return 1;
+}
+
+// tokens:list(first, length)
+static int read_list(lua_State *L) {
+  zl_look(L);
+  const zl_tokens *tokens = zl_object_argument(L, 1, &tokens_type, "list", "self");
+  const int64_t total = zl_tokens_count(tokens);
+  const int64_t length =
+      zl_bounded_argument(L, 3, 0, zl_min(total, LONGEST_LIST), "list", "the length");
+  const int64_t first = zl_bounded_argument(L, 2, 0, total - length, "list", "the position");
+  int64_t *ids = lua_newuserdata(L, length * sizeof *ids);
+  const zl_status status = zl_tokens_read(tokens, first, length, ids);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_createtable(L, (int)length, 0);
+  for (int i = 0; i < length; i++) {
+    lua_pushnumber(L, (double)ids[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
 // tokens:read(firsts, length) returns an int64 matrix with a row for each first position.
 static int read_rows(lua_State *L) {
   zl_enter(L);
@@ -57,6 +93,61 @@ static int read_rows(lua_State *L) {
   return zl_return_tensor(L, &scope, result, tensor);
 }
 
+static int return_digest(lua_State *L, zl_status status, const zl_digest *digest) {
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_pushstring(L, digest->hex);
+  return 1;
+}
+
+static int digest_tokens(lua_State *L) {
+  zl_look(L);
+  const zl_tokens *tokens = zl_object_argument(L, 1, &tokens_type, "digest", "self");
+  zl_digest digest;
+  return return_digest(L, zl_tokens_digest(tokens, &digest), &digest);
+}
+
+static int digest_text(lua_State *L) {
+  const char *text = zl_string_argument(L, 1, "digest_text", "the text");
+  const zl_digest digest = zl_digest_bytes(text, (int64_t)lua_objlen(L, 1));
+  return return_digest(L, ZL_OK, &digest);
+}
+
+// digest_file(path, size)
+static int digest_file(lua_State *L) {
+  const char *path = zl_path_argument(L, 1, "digest_file");
+  const int64_t size = lua_isnoneornil(L, 2)
+                           ? -1
+                           : zl_bounded_argument(L, 2, 0, ZL_MAX_SIZE, "digest_file", "the size");
+  zl_digest digest;
+  return return_digest(L, zl_digest_file(path, size, &digest), &digest);
+}
+
+static int pack_words(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  const int count = (int)lua_objlen(L, 1);
+  uint32_t *words = lua_newuserdata(L, count * sizeof *words);
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 1, i + 1);
+    words[i] = (uint32_t)zl_bounded_argument(L, -1, 0, UINT32_MAX, "pack_words", "each word");
+    lua_pop(L, 1);
+  }
+  lua_pushlstring(L, (const char *)words, count * sizeof *words);
+  return 1;
+}
+
+static int unpack_words(lua_State *L) {
+  const char *bytes = zl_string_argument(L, 1, "unpack_words", "the bytes");
+  uint32_t word;
+  const int count = (int)(lua_objlen(L, 1) / sizeof word);
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    memcpy(&word, bytes + i * sizeof word, sizeof word);
+    lua_pushnumber(L, word);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
 // shuffle(index, count, seed, epoch)
 static int shuffle(lua_State *L) {
   const int64_t count = zl_bounded_argument(L, 2, 1, ZL_MAX_SIZE, "shuffle", "the count");
@@ -67,6 +158,18 @@ static int shuffle(lua_State *L) {
 }
 
 void zl_open_tokens(lua_State *L) {
-  zl_add_type(L, &tokens_type, (luaL_Reg[]){{"add", add}, {"read", read_rows}, {0}});
-  zl_add_functions(L, (luaL_Reg[]){{"tokens", new_tokens}, {"shuffle", shuffle}, {0}});
+  zl_add_type(L, &tokens_type,
+              (luaL_Reg[]){{"add", add},
+                           {"add_words", add_words},
+                           {"read", read_rows},
+                           {"list", read_list},
+                           {"digest", digest_tokens},
+                           {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"tokens", new_tokens},
+                                   {"digest_text", digest_text},
+                                   {"digest_file", digest_file},
+                                   {"pack_words", pack_words},
+                                   {"unpack_words", unpack_words},
+                                   {"shuffle", shuffle},
+                                   {0}});
 }

@@ -1,5 +1,6 @@
 #include "io/tokens.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -22,6 +23,7 @@ typedef struct part {
   int64_t first, count; // among all the tokens
   int64_t offset, size; // of its first token, and of the file, in bytes
   int width;            // of a token; 1 is text
+  zl_file *file;        // if it is kept open
   int64_t *starts;      // the first token of each block, if text has lost some CRs
 } part;
 
@@ -41,6 +43,7 @@ void zl_tokens_destroy(zl_tokens *tokens) {
   for (int64_t i = 0; i < tokens->parts.count; i++) {
     free(tokens->parts.items[i].path);
     free(tokens->parts.items[i].starts);
+    zl_file_release(tokens->parts.items[i].file);
   }
   free(tokens->parts.items);
   free(tokens);
@@ -182,6 +185,16 @@ zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path) {
   return add(tokens, path, survey_ids);
 }
 
+zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count) {
+  if (count == 0) return ZL_OK;
+  part added = {.first = tokens->count, .count = count, .size = 4 * count, .width = 4};
+  ZL_TRY(ZL_RESERVE(tokens->parts, 1));
+  ZL_TRY(zl_file_open(path, &added.file));
+  ZL_PUSH(tokens->parts) = added;
+  tokens->count += count;
+  return ZL_OK;
+}
+
 static int compare_position(const void *position, const void *candidate) {
   const part *in = candidate;
   const int64_t at = *(const int64_t *)position - in->first;
@@ -193,14 +206,66 @@ zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, 
     const part *from =
         bsearch(&next, tokens->parts.items, tokens->parts.count, sizeof *from, compare_position);
     const int64_t end = zl_min(first + count, from->first + from->count);
-    zl_file *file;
-    ZL_TRY(zl_file_open(from->path, &file));
+    zl_file *file = from->file ? zl_file_retain(from->file) : NULL;
+    if (!file) ZL_TRY(zl_file_open(from->path, &file));
     const zl_status status =
         read_part(tokens, file, from, next - from->first, end - from->first, ids + (next - first));
     zl_file_release(file);
     ZL_TRY(status);
     next = end;
   }
+  return ZL_OK;
+}
+
+// Each block's hash is hashed with that of all before it, so nothing is allocated.
+static XXH128_hash_t chain(XXH128_hash_t before, const void *bytes, int64_t size) {
+  const XXH128_hash_t pair[] = {before, XXH3_128bits(bytes, size)};
+  return XXH3_128bits(pair, sizeof pair);
+}
+
+static zl_digest spell(XXH128_hash_t hash) {
+  zl_digest digest;
+  snprintf(digest.hex, sizeof digest.hex, "%016llx%016llx", (unsigned long long)hash.high64,
+           (unsigned long long)hash.low64);
+  return digest;
+}
+
+zl_digest zl_digest_bytes(const void *bytes, int64_t size) {
+  return spell(XXH3_128bits(bytes, size));
+}
+
+zl_status zl_digest_file(const char *path, int64_t size, zl_digest *digest) {
+  zl_file *file;
+  ZL_TRY(zl_file_open(path, &file));
+  if (size < 0) size = file->size;
+  XXH128_hash_t hash = {0};
+  zl_status status = ZL_OK;
+  char bytes[4 * BLOCK_BYTES];
+  for (int64_t done = 0; done < size && status == ZL_OK; done += sizeof bytes) {
+    const int64_t count = zl_min(sizeof bytes, size - done);
+    status = zl_file_read(file, done, count, bytes);
+    if (status == ZL_OK) hash = chain(hash, bytes, count);
+  }
+  zl_file_release(file);
+  *digest = spell(hash);
+  return status;
+}
+
+zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest) {
+  enum { RUN = 1 << 12, MOST_RUNS = 1 << 10 };
+  zl_tokens unchecked = *tokens; // a bad id is for the step that meets it to report
+  unchecked.vocabulary = INT64_MAX;
+  const int64_t length = zl_min(RUN, tokens->count);
+  const int64_t runs = zl_min(MOST_RUNS, zl_divide_up(tokens->count, RUN));
+  const int64_t last = tokens->count - length;
+  const int64_t stride = runs > 1 ? zl_divide_up(last, runs - 1) : 0;
+  XXH128_hash_t hash = {.low64 = tokens->count};
+  int64_t ids[RUN];
+  for (int64_t run = 0; run < runs; run++) {
+    ZL_TRY(zl_tokens_read(&unchecked, zl_min(run * stride, last), length, ids));
+    hash = chain(hash, ids, length * (int64_t)sizeof *ids);
+  }
+  *digest = spell(hash);
   return ZL_OK;
 }
 

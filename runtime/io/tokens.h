@@ -1,4 +1,4 @@
-// Files of tokens, laid end to end and read at any position. None is kept open or in memory.
+// Files of tokens, laid end to end and read at any position. None is kept in memory.
 #pragma once
 
 #include <stdint.h>
@@ -15,12 +15,25 @@ void zl_tokens_destroy(zl_tokens *tokens);
 zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path);
 // One of llm.c's two kinds, or else nanoGPT's bare uint16.
 zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path);
+// The first `count` uint32 of a cache file. It stays open, so the cache may be cleared during a
+// run.
+zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count);
 
 int64_t zl_tokens_count(const zl_tokens *tokens);
 
 // Reads a range that lies within the count. An id outside the vocabulary is refused, with its
 // place.
 zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids);
+
+typedef struct zl_digest {
+  char hex[33];
+} zl_digest;
+
+zl_digest zl_digest_bytes(const void *bytes, int64_t size);
+// Of a file's first `size` bytes, or of them all if that is negative.
+zl_status zl_digest_file(const char *path, int64_t size, zl_digest *digest);
+// Of the count and the ids: all of them up to 2^22, and beyond that as many, in evenly spread runs.
+zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest);
 
 // Where `index` goes in the permutation of [0, count) that the seed and the epoch choose.
 int64_t zl_shuffle(int64_t index, int64_t count, uint64_t seed, uint64_t epoch);

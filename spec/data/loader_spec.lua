@@ -139,7 +139,6 @@ describe("a loader", function()
     { "a.txt", "abcd", "a.txt is too short: it has 4 tokens, and one sequence of 4 needs 5" },
     { "a.txt", "\255\254a\0b\0c\0", "a.txt is UTF-16 text" },
     { "a.txt", "abcdz", "a.txt: token 4 (from 0) has id 122, but the vocabulary is 0 to 119" },
-    { "a.JSONL", '{"text": "abc"}', "a.JSONL is JSON Lines" },
     { "a.bin", "a\0b\0c", "its size is odd" },
     { "a.bin", make.pack("uint16_t", { 1, 2, 120, 3, 4 }), "token 2 (from 0) has id 120" },
     { "a.bin", llmc(20240520, 1, 9, "ab"), "has 1026 bytes, but its header's 9 tokens make 1042" },

@@ -1,1 +1,5 @@
-return { Loader = require "zlua.data.loader", Tokenizer = require("zlua.data.tokenizer").Tokenizer }
+return {
+  Loader = require "zlua.data.loader",
+  Tokenizer = require("zlua.data.tokenizer").Tokenizer,
+  chat = require("zlua.data.chat").encode,
+}

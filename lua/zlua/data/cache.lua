@@ -1,0 +1,142 @@
+-- Tokenized data on disk. A file is a body of uint32 words, then a summary in JSON padded to a fixed
+-- size, then the summary's digest. The summary has the body's digest, so any damage is found.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local version = 1 -- raise it when the layout changes, or the tokens that the same input gives
+local summary_bytes, digest_bytes, word_bytes = 480, 32, 4
+
+local cache = {}
+
+local function refuse_folder(problem)
+  files.refuse("tokens are cached on disk, but %s; set XDG_CACHE_HOME", tostring(problem))
+end
+
+local function folder()
+  local root, home = os.getenv("XDG_CACHE_HOME") or "", os.getenv("HOME") or ""
+  if root == "" and home ~= "" then root = home .. "/.cache" end
+  local path = root .. "/zlua"
+  if root == "" then refuse_folder("HOME is not set") end
+  local made, problem = pcall(files.make_folder, path)
+  if not made then refuse_folder(problem) end
+  return path
+end
+
+local function key_of(paths, settings)
+  local key = native.digest_text(files.need(native.json_encode { version, settings }))
+  for _, path in ipairs(paths) do
+    key = native.digest_text(key .. files.need(native.digest_file(path)))
+  end
+  return key
+end
+
+---@class zlua.CacheSummary
+---@field version integer
+---@field key string
+---@field words integer in the body
+---@field body string its digest
+---@field counts table<string, integer> what the maker returned
+
+---@param path string
+---@return zlua.CacheSummary? summary nil unless the file is whole, and of this version
+function cache.verify(path)
+  local file = io.open(path, "rb")
+  if not file then return nil end
+  local size = file:seek("end", -summary_bytes - digest_bytes)
+  local text, digest = file:read(summary_bytes, digest_bytes)
+  file:close()
+  local summary = size and text and digest == native.digest_text(text) and native.json_decode(text)
+  local is_whole = summary
+    and summary.version == version
+    and summary.words == size / word_bytes
+    and summary.body == native.digest_file(path, size)
+  return is_whole and summary or nil
+end
+
+-- Calls `fn` with a function that writes to the file, and closes it whatever happens.
+local function writing(path, mode, fn)
+  local file, problem = io.open(path, mode)
+  if not file then return files.refuse("cannot write %s", problem) end
+  local function check(ok, message)
+    if not ok then files.refuse("cannot write %s: %s", path, message) end
+  end
+  local ok, result = pcall(fn, function(bytes) check(file:write(bytes)) end)
+  local closed, message = file:close()
+  if not ok then error(result, 0) end
+  check(closed, message)
+  return result
+end
+
+local function write(path, index_path, key, make)
+  local size, counts = 0, nil
+  writing(path, "wb", function(to_file)
+    local function to_body(bytes)
+      size = size + #bytes
+      to_file(bytes)
+    end
+    counts = writing(index_path, "wb", function(to_index) return make(to_body, to_index) end)
+    for bytes in io.lines(index_path, 2 ^ 16) do
+      to_body(bytes)
+    end
+  end)
+  local text = files.need(native.json_encode {
+    version = version,
+    key = key,
+    words = size / word_bytes,
+    body = files.need(native.digest_file(path)),
+    counts = counts,
+  })
+  text = text .. (" "):rep(summary_bytes - #text)
+  writing(path, "ab", function(to_file) to_file(text .. native.digest_text(text)) end)
+end
+
+local function find(stem, key)
+  local summary = cache.verify(stem .. ".tokens")
+  return summary and summary.key == key and summary or nil
+end
+
+-- `write_to` is given two temporary names. The lock makes them ours, and the next maker
+-- replaces what a killed one left.
+local function make_once(stem, key, write_to)
+  local lock, problem = native.lock_file(stem .. ".lock", true)
+  if not lock then return refuse_folder(problem) end
+  local unfinished, index = stem .. ".unfinished", stem .. ".index"
+  local ok, result = pcall(function()
+    local made_meanwhile = find(stem, key)
+    if made_meanwhile then return made_meanwhile end
+    write_to(unfinished, index)
+    -- There is no fsync, since what a crash damages is made again.
+    files.need(os.rename(unfinished, stem .. ".tokens"))
+    return find(stem, key) or files.refuse("%s.tokens was damaged as it was written", stem)
+  end)
+  os.remove(unfinished)
+  os.remove(index)
+  lock:release()
+  if not ok then error(result, 0) end
+  collectgarbage() -- the planner measures the process next
+  return result
+end
+
+---Makes the words unless they are in the cache. One process makes them, and the others wait for it.
+---@param paths string[] the files that they come from
+---@param settings table all else that decides them
+---@param make fun(write: fun(bytes: string), write_index: fun(bytes: string)): table<string, integer>
+---writes the body, whose index goes after the rest, and returns a few counts
+---@return zlua.Tokens words
+---@return zlua.CacheSummary
+function cache.open(paths, settings, make)
+  local key = key_of(paths, settings)
+  local stem = ("%s/%s"):format(folder(), key)
+  local function write_to(path, index_path)
+    write(path, index_path, key, make)
+    if key_of(paths, settings) ~= key then
+      files.refuse("%s changed while it was being read", #paths == 1 and paths[1] or "the data")
+    end
+  end
+  local summary = find(stem, key) or make_once(stem, key, write_to) --[[@as zlua.CacheSummary]]
+  local words = native.tokens(2 ^ 32)
+  files.need(words:add_words(stem .. ".tokens", summary.words))
+  return words, summary
+end
+
+return cache

@@ -1,0 +1,111 @@
+-- Turns texts into packed uint32 ids in batches, which keep a tokenizer's threads busy. With no
+-- tokenizer the bytes are the ids.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local batch_bytes, batch_texts = 2 ^ 19, 4096
+
+---@class zlua.Encoder
+---@field tokenizer zlua.Tokenizer?
+---@field before string the packed ids that start a document
+---@field after string those that the tokenizer puts at its end
+---@field settings table what decides the ids, for the cache's key
+---@field package eos integer?
+---@field package vocab_size integer
+---@field package texts string[]
+---@field package jobs { count: integer, place: string, done: fun(pieces: string[]) }[]
+---@field package bytes integer
+local Encoder = {}
+Encoder.__index = Encoder
+
+---What ends a document or a completion: the end-of-text token, or nothing if bytes are the tokens.
+---@param place string that needs it
+---@return string packed
+function Encoder:ending(place)
+  if not self.tokenizer then return "" end
+  if not self.eos then
+    local format = "%s needs an end-of-text token, and %s names no eos_token or eos_token_id"
+    files.refuse(format, place, self.tokenizer.folder)
+  end
+  return native.pack_words { self.eos }
+end
+
+---Refuses ids that the model does not have.
+---@param ids integer[]
+---@param place string
+function Encoder:check(ids, place)
+  for _, id in ipairs(ids) do
+    if id >= self.vocab_size then
+      files.refuse(
+        "%s: a token has id %d, but the vocabulary is 0 to %d",
+        place,
+        id,
+        self.vocab_size - 1
+      )
+    end
+  end
+end
+
+local function encode(tokenizer, texts)
+  if tokenizer then return tokenizer:encode_packed(texts) end
+  local packed = {}
+  for i, text in ipairs(texts) do
+    packed[i] = text:gsub(".", "%0\0\0\0")
+  end
+  return packed
+end
+
+local function slice(list, first, count)
+  local part = {}
+  for i = 1, count do
+    part[i] = list[first + i - 1]
+  end
+  return part
+end
+
+---Finishes all that was added.
+function Encoder:flush()
+  local texts, jobs, first = self.texts, self.jobs, 1
+  self.texts, self.jobs, self.bytes = {}, {}, 0
+  local all_encoded, packed = pcall(encode, self.tokenizer, texts)
+  for _, job in ipairs(jobs) do
+    local pieces = all_encoded and slice(packed, first, job.count)
+    if not pieces then -- one at a time, to say which is at fault
+      local ok, result = pcall(encode, self.tokenizer, slice(texts, first, job.count))
+      if not ok then files.refuse("%s: %s", job.place, tostring(result):gsub("^.-:%d+: ", "")) end
+      pieces = result
+    end
+    job.done(pieces)
+    first = first + job.count
+  end
+end
+
+---Calls `done` with each text's packed ids, now or later, in the order of adding.
+---@param texts string[]
+---@param place string where they are from, for errors
+---@param done fun(pieces: string[])
+function Encoder:add(texts, place, done)
+  for _, text in ipairs(texts) do
+    self.texts[#self.texts + 1], self.bytes = text, self.bytes + #text
+  end
+  self.jobs[#self.jobs + 1] = { count = #texts, place = place, done = done }
+  if self.bytes >= batch_bytes or #self.texts >= batch_texts then self:flush() end
+end
+
+---@param tokenizer zlua.Tokenizer?
+---@param eos integer? for a tokenizer that names none
+---@param vocab_size integer
+---@return zlua.Encoder
+return function(tokenizer, eos, vocab_size)
+  local encoder = { before = "", after = "", texts = {}, jobs = {}, bytes = 0 }
+  encoder.tokenizer, encoder.vocab_size = tokenizer, vocab_size
+  encoder.settings = { vocab_size = vocab_size }
+  if tokenizer then
+    local named, before, after = tokenizer:settings(), tokenizer:affixes()
+    encoder.before, encoder.after = native.pack_words(before), native.pack_words(after)
+    encoder.eos = named.eos_token and tokenizer:id(named.eos_token) or eos
+    encoder.settings.tokenizer = { tokenizer:fingerprint(), named }
+    encoder.settings.eos = encoder.eos
+  end
+  return setmetatable(encoder, Encoder)
+end
