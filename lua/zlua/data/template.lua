@@ -82,6 +82,7 @@ end
 ---@field gap string after it
 ---@field has_bos boolean?
 ---@field trims boolean? each content
+---@field always_prompts boolean? for an answer, as the first Llama 3 template did
 ---@field thinks boolean? Qwen3's block of reasoning
 ---@field default_system string?
 ---@field cutoff string? the first line of Llama 3.1's system message
@@ -153,7 +154,9 @@ function template.recognise(source)
     end
     if rest:find("[^\n ]") then return unlike("writes %s", quote(text)) end
   end
-  if prompt ~= layout.open .. "assistant" .. layout.divider then
+  local header = layout.open .. "assistant" .. layout.divider
+  layout.always_prompts = prompt == "" and strings[#strings] == header
+  if prompt ~= header and not layout.always_prompts then
     return unlike("has the generation prompt %s", quote(prompt))
   end
   if not all:find(layout.close .. layout.gap, 1, true) then
