@@ -173,7 +173,9 @@ function chat.render(format, messages, generation_prompt, date)
       between[#between + 1] = text .. format.gap
     end
   end
-  if generation_prompt or format.always_prompts then between[#between + 1] = format.open .. "assistant" .. format.divider end
+  if generation_prompt or format.always_prompts then
+    between[#between + 1] = format.open .. "assistant" .. format.divider
+  end
   pieces[#pieces + 1] = table.concat(between)
   return pieces
 end

@@ -97,7 +97,8 @@ local function kind_of(row)
     keys[#keys + 1] = ("%q"):format(key:sub(1, 40))
   end
   table.sort(keys)
-  local found = #keys == 0 and "no value but null" or table.concat(keys, ", ", 1, math.min(#keys, 8))
+  local found = #keys == 0 and "no value but null"
+    or table.concat(keys, ", ", 1, math.min(#keys, 8))
   files.refuse('a row needs "text", "prompt" and "completion", or "messages"; this has %s', found)
 end
 
