@@ -82,6 +82,7 @@ typedef enum zl_kernel {
   ZL_KERNEL_SCATTER_ADD, // out += source, index, in index order; source has the shape of index
 
   // table [V, C] holds the rows from `first` on; ids [N] (int64) outside it are passed over.
+  // The table may be halves on any back end.
   ZL_KERNEL_EMBEDDING,          // out [N, C] <- table, ids
   ZL_KERNEL_EMBEDDING_BACKWARD, // dtable += dout [N, C], ids, in order of N
 

@@ -14,9 +14,9 @@ function(add_kernels table instruction_set)
   target_compile_definitions(${table} PRIVATE
     ZL_KERNEL_TABLE=${table} ZL_INSTRUCTION_SET="${instruction_set}")
   # Neither -fno flag changes a value: they let loops with sqrtf or a choice be vectorized.
-  target_compile_options(${table} PRIVATE ${level} -fno-math-errno -fno-trapping-math ${ARGN})
+  target_compile_options(${table} PRIVATE 
+    ${level} -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
   target_include_directories(${table} SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
-  target_link_libraries(${table} PRIVATE OpenMP::OpenMP_C)
   target_sources(libzlua PRIVATE $<TARGET_OBJECTS:${table}>)
 endfunction()
 

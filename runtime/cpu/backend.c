@@ -16,6 +16,7 @@ typedef struct cpu_backend {
 
 typedef struct kernel_task {
   zl_cpu_kernel *kernel;
+  zl_team *team;
   int threads;
   zl_launch launch;
 } kernel_task;
@@ -38,12 +39,13 @@ static int64_t trim(zl_allocator *allocator, int64_t limit) {
 
 static zl_status run_kernel(const void *payload) {
   const kernel_task *task = payload;
-  task->kernel(&task->launch, task->threads);
+  zl_team_resize(task->team, task->threads);
+  task->kernel(&task->launch, task->team);
   return ZL_OK;
 }
 
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
-  const kernel_task task = {((cpu_backend *)backend)->kernels->run[launch->kernel],
+  const kernel_task task = {((cpu_backend *)backend)->kernels->run[launch->kernel], backend->team,
                             backend->threads, *launch};
   if (!task.kernel) return zl_fail(ZL_INVALID, "the cpu back end has no kernel for this");
   return zl_host_stream_submit(backend->compute, run_kernel, &task, sizeof task);
@@ -57,6 +59,7 @@ static void stop(zl_backend *backend) {
 
 static void close_backend(zl_backend *backend) {
   stop(backend);
+  zl_team_close(backend->team);
   zl_heap_close(&((cpu_backend *)backend)->heap);
   free(backend);
 }
@@ -95,12 +98,14 @@ zl_status zl_cpu_open(zl_backend **backend) {
       .name = "cpu",
       .tier = ZL_TIER_RAM,
       .threads = 1,
+      .team = zl_team_create(),
       .memory = &cpu->allocator,
       .launch = launch_kernel,
       .stop = stop,
       .close = close_backend,
   };
   *backend = &cpu->backend;
+  if (!cpu->backend.team) return ZL_NO_MEMORY;
   ZL_TRY(zl_cpu_use_instruction_set(*backend, NULL));
   return zl_cpu_run_late(*backend, false);
 }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "backend/kernel.h"
+#include "base/team.h"
 
-typedef void zl_cpu_kernel(const zl_launch *launch, int threads);
+typedef void zl_cpu_kernel(const zl_launch *launch, zl_team *team);
 
 typedef struct zl_cpu_kernels {
   const char *instruction_set; // "avx512", "avx2" or "portable"

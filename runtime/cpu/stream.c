@@ -3,7 +3,6 @@
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -11,6 +10,7 @@
 
 #include "base/allocate.h"
 #include "base/clock.h"
+#include "base/team.h"
 
 // A late stream starts work once this much is queued, which bounds the memory that it holds.
 enum { LATE_BACKLOG = 256 };
@@ -153,17 +153,6 @@ static void close_stream(zl_stream *stream) {
   free(host);
 }
 
-// Signals belong to the host program's threads.
-static int start_thread(host_stream *host) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int error = pthread_create(&host->thread, NULL, work, host);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  return error;
-}
-
 zl_status zl_host_stream_open(zl_host_mode mode, zl_stream **stream) {
   host_stream *host = zl_allocate(1, sizeof *host);
   if (!host) return ZL_NO_MEMORY;
@@ -172,7 +161,7 @@ zl_status zl_host_stream_open(zl_host_mode mode, zl_stream **stream) {
   pthread_mutex_init(&host->mutex, NULL);
   pthread_cond_init(&host->work, NULL);
   pthread_cond_init(&host->progress, NULL);
-  const int error = mode == ZL_HOST_THREADED ? start_thread(host) : 0;
+  const int error = mode == ZL_HOST_THREADED ? zl_thread_start(&host->thread, work, host) : 0;
   if (error) {
     free(host);
     return zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error));

@@ -111,10 +111,20 @@ void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pi
   }
 }
 
-// MATMUL widens b, its third view, as it reads it.
+// The weights that a back end which computes only on float32 still widens as it reads them.
+static bool reads_halves(zl_kernel kernel, int view) {
+  return (kernel == ZL_KERNEL_MATMUL && view == 2) || (kernel == ZL_KERNEL_EMBEDDING && view == 1);
+}
+
 static bool is_too_narrow(zl_kernel kernel, zl_tensor *const *tensors, int view) {
-  return tensors[view] && zl_dtype_is_half(tensors[view]->dtype) &&
-         !(kernel == ZL_KERNEL_MATMUL && view == 2);
+  return tensors[view] && zl_dtype_is_half(tensors[view]->dtype) && !reads_halves(kernel, view);
+}
+
+static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor) {
+  if (!tensor || !tensor->storage->narrowed) return tensor;
+  zl_tensor *kept = zl_alias(scope, tensor);
+  if (kept) kept->dtype = tensor->storage->dtype;
+  return kept;
 }
 
 static bool needs_widening(const zl_backend *backend, zl_kernel kernel, zl_tensor *const *tensors,
@@ -171,13 +181,14 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   zl_pin pins[ZL_MAX_VIEWS];
   bool writes = false;
   bool fetches = false; // a rank with an empty batch must still gather as the others do
+  const int64_t mark = zl_scope_mark(scope);
   for (int i = 0; i < count; i++) {
-    operands[i] = (zl_operand){.tensor = tensors[i],
+    const bool takes_kept = !backend->takes_halves && reads_halves(kernel, i);
+    operands[i] = (zl_operand){.tensor = takes_kept ? as_kept(scope, tensors[i]) : tensors[i],
                                .access = i < zl_kernel_outputs(kernel) ? ZL_WRITE : ZL_READ};
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
     fetches |= tensors[i] && tensors[i]->storage->source;
   }
-  const int64_t mark = zl_scope_mark(scope);
   if ((writes || fetches) && zl_acquire(scope, lane, operands, pins, count)) {
     zl_launch launch = {.kernel = kernel};
     if (settings) launch.settings = *settings;

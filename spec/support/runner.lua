@@ -61,7 +61,6 @@ local function start(run, options)
     -- A GPU would be the default device. Only scripts/test-gpu leaves it in sight.
     CUDA_VISIBLE_DEVICES = not os.getenv("ZLUA_TEST_GPUS") and "" or nil,
     -- Jobs share the cores, so none may spin while it waits.
-    OMP_WAIT_POLICY = "passive",
     OMPI_MCA_mpi_yield_when_idle = 1,
     OMPI_MCA_btl = "self,vader", -- shared memory only: the machine's networks are not under test
     EVENT_NOEPOLL = 1, -- or bare mpirun sometimes adds a warning to a failed job's output

@@ -216,11 +216,11 @@ static void attend_tiles(const void *data, int64_t first, int64_t end) {
   }
 }
 
-static void run_attention(const zl_launch *launch, int threads) {
+static void run_attention(const zl_launch *launch, zl_team *team) {
   attention job = attention_of(launch, 2, 0);
   int64_t tiles = job.q->shape.size[0] * job.heads * divide_up(job.queries, TILE_QUERIES);
   spread(attend_tiles, &job, tiles,
-         2 * product_cost(job.keys, least(job.queries, TILE_QUERIES), job.width), threads);
+         2 * product_cost(job.keys, least(job.queries, TILE_QUERIES), job.width), team);
 }
 
 // The first views of ATTENTION_BACKWARD.
@@ -302,8 +302,8 @@ static void attend_backward_groups(const void *data, int64_t first, int64_t end)
   }
 }
 
-static void run_attention_backward(const zl_launch *launch, int threads) {
+static void run_attention_backward(const zl_launch *launch, zl_team *team) {
   attention job = attention_of(launch, 4, 7);
   spread(attend_backward_groups, &job, job.q->shape.size[0] * job.groups,
-         5 * job.heads / job.groups * product_cost(job.keys, job.queries, job.width), threads);
+         5 * job.heads / job.groups * product_cost(job.keys, job.queries, job.width), team);
 }

@@ -90,6 +90,6 @@ static void draw_runs(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_draw(const zl_launch *launch, int threads) {
-  spread(draw_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)8 * RUN, threads);
+static void run_draw(const zl_launch *launch, zl_team *team) {
+  spread(draw_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)8 * RUN, team);
 }

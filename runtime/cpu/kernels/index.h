@@ -75,11 +75,11 @@ static void follow_index_items(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_indexed(const zl_launch *launch, int threads) {
+static void run_indexed(const zl_launch *launch, zl_team *team) {
   int64_t count = count_of(&launch->views[2]), items = 1;
   if (count == 0) return;
   for (int dim = 0; dim < launch->views[2].shape.rank; dim++) items *= index_items(launch, dim);
-  spread(follow_index_items, launch, items, 16 * (count / items), threads);
+  spread(follow_index_items, launch, items, 16 * (count / items), team);
 }
 
 static void embed_rows(const void *job, int64_t first, int64_t end) {
@@ -90,13 +90,13 @@ static void embed_rows(const void *job, int64_t first, int64_t end) {
   for (int64_t i = first; i < end; i++) {
     int64_t row = ids[i] - launch->settings.first;
     if (row < 0 || row >= table->shape.size[0]) continue;
-    memcpy((float *)launch->views[0].data + i * width, (float *)table->data + row * width,
-           (size_t)width * sizeof(float));
+    convert((float *)launch->views[0].data + i * width, ZL_FLOAT32,
+            (char *)table->data + row * width * zl_dtype_size(table->dtype), table->dtype, width);
   }
 }
 
-static void run_embedding(const zl_launch *launch, int threads) {
-  spread(embed_rows, launch, count_of(&launch->views[2]), launch->views[1].shape.size[1], threads);
+static void run_embedding(const zl_launch *launch, zl_team *team) {
+  spread(embed_rows, launch, count_of(&launch->views[2]), launch->views[1].shape.size[1], team);
 }
 
 static void embed_backward_columns(const void *job, int64_t first, int64_t end) {
@@ -115,7 +115,7 @@ static void embed_backward_columns(const void *job, int64_t first, int64_t end) 
   }
 }
 
-static void run_embedding_backward(const zl_launch *launch, int threads) {
+static void run_embedding_backward(const zl_launch *launch, zl_team *team) {
   spread(embed_backward_columns, launch, divide_up(launch->views[0].shape.size[1], INDEX_COLUMNS),
-         count_of(&launch->views[2]) * INDEX_COLUMNS / 2, threads);
+         count_of(&launch->views[2]) * INDEX_COLUMNS / 2, team);
 }

@@ -427,25 +427,25 @@ static int64_t product_cost(int64_t rows, int64_t columns, int64_t depth) {
   return (rows + 16) * (columns + 16) / 8 * (depth + 4);
 }
 
-static void run_matmul(const zl_launch *launch, int threads) {
+static void run_matmul(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[0].shape.size;
   int64_t depth = launch->views[1].shape.size[2];
   int64_t cost = product_cost(size[1], size[2], depth);
-  int64_t team = useful_threads(threads, (double)size[0] * (double)cost);
+  int64_t threads = useful_threads(team, (double)size[0] * (double)cost);
   // Of the grids with about a tile for each thread, take the one that finishes first.
   matmul_job job = {launch->views, launch->settings.accumulate, size[1], size[2]};
   int64_t tiles = size[0], best = INT64_MAX;
-  for (int64_t across = 1; across <= team; across++) {
-    int64_t down = greatest(1, team / (across * size[0]));
+  for (int64_t across = 1; across <= threads; across++) {
+    int64_t down = greatest(1, threads / (across * size[0]));
     int64_t rows = divide_up(divide_up(size[1], down), PATCH_ROWS) * PATCH_ROWS;
     int64_t columns = divide_up(divide_up(size[2], across), LANES) * LANES;
     int64_t count = size[0] * divide_up(size[1], rows) * divide_up(size[2], columns);
-    int64_t time = divide_up(count, team) * product_cost(rows, columns, depth);
+    int64_t time = divide_up(count, threads) * product_cost(rows, columns, depth);
     if (time >= best) continue;
     best = time;
     tiles = count;
     job.rows = rows;
     job.columns = columns;
   }
-  spread(multiply_tiles, &job, tiles, product_cost(job.rows, job.columns, depth), threads);
+  spread(multiply_tiles, &job, tiles, product_cost(job.rows, job.columns, depth), team);
 }

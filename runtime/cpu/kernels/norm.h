@@ -54,9 +54,9 @@ static void normalize_rows(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_layer_norm(const zl_launch *launch, int threads) {
+static void run_layer_norm(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[2].shape.size;
-  spread(normalize_rows, launch, size[0], 2 * size[1] + 64, threads);
+  spread(normalize_rows, launch, size[0], 2 * size[1] + 64, team);
 }
 
 // The views of LAYER_NORM_BACKWARD.
@@ -129,11 +129,11 @@ static void norm_backward_strips(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_layer_norm_backward(const zl_launch *launch, int threads) {
+static void run_layer_norm_backward(const zl_launch *launch, zl_team *team) {
   const zl_view *views = launch->views;
   int64_t rows = views[NORM_X].shape.size[0], width = views[NORM_X].shape.size[1];
   if (views[NORM_DWEIGHT].data || views[NORM_DBIAS].data) {
-    spread(norm_backward_strips, launch, divide_up(width, LANES), rows * LANES, threads);
+    spread(norm_backward_strips, launch, divide_up(width, LANES), rows * LANES, team);
   }
-  if (views[NORM_DX].data) spread(norm_backward_rows, launch, rows, 2 * width + 64, threads);
+  if (views[NORM_DX].data) spread(norm_backward_rows, launch, rows, 2 * width + 64, team);
 }

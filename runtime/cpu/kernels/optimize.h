@@ -32,9 +32,9 @@ static void add_parts(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_ordered_sum(const zl_launch *launch, int threads) {
+static void run_ordered_sum(const zl_launch *launch, zl_team *team) {
   spread(add_parts, launch, divide_up(count_of(&launch->views[0]), RUN),
-         RUN * (launch->views[1].shape.size[0] + 1), threads);
+         RUN * (launch->views[1].shape.size[0] + 1), team);
 }
 
 // sum += units * 2^place
@@ -109,13 +109,15 @@ static void sum_square_runs(const void *job, int64_t first, int64_t end) {
     const float *later = x + least(start + (int64_t)2 * RUN, count - length);
     while (top > 0) top = add_squares(sum, x + start, length, top, later);
   }
-#pragma omp critical(zl_sum_squares)
+  static pthread_mutex_t merging = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&merging);
   zl_exact_merge(launch->views[0].data, sum);
+  pthread_mutex_unlock(&merging);
 }
 
-static void run_sum_squares(const zl_launch *launch, int threads) {
+static void run_sum_squares(const zl_launch *launch, zl_team *team) {
   spread(sum_square_runs, launch, divide_up(count_of(&launch->views[1]), RUN), (int64_t)2 * RUN,
-         threads);
+         team);
 }
 
 // Zeroes a run of fresh state, which the step then finds in cache.
@@ -147,9 +149,8 @@ static void adamw_runs(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_adamw(const zl_launch *launch, int threads) {
-  spread(adamw_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)4 * RUN,
-         threads);
+static void run_adamw(const zl_launch *launch, zl_team *team) {
+  spread(adamw_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)4 * RUN, team);
 }
 
 static void sgd_runs(const void *job, int64_t first, int64_t end) {
@@ -171,6 +172,6 @@ static void sgd_runs(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_sgd(const zl_launch *launch, int threads) {
-  spread(sgd_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)2 * RUN, threads);
+static void run_sgd(const zl_launch *launch, zl_team *team) {
+  spread(sgd_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)2 * RUN, team);
 }

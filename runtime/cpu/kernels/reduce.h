@@ -28,10 +28,10 @@ static strip next_strip(int64_t *item, int64_t end, int64_t columns) {
 }
 
 static void spread_strips(range_task *task, const zl_launch *launch, int64_t element_cost,
-                          int threads) {
+                          zl_team *team) {
   const int64_t *size = launch->views[1].shape.size;
   spread(task, launch, size[0] * divide_up(size[2], LANES),
-         (size[1] + 1) * least(size[2], LANES) * element_cost, threads);
+         (size[1] + 1) * least(size[2], LANES) * element_cost, team);
 }
 
 INLINE double sum_row(const float *x, int64_t count) {
@@ -137,7 +137,7 @@ static void join_parts(const void *job, int64_t first, int64_t end) {
   *sum->out = (float)total;
 }
 
-static void run_sum(const zl_launch *launch, int threads) {
+static void run_sum(const zl_launch *launch, zl_team *team) {
   const zl_view *out = &launch->views[0], *x = &launch->views[1];
   const int64_t *size = x->shape.size;
   if (size[1] == 0) {
@@ -146,14 +146,14 @@ static void run_sum(const zl_launch *launch, int threads) {
     for (int64_t row = 0; row < size[0]; row++) {
       double parts[SUM_PARTS] = {0};
       long_sum sum = {floats_at(x, row * size[1]), size[1], parts, floats_at(out, row)};
-      spread(sum_parts, &sum, SUM_PARTS, size[1] / SUM_PARTS, threads);
+      spread(sum_parts, &sum, SUM_PARTS, size[1] / SUM_PARTS, team);
       run_range(join_parts, &sum, 0, SUM_PARTS);
     }
   } else {
-    spread_strips(sum_strips, launch, 1, threads);
+    spread_strips(sum_strips, launch, 1, team);
   }
 }
 
-static void run_cumsum(const zl_launch *launch, int threads) {
-  spread_strips(sum_strips, launch, 8, threads);
+static void run_cumsum(const zl_launch *launch, zl_team *team) {
+  spread_strips(sum_strips, launch, 8, team);
 }

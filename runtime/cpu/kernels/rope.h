@@ -32,7 +32,7 @@ static void turn_positions(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_rope(const zl_launch *launch, int threads) {
+static void run_rope(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[0].shape.size;
-  spread(turn_positions, launch, size[0] * size[2], size[1] * (size[3] + 16), threads);
+  spread(turn_positions, launch, size[0] * size[2], size[1] * (size[3] + 16), team);
 }

@@ -84,8 +84,8 @@ static void softmax_strips(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_softmax(const zl_launch *launch, int threads) {
-  spread_strips(softmax_strips, launch, 4, threads);
+static void run_softmax(const zl_launch *launch, zl_team *team) {
+  spread_strips(softmax_strips, launch, 4, team);
 }
 
 typedef struct loss_stats {
@@ -114,9 +114,9 @@ static void scan_loss_rows(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_loss_scan(const zl_launch *launch, int threads) {
+static void run_loss_scan(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[1].shape.size;
-  spread(scan_loss_rows, launch, size[0], 3 * size[1] + 256, threads);
+  spread(scan_loss_rows, launch, size[0], 3 * size[1] + 256, team);
 }
 
 static void loss_rows(const void *job, int64_t first, int64_t end) {
@@ -130,8 +130,8 @@ static void loss_rows(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_loss(const zl_launch *launch, int threads) {
-  spread(loss_rows, launch, count_of(&launch->views[0]), 32, threads);
+static void run_loss(const zl_launch *launch, zl_team *team) {
+  spread(loss_rows, launch, count_of(&launch->views[0]), 32, team);
 }
 
 static void loss_backward_rows(const void *job, int64_t first, int64_t end) {
@@ -157,7 +157,7 @@ static void loss_backward_rows(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_loss_backward(const zl_launch *launch, int threads) {
+static void run_loss_backward(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[1].shape.size;
-  spread(loss_backward_rows, launch, size[0], 3 * size[1] + 64, threads);
+  spread(loss_backward_rows, launch, size[0], 3 * size[1] + 64, team);
 }

@@ -66,7 +66,7 @@ static void sort_lines(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_argsort(const zl_launch *launch, int threads) {
+static void run_argsort(const zl_launch *launch, zl_team *team) {
   const int64_t *size = launch->views[1].shape.size;
-  spread(sort_lines, launch, size[0] * size[2], 16 * size[1], threads);
+  spread(sort_lines, launch, size[0] * size[2], 16 * size[1], team);
 }

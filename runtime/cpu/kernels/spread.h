@@ -2,8 +2,6 @@
 #pragma once
 
 #include <fenv.h>
-#include <omp.h>
-#include <stdatomic.h>
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/vector.h"
@@ -41,34 +39,31 @@ static void run_range(range_task *task, const void *job, int64_t first, int64_t 
 }
 
 // How many of the threads work of this cost can keep busy.
-static int useful_threads(int threads, double cost) {
-  return cost >= (double)threads * THREAD_COST ? threads
-                                               : (int)greatest(1, (int)(cost / THREAD_COST));
+static int useful_threads(const zl_team *team, double cost) {
+  return (int)fmax(1, fmin(zl_team_size(team), cost / THREAD_COST));
+}
+
+typedef struct ranges {
+  range_task *task;
+  const void *job;
+  int64_t size, longer; // the first `longer` pieces have one more item
+} ranges;
+
+static void run_piece(void *context, int64_t piece, int member) {
+  (void)member;
+  const ranges *all = context;
+  int64_t first = piece * all->size + least(piece, all->longer);
+  run_range(all->task, all->job, first, first + all->size + (piece < all->longer));
 }
 
 static void spread(range_task *task, const void *job, int64_t count, int64_t item_cost,
-                   int threads) {
+                   zl_team *team) {
   if (count == 0) return;
   double cost = (double)count * (double)item_cost;
-  int64_t team = least(useful_threads(threads, cost), count);
-  if (team == 1) {
-    run_range(task, job, 0, count);
-    return;
-  }
-  int64_t pieces = least(count, team * (int64_t)fmin(1 + cost / PIECE_COST / (double)team, 1024));
-  int64_t size = count / pieces, longer = count % pieces;
-  _Atomic int64_t dealt = 0;
-  // The whole team starts even if some have no piece, since OpenMP ends the threads it leaves out.
-#pragma omp parallel num_threads(threads)
-  {
-    // A thread's first piece is fixed, so that short kernels find their rows in its cache.
-    int64_t started = omp_get_num_threads();
-    for (int64_t piece = omp_get_thread_num(); piece < pieces;) {
-      int64_t first = piece * size + least(piece, longer);
-      run_range(task, job, first, first + size + (piece < longer));
-      piece = pieces <= started ? pieces : started + atomic_fetch_add(&dealt, 1);
-    }
-  }
+  int64_t threads = least(useful_threads(team, cost), count);
+  int64_t each = threads == 1 ? 1 : (int64_t)fmin(1 + cost / PIECE_COST / (double)threads, 1024);
+  int64_t pieces = least(count, threads * each);
+  zl_team_run(team, run_piece, &(ranges){task, job, count / pieces, count % pieces}, pieces);
 }
 
 // Per-element kernels on [n] spread runs of this many elements.

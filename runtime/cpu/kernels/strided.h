@@ -164,7 +164,7 @@ static void walk_tiles(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_pointwise(const zl_launch *launch, int threads) {
+static void run_pointwise(const zl_launch *launch, zl_team *team) {
   walk plan = {.launch = launch, .views = pointwise_views(launch->kernel)};
   order_dims(&plan);
   int64_t columns =
@@ -177,7 +177,7 @@ static void run_pointwise(const zl_launch *launch, int threads) {
   }
   bool costly = (launch->kernel >= ZL_KERNEL_EXP && launch->kernel < ZL_KERNEL_ADD) ||
                 launch->kernel == ZL_KERNEL_POW;
-  spread(walk_tiles, &plan, tiles, plan.tile[0] * plan.tile[1] * (costly ? 4 : 1), threads);
+  spread(walk_tiles, &plan, tiles, plan.tile[0] * plan.tile[1] * (costly ? 4 : 1), team);
 }
 
 typedef struct fill_job {
@@ -199,7 +199,7 @@ static void make_fill_element(const void *job, int64_t first, int64_t end) {
 }
 
 // A copy of one element, broadcast.
-static void run_fill(const zl_launch *launch, int threads) {
+static void run_fill(const zl_launch *launch, zl_team *team) {
   union {
     int64_t whole;
     float single;
@@ -209,5 +209,5 @@ static void run_fill(const zl_launch *launch, int threads) {
   const zl_view *out = &launch->views[0];
   zl_launch copy = {.kernel = ZL_KERNEL_COPY,
                     .views = {*out, {.data = &element, .dtype = out->dtype, .shape = out->shape}}};
-  run_pointwise(&copy, threads);
+  run_pointwise(&copy, team);
 }

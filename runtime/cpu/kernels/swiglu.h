@@ -29,11 +29,10 @@ static void swiglu_backward_runs(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_swiglu(const zl_launch *launch, int threads) {
-  spread(swiglu_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 4 * RUN, threads);
+static void run_swiglu(const zl_launch *launch, zl_team *team) {
+  spread(swiglu_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 4 * RUN, team);
 }
 
-static void run_swiglu_backward(const zl_launch *launch, int threads) {
-  spread(swiglu_backward_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 6 * RUN,
-         threads);
+static void run_swiglu_backward(const zl_launch *launch, zl_team *team) {
+  spread(swiglu_backward_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 6 * RUN, team);
 }

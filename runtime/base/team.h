@@ -1,0 +1,27 @@
+// Threads that share out the pieces of a job. The caller works too, and waits only for pieces that
+// have been started, so a thread that the system is not running holds nobody up.
+#pragma once
+
+#include <pthread.h>
+#include <stdint.h>
+
+typedef struct zl_team zl_team;
+
+// `member` is below the team's size, and no two pieces run with the same one at once.
+typedef void zl_piece_task(void *job, int64_t piece, int member);
+
+// NULL if there is no memory. It starts with no thread but the caller's.
+zl_team *zl_team_create(void);
+void zl_team_close(zl_team *team);
+
+// Threads start when there is first work for them. If the system refuses one, the rest do its
+// share.
+void zl_team_resize(zl_team *team, int size);
+int zl_team_size(const zl_team *team);
+
+// Member i is offered piece i first, so that short jobs find their data in the same core's cache.
+// One job runs at a time.
+void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces);
+
+// pthread_create, for a thread that leaves signals to the host program's own.
+int zl_thread_start(pthread_t *thread, void *(*work)(void *), void *argument);
