@@ -61,7 +61,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
 add_executable(zlua ${cli_sources})
 target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")
 target_link_libraries(zlua PRIVATE
-  libzlua MPI::MPI_C PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})
+  libzlua MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})
 
 include(cmake/find_cuda.cmake)
 add_custom_target(spec_support) # what only the specs need

@@ -4,10 +4,14 @@
 #include <err.h>
 #include <math.h>
 #include <mpi.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -18,6 +22,9 @@ enum {
   NOTICE_SECONDS = 1,    // how long a failed rank listens for other failures
   REPORTER_SECONDS = 5,  // how long it then leaves the first of them to end the job
   STRAGGLER_SECONDS = 5, // how long an error at the prompt waits for the other ranks
+  FATAL_SECONDS = 3,     // how long the main thread has to meet a fatal notice as an error
+  ABORT_SECONDS = 10,    // how long failing may take in all, since a peer may be unreachable
+  FINALIZE_SECONDS = 60, // and finishing, once every rank has said that it is leaving
   POLL_MICROSECONDS = 2000,
 };
 
@@ -29,6 +36,9 @@ static struct {
   int rank;
   int size;
   MPI_Comm comm;
+  atomic_bool failing;
+  int last_status;                  // for the alarm to exit with
+  const char *_Atomic last_message; // and to print, if nobody has yet
 } job = {.size = 1};
 
 #ifdef __SANITIZE_ADDRESS__
@@ -59,6 +69,12 @@ static double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_REALTIME, &time);
   return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+// Unlike sleep, it is not cut short by a signal.
+static void rest(int seconds) {
+  struct timespec left = {.tv_sec = seconds};
+  while (nanosleep(&left, &left) != 0) continue;
 }
 
 // Sleeps where MPI_Wait would spin, since the wait may be for a person.
@@ -97,12 +113,16 @@ static uint64_t hash_error(const char *message, int status) {
 }
 
 static void print_text(const char *text, size_t size, bool failed, bool name_rank) {
-  FILE *stream = failed ? stderr : stdout;
+  char label[32] = "";
+  if (name_rank) snprintf(label, sizeof label, "rank %d: ", job.rank);
   fflush(stdout);
-  if (failed) fputs("zlua: ", stream);
-  if (name_rank) fprintf(stream, "rank %d: ", job.rank);
-  fwrite(text, 1, size, stream);
-  fputc('\n', stream);
+  if (failed) {
+    fprintf(stderr, "zlua: %s%s\n", label, text); // one write, which other ranks cannot split
+  } else {
+    fputs(label, stdout);
+    fwrite(text, 1, size, stdout);
+    putchar('\n');
+  }
 }
 
 bool cli_job_show(const char *text, size_t size, bool failed) {
@@ -126,6 +146,24 @@ bool cli_job_show(const char *text, size_t size, bool failed) {
   return true;
 }
 
+static void on_alarm(int number) {
+  (void)number;
+  char *message = (char *)job.last_message;
+  if (message) {
+    struct iovec line[] = {{"zlua: ", 6}, {message, strlen(message)}, {"\n", 1}};
+    (void)!writev(STDERR_FILENO, line, 3);
+  }
+  _exit(job.last_status);
+}
+
+// MPI may wait for ever on a host that has gone.
+static void exit_within(int seconds, int status, const char *message) {
+  job.last_status = status;
+  job.last_message = message;
+  sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm}, NULL);
+  alarm((unsigned)seconds);
+}
+
 static void close_state(lua_State *L) {
   job.closing = true;
   if (L) lua_close(L);
@@ -135,7 +173,12 @@ void cli_job_finish(lua_State *L) {
   const char *disagreement = zl_leave(L);
   if (disagreement) cli_job_fail(L, EXIT_FAILURE, disagreement);
   close_state(L);
-  if (job.started) MPI_Finalize();
+  if (job.started) {
+    fflush(NULL);
+    exit_within(FINALIZE_SECONDS, EXIT_FAILURE, "this rank has finished, but MPI cannot end");
+    MPI_Finalize();
+    alarm(0);
+  }
   if (fflush(stdout) != 0 || ferror(stdout)) errx(EXIT_FAILURE, "cannot write to standard output");
   exit(job.closing_status);
 }
@@ -189,13 +232,18 @@ static void silence_abort_banner(void) {
   if (show_help) *show_help = show_no_help;
 }
 
-void cli_job_fail(lua_State *L, int status, const char *message) {
-  fflush(NULL);
+// Returns if MPI was never started. Of two threads that fail, the second waits for the end.
+static void report_and_abort(int status, const char *message) {
+  if (job.started) {
+    while (atomic_exchange(&job.failing, true)) pause();
+    exit_within(ABORT_SECONDS, status, message);
+  }
   bool unanimous = true;
   if (job.size > 1 && !elect_reporter(status, message, &unanimous)) {
     // The reporter ends the job meanwhile. If it cannot, this rank speaks after all.
-    sleep(REPORTER_SECONDS);
+    rest(REPORTER_SECONDS);
   }
+  job.last_message = NULL;
   if (message) {
     print_text(message, strlen(message), true, !unanimous);
   } else if (!unanimous) {
@@ -205,8 +253,32 @@ void cli_job_fail(lua_State *L, int status, const char *message) {
     silence_abort_banner();
     MPI_Abort(MPI_COMM_WORLD, status);
   }
+}
+
+void cli_job_fail(lua_State *L, int status, const char *message) {
+  fflush(NULL);
+  report_and_abort(status, message);
   close_state(L);
   exit(status);
+}
+
+static _Noreturn void *fail_later(void *message) {
+  rest(FATAL_SECONDS);
+  report_and_abort(EXIT_FAILURE, message);
+  _exit(EXIT_FAILURE);
+}
+
+void cli_job_notify(void *context, const char *text, int is_fatal) {
+  (void)context;
+  if (!is_fatal) {
+    if (!job.failing) fprintf(stderr, "zlua: %s\n", text);
+    return;
+  }
+  // The caller may have yet to fail the collective that the main thread is in.
+  char *copy = strdup(text);
+  pthread_t thread;
+  if (!copy || pthread_create(&thread, NULL, fail_later, copy) != 0) fail_later((char *)text);
+  pthread_detach(thread);
 }
 
 void cli_job_exit(lua_State *L, int status) {

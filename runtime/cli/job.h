@@ -22,6 +22,10 @@ _Noreturn void cli_job_finish(lua_State *L);
 // Ends the whole job. One of the ranks that fail together prints its message, which may be NULL.
 _Noreturn void cli_job_fail(lua_State *L, int status, const char *message);
 
+// For zl_host. Prints the text, or if it is fatal, ends the job with it unless the main thread
+// does so within a few seconds.
+void cli_job_notify(void *context, const char *text, int is_fatal);
+
 // Finishes or fails by `status`. Returns only to a finalizer that runs while L is being closed,
 // whose status is kept for the end.
 void cli_job_exit(lua_State *L, int status);

@@ -1,13 +1,15 @@
 #include "cli/launch.h"
 
 #include <err.h>
-#include <mpi.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
+
+#include "cli/link.h"
+#include "cli/parent.h"
 
 // Set for the ranks of `zlua -n`, whose own standard input is never a terminal.
 #define INPUT_VARIABLE "ZLUA_LAUNCH_INPUT"
@@ -34,7 +36,7 @@ static void publish_terminal_width(void) {
 cli_origin cli_find_origin(int argc, char **argv) {
   const char *input = getenv(INPUT_VARIABLE);
   if (input) {
-    cli_origin origin = {.is_rank = true, .is_own_rank = true};
+    cli_origin origin = {.is_rank = true, .launcher = cli_link_take_address()};
     origin.has_user = strcmp(input, "terminal") == 0;
     unsetenv(INPUT_VARIABLE);
     for (int i = 1; i < argc; i++) argv[i] += argv[i][0] == ARGUMENT_GUARD;
@@ -71,9 +73,6 @@ void cli_launch(const cli_options *options, const cli_origin *origin) {
   // clang-format off
   char *launcher[] = {
       "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--host", host,
-#if OMPI_MAJOR_VERSION >= 5
-      "--output", ":raw", // or prompts and progress bars wait for a newline
-#endif
       "-n", ranks, self,
   };
   // clang-format on
@@ -86,6 +85,5 @@ void cli_launch(const cli_options *options, const cli_origin *origin) {
       errx(EXIT_FAILURE, "out of memory");
     }
   }
-  execvp(command[0], command);
-  err(EXIT_FAILURE, "-n needs Open MPI's mpirun");
+  cli_parent_run(command, options->ranks);
 }

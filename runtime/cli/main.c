@@ -1,4 +1,4 @@
-// The zlua executable. It leaves signals alone: Ctrl-C must end compiled loops, which run no hooks.
+// The zlua executable.
 #include <errno.h>
 #include <lauxlib.h>
 #include <limits.h>
@@ -6,13 +6,16 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/call.h"
 #include "cli/job.h"
 #include "cli/launch.h"
+#include "cli/link.h"
 #include "cli/options.h"
 #include "cli/repl.h"
+#include "cli/signals.h"
 #include "zlua.h"
 
 typedef struct invocation {
@@ -47,7 +50,8 @@ static int exit_job(lua_State *L) {
 
 static void open_libraries(lua_State *L) {
   luaL_openlibs(L);
-  zl_set_host(L, &(zl_host){.owns_process = true});
+  zl_set_host(
+      L, &(zl_host){.owns_process = true, .notify = cli_job_notify, .wants_stop = cli_wants_stop});
   lua_getglobal(L, "os");
   lua_pushcfunction(L, exit_job);
   lua_setfield(L, -2, "exit");
@@ -110,6 +114,29 @@ static void run_script(lua_State *L, const cli_options *options, const char *scr
   check(L, cli_call(L, count, 0));
 }
 
+// A file of that name comes first, but many projects have a folder called test.
+static bool is_command(const char *name) {
+  struct stat file;
+  if (stat(name, &file) == 0 && !S_ISDIR(file.st_mode)) return false;
+  return strcmp(name, "test") == 0 || strcmp(name, "doctor") == 0;
+}
+
+// Exits with the status that the command returns.
+static void run_command(lua_State *L, const cli_options *options) {
+  require_module(L, "zlua");
+  lua_pushcfunction(L, exit_job);
+  lua_getglobal(L, "require");
+  lua_pushfstring(L, "zlua.commands.%s", options->argv[options->script]);
+  check(L, cli_call(L, 1, 1));
+  lua_newtable(L);
+  for (int i = options->script + 1; i < options->argc; i++) {
+    lua_pushstring(L, options->argv[i]);
+    lua_rawseti(L, -2, i - options->script);
+  }
+  check(L, cli_call(L, 1, 1));
+  lua_call(L, 1, 0);
+}
+
 static int run(lua_State *L) {
   const invocation *invoked = lua_touserdata(L, 1);
   const cli_options *options = &invoked->options;
@@ -118,7 +145,8 @@ static int run(lua_State *L) {
 
   open_libraries(L);
   const char *script = NULL;
-  if (has_script && !options->script_is_stdin) {
+  bool has_command = has_script && is_command(options->argv[options->script]);
+  if (has_script && !has_command && !options->script_is_stdin) {
     script = find_script(L, options->argv[options->script]);
     search_beside(L, script);
   }
@@ -134,6 +162,7 @@ static int run(lua_State *L) {
       require_module(L, action->text);
     }
   }
+  if (has_command) run_command(L, options);
   if (has_script || (!has_work && !invoked->origin.has_user)) run_script(L, options, script);
   if (options->interactive || (!has_work && invoked->origin.has_user)) cli_repl(L);
   return 0;
@@ -146,10 +175,11 @@ int main(int argc, char **argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
   invoked.origin = cli_find_origin(argc, argv);
   cli_parse_options(&invoked.options, argc, argv);
-  if (invoked.options.ranks && !invoked.origin.is_own_rank) {
+  if (invoked.options.ranks && !invoked.origin.launcher) {
     cli_launch(&invoked.options, &invoked.origin);
   }
   if (invoked.origin.is_rank) cli_job_start();
+  if (invoked.origin.launcher) cli_link_join(invoked.origin.launcher, false);
 
   lua_State *L = luaL_newstate();
   if (!L) cli_job_fail(NULL, EXIT_FAILURE, "out of memory");

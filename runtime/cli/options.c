@@ -12,6 +12,7 @@ enum { USAGE_STATUS = 2, OPTION_HELP = 256, OPTION_VERSION };
 
 static const char help[] =
     "usage: zlua [options] [script [arguments]]\n"
+    "       zlua test|doctor [arguments]\n"
     "\n"
     "Runs a Lua script, or opens a prompt. A script that is not in this folder is looked for\n"
     "among those that come with zlua: try 'zlua train.lua --help'.\n"

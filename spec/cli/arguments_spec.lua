@@ -97,7 +97,7 @@ describe("finding a script", function()
   )
 
   it("names one that is missing", function()
-    for _, name in ipairs { "absent.lua", "test" } do
+    for _, name in ipairs { "absent.lua", "lint" } do
       local result = command.zlua({ name }, { cwd = scratch.folder() })
       assert.equal(1, result.status)
       assert.equal("zlua: cannot open " .. name .. ": No such file or directory\n", result.stderr)

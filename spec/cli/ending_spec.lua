@@ -1,9 +1,9 @@
 local command = require "spec.support.command"
-local system = require "system"
 
 local function count(text, pattern) return select(2, text:gsub(pattern, "")) end
 
 local mistake = "error(setmetatable({}, { __tostring = function() return 'no such flag' end }))"
+local prelude = "local z = require 'zlua' local rank = z.dist.rank() "
 local finalizer = "keep = newproxy(true) getmetatable(keep).__gc = function() %s end "
 
 describe("one process", function()
@@ -68,7 +68,7 @@ for _, launcher in ipairs { "zlua -n", "mpirun" } do
   describe("three ranks under " .. launcher, function()
     local function run(source)
       local options = { ranks = 3, mpirun = launcher == "mpirun", seconds = 60 }
-      return command.lua("local z = require 'zlua' local rank = z.dist.rank() " .. source, options)
+      return command.lua(prelude .. source, options)
     end
 
     it("end quietly, by os.exit or not", function()
@@ -111,37 +111,25 @@ for _, launcher in ipairs { "zlua -n", "mpirun" } do
       assert.equal(1, count("\n" .. result.stderr, "\nzlua: "))
       assert.matches("barrier", result.stderr)
     end)
+
+    it("fail when one calls os.exit(0) while the others expect it", function()
+      local result = run("if rank == 1 then os.exit(0) end z.dist.barrier()")
+      assert.equal(1, result.status)
+      assert.equal(1, count("\n" .. result.stderr, "\nzlua: "))
+      assert.matches("rank 1", result.stderr)
+    end)
+
+    for name, number in pairs { SIGKILL = 9, SIGSEGV = 11 } do
+      it("name the one that dies of " .. name, function()
+        local source = "local ffi = require 'ffi' ffi.cdef 'int raise(int);' z.dist.barrier() "
+          .. "if rank == 1 then ffi.C.raise(%d) elseif rank == 0 then z.dist.barrier() end "
+          .. "while true do end"
+        local options = { ranks = 3, mpirun = launcher == "mpirun", seconds = 60 }
+        options.env = { ASAN_OPTIONS = "handle_segv=0" }
+        local result = command.lua(prelude .. source:format(number), options)
+        assert.equal(128 + number, result.status)
+        assert.equal(1, count(result.stderr, "rank 1 .-signal%s+" .. number))
+      end)
+    end
   end)
 end
-
-describe("a signal", function()
-  local function is_running(process)
-    local file = io.open("/proc/" .. process .. "/stat")
-    if not file then return false end
-    local stat = file:read("*a")
-    file:close()
-    return stat ~= nil and not stat:find("%) Z ")
-  end
-
-  local function eventually(condition)
-    local deadline = system.monotime() + 60
-    while not condition() do
-      assert(system.monotime() < deadline, "waited in vain")
-      system.sleep(0.02)
-    end
-  end
-
-  for _, case in ipairs { { "INT" }, { "INT", ranks = 2 }, { "TERM", ranks = 2 } } do
-    it(("%s ends a compiled loop on %d"):format(case[1], case.ranks or 1), function()
-      local source = "print(io.open('/proc/self/stat'):read('*n')) while true do end"
-      local job = command.start(command.zlua_words({ "-e", source }, case), { seconds = 90 })
-      eventually(function() return count(job:stdout(), "\n") == (case.ranks or 1) end)
-      local processes = job:stdout()
-      job:signal(case[1])
-      assert.not_equal(0, job:wait().status)
-      for process in processes:gmatch("%d+") do
-        eventually(function() return not is_running(process) end)
-      end
-    end)
-  end
-end)

@@ -1,0 +1,67 @@
+#include "cli/signals.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/job.h"
+
+// Handlers run on any thread.
+static struct {
+  pid_t launcher;
+  atomic_bool is_polled; // the script has asked
+  atomic_bool wants_stop;
+  atomic_int presses; // of Ctrl-C
+} signals;
+
+void cli_die_by(int number) {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, number);
+  signal(number, SIG_DFL);
+  pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+  raise(number);
+  _exit(128 + number); // a container's first process is immune
+}
+
+static void say_once(const char *text) {
+  if (cli_job_rank() == 0) (void)!write(STDERR_FILENO, text, strlen(text));
+}
+
+static void on_signal(int number, siginfo_t *info, void *context) {
+  (void)context;
+  int saved_errno = errno;
+  bool is_passed_on = signals.launcher && info->si_pid == signals.launcher;
+  // A scheduler may signal the launcher and the ranks together, which is one press and not two.
+  bool is_press = number == SIGINT && (is_passed_on || !signals.launcher);
+  if (signals.is_polled && !(is_press && signals.presses++ > 0)) {
+    signals.wants_stop = true;
+    if (is_press) say_once("\nzlua: finishing the step; a second Ctrl-C exits at once\n");
+  } else if (is_passed_on) {
+    sigqueue(signals.launcher, CLI_END_SIGNAL, (union sigval){.sival_int = number});
+  } else {
+    cli_die_by(number);
+  }
+  errno = saved_errno;
+}
+
+static void catch_signals(void) {
+  struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
+  sigaction(SIGINT, &action, NULL);
+  sigaction(SIGTERM, &action, NULL);
+  sigaction(SIGUSR1, &action, NULL);
+}
+
+void cli_signals_follow(pid_t launcher) {
+  signals.launcher = launcher;
+  catch_signals();
+}
+
+int cli_wants_stop(void *context) {
+  (void)context;
+  if (!atomic_exchange(&signals.is_polled, true)) catch_signals();
+  return signals.wants_stop;
+}

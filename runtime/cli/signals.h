@@ -1,0 +1,17 @@
+// What SIGINT (Ctrl-C), SIGTERM and SIGUSR1 do to a process that runs Lua. They end it, which needs
+// no help from a compiled loop, until the script asks whether it should stop.
+#pragma once
+
+#include <sys/types.h>
+
+// Sent by a rank to `zlua -n`, to end the job quietly. Its value is the signal to end by.
+#define CLI_END_SIGNAL SIGUSR2
+
+// Makes this a rank of the `zlua -n` with that process id, which passes its signals on.
+void cli_signals_follow(pid_t launcher);
+
+// For zl_host. From the first call on, signals only make it true; a second Ctrl-C still exits.
+int cli_wants_stop(void *context);
+
+// Ends this process as the signal does by default. Safe in a handler.
+_Noreturn void cli_die_by(int number);
