@@ -1,6 +1,7 @@
 // The tokenizer from Lua.
 #include "io/tokenizer.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #define XXH_INLINE_ALL // for a state on the stack
 #include <xxhash.h>
@@ -85,9 +86,11 @@ static int encode(lua_State *L) {
   zl_handle *owner = push_results(L, count);
   zl_ids *ids = ((results *)owner->object)->ids;
   // No finalizer can run from here until they are encoded, so the table keeps the strings alive.
+  int64_t bytes = 0;
   for (int i = 0; i < count; i++) {
     lua_rawgeti(L, 2, i + 1);
     texts[i] = text_argument(L, lua_gettop(L), "encode", "each text");
+    bytes += texts[i].size;
     lua_pop(L, 1);
   }
   const int threads = zl_look(L)->runtime->host->threads;
@@ -106,6 +109,7 @@ static int encode(lua_State *L) {
     lua_rawseti(L, -2, i + 1);
   }
   release_now(owner);
+  if (bytes >= ZL_MIB) malloc_trim(0); // what stays resident counts against the budget
   return 1;
 }
 

@@ -4,8 +4,6 @@
 
 #include "base/sizes.h"
 
-static const int64_t largest_value = 4 * ZL_MIB;
-
 static zl_status fail_here(const zl_json_walk *walk, const char *problem, const char *detail) {
   long long line = 1;
   for (int64_t i = 0; i < walk->at; i++) line += walk->text[i] == '\n';
@@ -32,10 +30,10 @@ static zl_status expect(zl_json_walk *walk, char mark) {
 zl_status zl_json_take(zl_json_walk *walk, json_t **value) {
   skip_spaces(walk);
   json_error_t error;
-  *value = json_loadb(walk->text + walk->at, zl_min(walk->size - walk->at, largest_value),
+  *value = json_loadb(walk->text + walk->at, zl_min(walk->size - walk->at, ZL_LARGEST_JSON_VALUE),
                       JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, &error);
-  if (!*value && error.position >= largest_value)
-    return fail_here(walk, "a value is past the limit of ", zl_size_text(largest_value).chars);
+  if (!*value && error.position >= ZL_LARGEST_JSON_VALUE)
+    return fail_here(walk, "a value is past the limit of ", zl_size_text(ZL_LARGEST_JSON_VALUE).chars);
   walk->at += error.position;
   return *value ? ZL_OK : fail_here(walk, "bad JSON: ", error.text);
 }

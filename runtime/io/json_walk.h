@@ -7,6 +7,8 @@
 
 #include "base/status.h"
 
+enum { ZL_LARGEST_JSON_VALUE = 4 << 20 };
+
 typedef struct zl_json_walk {
   const char *text;
   int64_t size, at;
@@ -15,7 +17,7 @@ typedef struct zl_json_walk {
 // Must move the walk past one value. `key` is a string in an object, and NULL in a list.
 typedef zl_status zl_json_visit(void *context, zl_json_walk *walk, const json_t *key);
 
-// Parses the next value, of at most 4 MiB. The caller owns it.
+// Parses the next value, unless it has too many bytes. The caller owns it.
 zl_status zl_json_take(zl_json_walk *walk, json_t **value);
 
 // Visits each member of the next value, whose `brackets` must be "{}" or "[]".

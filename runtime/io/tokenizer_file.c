@@ -9,11 +9,11 @@
 #include "io/tokenizer.h"
 
 static const int64_t largest_file = 64 * ZL_MIB;
-enum { MOST_KEYS = 64 };
 
 typedef struct reader {
   zl_tokenizer *tokenizer;
   json_t *top, *model; // their small values
+  int64_t kept;        // the bytes of those
   bool has_vocabulary, has_bytes, has_template;
   zl_json_walk merges; // where they start, if that is before the vocabulary
 } reader;
@@ -55,13 +55,16 @@ static zl_status read_flag(const json_t *object, const char *key, bool fallback,
   return zl_fail(ZL_INVALID, "%s must be true or false", key);
 }
 
-static zl_status keep(json_t *object, zl_json_walk *walk, const json_t *key) {
-  if (json_object_size(object) == MOST_KEYS)
-    return zl_fail(ZL_INVALID, "an object is past the limit of %d keys", MOST_KEYS);
+static zl_status keep(reader *self, json_t *object, zl_json_walk *walk, const json_t *key) {
+  const int64_t start = walk->at;
   json_t *value;
   ZL_TRY(zl_json_take(walk, &value));
-  if (json_object_set_new(object, json_string_value(key), value) == 0) return ZL_OK;
-  return zl_fail(ZL_NO_MEMORY, "out of memory for JSON");
+  if (json_object_set_new(object, json_string_value(key), value) != 0)
+    return zl_fail(ZL_NO_MEMORY, "out of memory for JSON");
+  self->kept += span_of(key).size + walk->at - start;
+  if (self->kept <= ZL_LARGEST_JSON_VALUE) return ZL_OK;
+  return zl_fail(ZL_INVALID, "besides the vocab and merges, it is past the limit of %s",
+                 zl_size_text(ZL_LARGEST_JSON_VALUE).chars);
 }
 
 static int64_t id_of(const json_t *json) {
@@ -112,7 +115,7 @@ static zl_status visit_model(void *context, zl_json_walk *walk, const json_t *ke
     if (!self->has_vocabulary) self->merges = *walk;
     return zl_json_each(walk, "[]", visit_merge, self->has_vocabulary ? bpe : NULL);
   }
-  ZL_TRY(keep(self->model, walk, key));
+  ZL_TRY(keep(self, self->model, walk, key));
   const bool other = is_text(key, "type") && !has_type(self->model, "BPE");
   return other ? refuse_type("the model", self->model) : ZL_OK;
 }
@@ -120,7 +123,7 @@ static zl_status visit_model(void *context, zl_json_walk *walk, const json_t *ke
 static zl_status visit_top(void *context, zl_json_walk *walk, const json_t *key) {
   reader *self = context;
   if (is_text(key, "model")) return zl_json_each(walk, "{}", visit_model, self);
-  return keep(self->top, walk, key);
+  return keep(self, self->top, walk, key);
 }
 
 static zl_status finish_model(reader *self) {

@@ -1,0 +1,90 @@
+local files = require "zlua.io.files"
+local fuzz = require "spec.support.fuzz"
+local native = require "zlua.native"
+local scratch = require "spec.support.scratch"
+local z = require "zlua"
+
+local fixtures = "spec/fixtures/tokenizers/"
+local texts = files.read_json(fixtures .. "expected.json").texts
+local random = math.random
+
+local characters = {}
+for character in table.concat(texts):gmatch("[^\128-\191][\128-\191]*") do
+  characters[#characters + 1] = character
+end
+
+-- Runs of the hard strings' characters.
+local function random_text()
+  local runs = {}
+  for i = 1, random(0, 8) do
+    local first = random(#characters)
+    runs[i] = table.concat(characters, "", first, math.min(first + random(0, 20), #characters))
+  end
+  return table.concat(runs)
+end
+
+-- Jansson is the judge.
+local function is_utf8(text) return native.json_encode(text) ~= nil end
+
+local function check_cut(tokenizer, text)
+  local cut = tokenizer:safe_cut(text:sub(1, random(0, #text)))
+  local packed = tokenizer:encode_packed { text, text:sub(1, cut), text:sub(cut + 1) }
+  assert(packed[1] == packed[2] .. packed[3], ("%q may not be cut at %d"):format(text, cut))
+  return cut > 0
+end
+
+for _, style in ipairs { "gpt2", "smollm2", "qwen", "llama3", "options" } do
+  describe("in the style " .. style .. ",", function()
+    it("a mutated tokenizer.json is refused by its path, or works", function()
+      local source, folder = scratch.read(fixtures .. style .. "/tokenizer.json"), scratch.folder()
+      local settings_end = source:find('"model"', 1, true) + 300
+      fuzz.run(150, function()
+        local path = scratch.write(folder .. "/tokenizer.json", fuzz.mutate(source, settings_end))
+        local tokenizer = z.data.Tokenizer(folder)
+        local accepted, size = fuzz.accepts(path, tokenizer.size, tokenizer)
+        if not accepted then return false end
+        local text = random_text()
+        local ids = tokenizer:encode(text)
+        assert(math.max(-1, unpack(ids)) < size)
+        tokenizer:decode(ids)
+        check_cut(tokenizer, text)
+        return true
+      end)
+    end)
+
+    it("mutated text is refused exactly when it is not UTF-8", function()
+      local tokenizer = z.data.Tokenizer(fixtures .. style)
+      local lossless = style == "gpt2" or style == "llama3"
+      fuzz.run(1000, function()
+        local text = fuzz.mutate(random_text())
+        assert(tokenizer:safe_cut(text) <= #text)
+        local accepted, result =
+          fuzz.accepts("UTF-8", tokenizer.encode, tokenizer, text, { special = false })
+        assert(accepted == is_utf8(text))
+        if accepted then
+          assert(not lossless or tokenizer:decode(result) == text)
+        else
+          local offset = tonumber(tostring(result):match("%d+$"))
+          assert(is_utf8(text:sub(1, offset)) and not is_utf8(text:sub(1, offset + 1)))
+        end
+        return accepted
+      end)
+    end)
+
+    it("a safe cut changes no id", function()
+      local tokenizer = z.data.Tokenizer(fixtures .. style)
+      fuzz.run(2000, function() return check_cut(tokenizer, random_text()) end)
+    end)
+
+    it("any two ids decode to the bytes of each", function()
+      local tokenizer = z.data.Tokenizer(fixtures .. style)
+      fuzz.run(500, function()
+        local a, b = random(0, 600), random(0, 600)
+        local first = tokenizer:decode { a }
+        assert((first ~= "") == (a < tokenizer:size()))
+        assert(tokenizer:decode { a, b } == first .. tokenizer:decode { b })
+        return first ~= ""
+      end)
+    end)
+  end)
+end
