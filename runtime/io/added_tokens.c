@@ -30,7 +30,8 @@ static int compare(const void *first, const void *second) {
 
 zl_status zl_added_tokens_finish(zl_added_tokens *tokens) {
   zl_added_token *sorted = tokens->sorted.items;
-  if (sorted) qsort(sorted, tokens->sorted.count, sizeof *sorted, compare);
+  if (!sorted) return ZL_OK;
+  qsort(sorted, tokens->sorted.count, sizeof *sorted, compare);
   for (int64_t i = 1; i < tokens->sorted.count; i++) {
     if (compare(&sorted[i - 1], &sorted[i]) != 0) continue;
     return zl_fail(ZL_INVALID, "the added token \"%.*s\" occurs twice", (int)sorted[i].text.count,

@@ -33,7 +33,8 @@ zl_status zl_json_take(zl_json_walk *walk, json_t **value) {
   *value = json_loadb(walk->text + walk->at, zl_min(walk->size - walk->at, ZL_LARGEST_JSON_VALUE),
                       JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, &error);
   if (!*value && error.position >= ZL_LARGEST_JSON_VALUE)
-    return fail_here(walk, "a value is past the limit of ", zl_size_text(ZL_LARGEST_JSON_VALUE).chars);
+    return fail_here(walk, "a value is past the limit of ",
+                     zl_size_text(ZL_LARGEST_JSON_VALUE).chars);
   walk->at += error.position;
   return *value ? ZL_OK : fail_here(walk, "bad JSON: ", error.text);
 }

@@ -168,6 +168,7 @@ static zl_status divide(encoder *self, const zl_span *texts, int64_t count, part
 }
 
 static zl_status encode_parts(const zl_tokenizer *tokenizer, parts *all, int threads) {
+  if (all->count == 0) return ZL_OK;
   _Atomic int64_t dealt = 0;
   zl_status failure = ZL_OK;
   zl_text message = {""}; // each thread has its own

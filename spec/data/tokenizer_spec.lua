@@ -214,7 +214,10 @@ describe("a tokenizer's folder", function()
     assert.same(settings, with(contents):settings())
     contents["tokenizer_config.json"] =
       '{"added_tokens_decoder": {}, "eos_token": "a", "chat_template": "C"}'
-    assert.same({ eos_token = "a", pad_token = "p", chat_template = "C" }, with(contents):settings())
+    assert.same(
+      { eos_token = "a", pad_token = "p", chat_template = "C" },
+      with(contents):settings()
+    )
     contents["chat_template.jinja"] = "J\r\n"
     assert.equal("J\n", with(contents):settings().chat_template)
   end)

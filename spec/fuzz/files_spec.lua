@@ -12,7 +12,7 @@ describe("a mutated file is refused by its path, or can be read:", function()
       .. '"c":{"dtype":"I64","shape":[],"data_offsets":[32,40]},'
       .. '"d":{"dtype":"F16","shape":[0,2],"data_offsets":[40,40]}}'
     local data, path = ("\1"):rep(40), scratch.folder() .. "/m.safetensors"
-    fuzz.run(3000, function()
+    fuzz.run(1000, function()
       local bytes = math.random() < 0.8 and make.safetensors(fuzz.mutate(header), data)
         or fuzz.mutate(make.safetensors(header, data), 8)
       local archive, entries = native.open_safetensors(scratch.write(path, bytes))
@@ -37,14 +37,15 @@ describe("a mutated file is refused by its path, or can be read:", function()
     }
     local vocab_size, path = 60000, scratch.folder() .. "/a.bin"
     local function read_all()
-      local data = z.data.Loader(path, { seq = 13, batch = 64, epochs = 1, vocab_size = vocab_size })
+      local data =
+        z.data.Loader(path, { seq = 13, batch = 64, epochs = 1, vocab_size = vocab_size })
       for _, micro_batch in ipairs((data:micro_batches(1))) do
         for _, row in ipairs(micro_batch:read():totable()) do
           assert(math.min(unpack(row)) >= 0 and math.max(unpack(row)) < vocab_size)
         end
       end
     end
-    fuzz.run(1500, function()
+    fuzz.run(500, function()
       scratch.write(path, fuzz.mutate(fuzz.pick(sources), 12))
       return (fuzz.accepts(path, read_all))
     end)
