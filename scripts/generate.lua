@@ -60,6 +60,11 @@ if #prompt == 0 or #prompt > model.positions then
   local format = "the prompt has %d tokens, and %s takes 1 to %d"
   z.trainer.refuse(format, #prompt, args.model, model.positions)
 end
+for _, id in ipairs(prompt) do
+  if id >= model.vocab_size then
+    z.trainer.refuse("the prompt has id %d, and %s has %d ids", id, args.model, model.vocab_size)
+  end
+end
 
 local options = {
   tokens = args.tokens,

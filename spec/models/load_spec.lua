@@ -1,7 +1,6 @@
 local files = require "zlua.io.files"
+local fixtures = require "spec.models.fixtures"
 local make = require "spec.support.files"
-local native = require "zlua.native"
-local safetensors = require "zlua.io.safetensors"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
@@ -14,22 +13,7 @@ local function meta(name)
   return z.init({ device = "meta" }, function() return z.models.load(name) end)
 end
 
--- A copy of the fixture, after `change` has had its config and its tensors by name.
-local function changed(change)
-  local config, tensors = files.read_json(fixture .. "/config.json"), {}
-  local archive, entries = native.open_safetensors(fixture .. "/model.safetensors")
-  for number, entry in ipairs(entries) do
-    tensors[entry.name:gsub("^transformer%.", "")] = archive:load(number)
-  end
-  change(config, tensors)
-  local folder = scratch.folder { ["config.json"] = native.json_encode(config) }
-  local items = {}
-  for name, tensor in pairs(tensors) do
-    items[#items + 1] = { name = name, tensor = tensor, path = folder .. "/model.safetensors" }
-  end
-  safetensors.save(items)
-  return folder
-end
+local function changed(change) return fixtures.changed(fixture, change) end
 
 local function deviation(tensor) return math.sqrt((tensor * tensor):mean():item()) end
 

@@ -1,7 +1,7 @@
 -- ranks: 1 3 4
 local files = require "zlua.io.files"
+local fixtures = require "spec.models.fixtures"
 local lfs = require "lfs"
-local make = require "spec.support.files"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
@@ -17,34 +17,11 @@ local function sharded(folder)
   return model:eval()
 end
 
--- Each tensor's dtype, shape and bytes, by name.
-local function contents(folder)
-  local header, data = make.split_safetensors(scratch.read(folder .. "/model.safetensors"))
-  local tensors = native.json_decode(header)
-  tensors.__metadata__ = nil
-  for _, tensor in pairs(tensors) do
-    tensor.data_offsets = data:sub(tensor.data_offsets[1] + 1, tensor.data_offsets[2])
-  end
-  return tensors
-end
-
-local function names_in(folder)
-  local names = {}
-  for name in lfs.dir(folder) do
-    if name ~= "." and name ~= ".." then names[#names + 1] = name end
-  end
-  table.sort(names)
-  return names
-end
+local contents, names_in = fixtures.contents, fixtures.names_in
 
 describe("a sharded model", function()
   after_each(function()
-    -- Compiled traces hold on to objects, and each finalizer in a chain needs a collection.
-    jit.flush()
-    for _ = 1, 5 do
-      collectgarbage()
-      native.census()
-    end
+    fixtures.release()
     native.configure { slab_elements = false }
   end)
 

@@ -3,11 +3,11 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 
 ---Collective. `write` gets a function from a file's name to the path to write it at, which rank 0
----must call for each file. Afterwards the older files that match `replaced` are removed.
+---must call for each file. Afterwards the older files for which `is_replaced` holds are removed.
 ---@param folder string
 ---@param write fun(staged: fun(name: string): string)
----@param replaced string? a pattern
-return function(folder, write, replaced)
+---@param is_replaced? fun(name: string): boolean
+return function(folder, write, is_replaced)
   local names = {}
   local function temporary(name) return ("%s/.%s.partial"):format(folder, name) end
   local function staged(name)
@@ -23,8 +23,10 @@ return function(folder, write, replaced)
     for _, name in ipairs(names) do
       files.need(native.rename(temporary(name), folder .. "/" .. name))
     end
-    for _, name in ipairs(replaced and files.need(native.list_folder(folder)) or {}) do
-      if name:find(replaced) and not names[name] then os.remove(folder .. "/" .. name) end
+    for _, name in ipairs(files.need(native.list_folder(folder))) do
+      if is_replaced and is_replaced(name) and not names[name] then
+        os.remove(folder .. "/" .. name)
+      end
     end
     files.need(native.sync_path(folder))
   end

@@ -28,9 +28,8 @@ local rules = {
 }
 for key in
   ([[use_dora lora_bias rank_pattern alpha_pattern modules_to_save layer_replication use_qalora
-  trainable_token_indices target_parameters alora_invocation_tokens arrow_config use_bdlora]]):gmatch(
-    "%S+"
-  )
+  trainable_token_indices target_parameters alora_invocation_tokens arrow_config use_bdlora
+  kasa_config monteclora_config velora_config]]):gmatch("%S+")
 do
   rules[#rules + 1] = { key, settings.absent }
 end
@@ -109,7 +108,7 @@ end
 
 local function open_saved(name)
   check.that(type(name) == "string", name, "z.lora", "adapter", "a folder or a name on the Hub")
-  local source = open_source(name) or files.refuse("the adapter %s is not a folder", name)
+  local source = files.need(open_source(name), ("the adapter %s is not a folder"):format(name))
   local origin = source:need(config_name)
   local config = settings.read(files.read_json(origin), rules, origin)
   if not source:fetch(weights_name) and source:has("adapter_model.bin") then
@@ -136,7 +135,7 @@ local function saved(model, options)
   end
   local function take(adapter, matrix, shape)
     local name = tensor_name(model, adapter.name, matrix)
-    local stored = unused[name] or files.refuse("%s has no tensor %s", listed[1].path, name)
+    local stored = files.need(unused[name], listed[1].path .. " has no tensor " .. name)
     unused[name] = nil
     return weights.read(stored, shape, "the model, with r,", { dtype = "float32" })
   end

@@ -52,6 +52,18 @@ local function write_weights(model, family, dtype, file_size, staged)
   return count > 1 and { metadata = { total_size = total }, weight_map = map }
 end
 
+-- transformers 4 warns of a RoPE factor that is not spelt as a float.
+local function write_config(path, config)
+  local text = files.need(native.json_encode(config, 2)):gsub('(factor": %d+)([,\n])', "%1.0%2")
+  files.write_all(path, (text .. "\n"):gmatch(".+"))
+end
+
+local function is_weights(name)
+  return name == weights.single_name
+    or name == weights.index_name
+    or name:find("^model%-%d+%-of%-%d+%.safetensors$") ~= nil
+end
+
 local function write_rest(model, dtype, index, staged)
   if index then files.write_json(staged(weights.index_name), index) end
   for _, name in ipairs(model.tokenizer and model.tokenizer.names or {}) do
@@ -65,7 +77,7 @@ local function write_rest(model, dtype, index, staged)
   for key, value in pairs(model.config) do
     config[key] = value
   end
-  files.write_json(staged("config.json"), config)
+  write_config(staged("config.json"), config)
 end
 
 ---Collective. Any adapters are merged into the weights that it writes. Rank 0 writes the files,
@@ -84,5 +96,5 @@ return function(model, folder, options)
   publish(folder, function(staged)
     local index = iteration.run(caller, write_weights, model, family, dtype, file_size, staged)
     files.on_first_rank(write_rest, model, dtype, index, staged)
-  end, "^model[-%dof]*%.safetensors")
+  end, is_weights)
 end

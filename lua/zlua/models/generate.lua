@@ -1,6 +1,7 @@
 -- Generating tokens one at a time, with a key-value cache.
 local check = require "zlua.check"
 local dist = require "zlua.dist"
+local files = require "zlua.io.files"
 local inference = require "zlua.trainer.inference"
 local native = require "zlua.native"
 local z = require "zlua.tensor"
@@ -38,6 +39,8 @@ end
 local function uniform(seed, index) return native.shuffle(index, 2 ^ 48, seed, 0) / 2 ^ 48 end
 
 local function pick(logits, options, index)
+  local highest = logits:max():item()
+  if highest - highest ~= 0 then files.refuse("the model's logits are not finite") end
   if options.temperature == 0 then return logits:argmax(1):item() end
   local best, ids = logits:topk(math.min(options.top_k, #logits))
   local sums = ((best - best[1]) / options.temperature):softmax(1):cumsum(1)

@@ -44,6 +44,7 @@ local function rules_with(defaults, own_rules)
     { "hidden_act", settings.one_of("silu", "swish"), "silu" },
     { "tie_word_embeddings", settings.boolean, false },
     { "layer_types", all_full },
+    { "is_causal", settings.one_of(true) },
     { "bos_token_id", settings.anything },
     { "eos_token_id", settings.anything },
     { "pad_token_id", settings.whole },
@@ -61,28 +62,31 @@ local function configure(rules, values, origin)
     files.refuse(format, origin, config.num_key_value_heads, heads)
   elseif config.head_dim % 2 ~= 0 or config.head_dim == 0 then
     files.refuse("%s: head_dim is %d, and RoPE needs pairs of elements", origin, config.head_dim)
+  elseif math.abs((config.pad_token_id or 0) + 0.5) > config.vocab_size then
+    files.refuse("%s: pad_token_id (%d) is outside the vocabulary", origin, config.pad_token_id)
   end
   -- Each version of transformers ignores the other's spelling, so an export has both.
+  local scaling = rope.read(values, origin)
+  config.rope_theta, scaling.rope_theta = scaling.rope_theta, nil
+  config.rope_scaling = scaling.rope_type ~= "default" and scaling or nil
   config.rope_parameters = rope.read(values, origin)
-  config.rope_theta = config.rope_parameters.rope_theta
-  if config.rope_parameters.rope_type ~= "default" then
-    config.rope_scaling = config.rope_parameters
-  end
   return config
 end
 
 -- Attention is split by key-value heads, the MLP by its inner features, and the rest by vocabulary.
+-- Each layer counts in those heads, so that whichever refuses a tp names the degrees that work.
 local function layout(config)
-  local by_heads = { "column", units = config.num_key_value_heads }
+  local column = { "column", units = config.num_key_value_heads }
+  local row = { "row", units = config.num_key_value_heads }
   return {
     embed_tokens = "row",
-    ["layers.*.self_attn.q_proj"] = by_heads,
-    ["layers.*.self_attn.k_proj"] = by_heads,
-    ["layers.*.self_attn.v_proj"] = by_heads,
-    ["layers.*.self_attn.o_proj"] = "row",
-    ["layers.*.mlp.gate_proj"] = "column",
-    ["layers.*.mlp.up_proj"] = "column",
-    ["layers.*.mlp.down_proj"] = "row",
+    ["layers.*.self_attn.q_proj"] = column,
+    ["layers.*.self_attn.k_proj"] = column,
+    ["layers.*.self_attn.v_proj"] = column,
+    ["layers.*.self_attn.o_proj"] = row,
+    ["layers.*.mlp.gate_proj"] = column,
+    ["layers.*.mlp.up_proj"] = column,
+    ["layers.*.mlp.down_proj"] = row,
     lm_head = not config.tie_word_embeddings and { "column", uneven = true } or nil,
   }
 end

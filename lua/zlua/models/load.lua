@@ -39,6 +39,15 @@ local function describe(name)
     source
 end
 
+-- A bare stack of blocks will do, since transformers too would give it a tied head.
+local function check_architecture(given, config, origin)
+  local own, name = config.architectures[1], type(given) == "table" and given[1] or nil
+  local folded = tostring(name):lower()
+  if name and folded ~= own:lower() and folded ~= config.model_type .. "model" then
+    files.refuse("%s: architectures has %.60s, and zlua has only %s", origin, tostring(name), own)
+  end
+end
+
 local function find_stop_ids(config, source)
   local path = source and source:fetch("generation_config.json")
   local given = path and files.read_json(path).eos_token_id or config.eos_token_id
@@ -89,6 +98,7 @@ return function(name, options)
   )
   local family, values, origin, source = describe(name)
   local config = family.configure(values, origin)
+  check_architecture(values.architectures, config, origin)
   for _, key in ipairs(options.dropout and family.dropouts or {}) do
     config[key] = check.number(options.dropout, caller, "dropout", 0, 1)
   end

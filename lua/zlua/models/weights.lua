@@ -70,7 +70,7 @@ local function list_indexed(source, path)
   if type(map) ~= "table" or #map > 0 then files.refuse("%s has no weight_map", path) end
   for tensor, name in pairs(map) do
     if not is_inside(name) then
-      local format = "%s puts %s in %.200s, which is not a file inside its folder"
+      local format = "%s puts %s in %.99s, which is not a file inside its folder"
       files.refuse(format, path, tensor, native.json_encode(name))
     end
     if not counts[name] then
@@ -153,7 +153,7 @@ function weights.attach(model, family, source)
   local unused = by_name(listed, family, model.config.tie_word_embeddings, origin)
   for name, old in model:named_parameters() do
     local stored_name, transposed = family.stored_as(name)
-    local stored = unused[stored_name] or files.refuse("%s has no tensor %s", origin, stored_name)
+    local stored = files.need(unused[stored_name], origin .. " has no tensor " .. stored_name)
     unused[stored_name] = nil
     local options = { transposed = transposed, dtype = "float32" }
     local parameter = context.Parameter(weights.read(stored, old:shape(), "config.json", options))

@@ -74,9 +74,9 @@ end
 ---@param dropout number
 function lora.attach(model, adapters, scale, dropout)
   for _, adapter in ipairs(adapters) do
-    if adapter.layer.weight:spec():is_shard() then
+    if adapter.layer.weight:spec():is_shard() or native.is_sharded(adapter.layer.weight) then
       check.fail(
-        "z.lora: %s is already split over ranks; add adapters before z.dist.distribute",
+        "z.lora: %s is already split over ranks; add adapters before z.shard and z.dist.distribute",
         adapter.name
       )
     end

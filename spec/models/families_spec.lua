@@ -1,0 +1,64 @@
+-- ranks: 1 2 3
+local fixtures = require "spec.models.fixtures"
+local scratch = require "spec.support.scratch"
+local z = require "zlua"
+
+after_each(fixtures.release)
+
+local stored_dtypes = { qwen2 = "bfloat16", qwen3 = "float16" }
+
+for _, case in ipairs(fixtures.all) do
+  -- GPT-2 has three heads, and the others two key-value heads. No vocabulary or MLP divides by 3.
+  local tp = z.dist.size() == (case.name:find("gpt2") and 3 or 2) and z.dist.size() or 1
+  local expected = case.expected
+  local function build(options)
+    options = options or {}
+    options.tp = tp
+    return fixtures.build(case, options)
+  end
+
+  describe(("%s, at tp %d,"):format(case.name, tp), function()
+    it("gives PyTorch's logits, and its greedy tokens from a cache", function()
+      local model = build()
+      assert.close(expected.logits, model(fixtures.ids()), 1e-5)
+      for i, prompt in ipairs(expected.ids) do
+        assert.same(expected.greedy[i], fixtures.greedy(model, prompt))
+      end
+    end)
+
+    it("takes PyTorch's ten steps, and exports what it has learnt", function()
+      local model, group = build { recompute = 1 }
+      local step = fixtures.trainer(model, group)
+      for i = 1, 10 do
+        assert.close(expected.steps[i], step(), 1e-4)
+      end
+      local data = z.data.Loader(fixtures.tokens, { seq = 16, batch = 70, epochs = 1 })
+      assert.close(expected.final_loss, z.trainer.evaluate(model, data), 1e-4)
+      local folder = scratch.shared("trained-" .. case.name)
+      z.models.export(model, folder)
+      assert.close(model(fixtures.ids()), z.models.load(folder)(fixtures.ids()), 1e-5)
+    end)
+
+    it("stays near them in bf16", function()
+      local model, group = build { precision = "bf16" }
+      assert.close(expected.steps[1], fixtures.trainer(model, group)(), 0.1)
+      assert.equal(3, #fixtures.greedy(model, expected.ids[1], 3))
+    end)
+
+    it("exports the tensors that it loaded", function()
+      local folder = scratch.shared("same-" .. case.name)
+      if case.adapter then
+        z.models.export_adapter(build(), folder)
+      else
+        z.models.export(build(), folder, { dtype = stored_dtypes[case.name], file_size = "5KiB" })
+      end
+      assert.same(fixtures.contents(case.adapter or case.folder), fixtures.contents(folder))
+    end)
+  end)
+end
+
+if z.dist.size() == 3 then
+  it("a tp that does not divide the key-value heads is refused with those that do", function()
+    assert.fails(function() fixtures.build(fixtures.llama, { tp = 3 }) end, "tp may be 1 or 2")
+  end)
+end
