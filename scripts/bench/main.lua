@@ -35,17 +35,6 @@ local folder = args.results or root .. "/build/bench"
 
 local function say(format, ...) io.stderr:write(format:format(...), "\n") end
 
-local function install_peer()
-  local venv, requirements = root .. "/build/peer", root .. "/scripts/bench/requirements.txt"
-  if not shell.try { "cmp", requirements, venv .. "/requirements.txt" } then
-    say("Installing PyTorch and transformers in %s, which takes several GB", venv)
-    shell.run { "python3", "-m", "venv", "--clear", venv }
-    shell.run { venv .. "/bin/pip", "install", "--quiet", "-r", requirements }
-    files.copy(requirements, venv .. "/requirements.txt")
-  end
-  return venv
-end
-
 local function run_round(paths, work, round, save)
   for i = 1, #work.setups do
     -- Every other round goes backwards, so that a steady drift favours no set-up.
@@ -67,7 +56,8 @@ local function run_suite(suite, path)
     sizes[#sizes + 1] = size
   end
   local works = suite.works { model = args.model, steps = args.steps, budgets = sizes }
-  local python = (args.venv or install_peer()) .. "/bin/python"
+  local python = (args.venv or shell.make_venv(root .. "/build/peer", root .. "/scripts/bench"))
+    .. "/bin/python"
   local paths = { root = root, python = python, scratch = root .. "/build/bench/scratch" }
   local results = { machine = machine.describe(paths), rates = {}, works = works }
   local function save() files.write_json(path, results) end

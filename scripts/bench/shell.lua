@@ -37,4 +37,19 @@ function shell.write(path, text)
   files.need(file:close())
 end
 
+---Makes a Python environment, unless it already has the folder's requirements.txt.
+---@param venv string
+---@param folder string
+---@return string venv
+function shell.make_venv(venv, folder)
+  local requirements = folder .. "/requirements.txt"
+  if not shell.try { "cmp", requirements, venv .. "/requirements.txt" } then
+    io.stderr:write("Installing PyTorch and transformers in ", venv, ", which takes several GB\n")
+    shell.run { "python3", "-m", "venv", "--clear", venv }
+    shell.run { venv .. "/bin/pip", "install", "--quiet", "-r", requirements }
+    files.copy(requirements, venv .. "/requirements.txt")
+  end
+  return venv
+end
+
 return shell
