@@ -180,6 +180,8 @@ void zl_push_binding(lua_State *L) {
     lua_getfield(L, LUA_REGISTRYINDEX, host_key);
     if (lua_isuserdata(L, -1)) binding->host = *(zl_host *)lua_touserdata(L, -1);
     lua_pop(L, 1);
+    zl_heartbeat_listen(zl_comm_heartbeat(binding->runtime->comm), binding->host.notify,
+                        binding->host.context);
     lua_setfield(L, LUA_REGISTRYINDEX, binding_key);
   }
   lua_getfield(L, LUA_REGISTRYINDEX, binding_key);

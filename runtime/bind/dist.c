@@ -128,12 +128,26 @@ static int broadcast(lua_State *L) {
   return zl_return_tensor(L, &scope, result, zl_broadcast_from(&scope, group, tensor, root));
 }
 
+// set_waits{ timeout, patience, silence }, in seconds.
+static int set_waits(lua_State *L) {
+  zl_heartbeat *heartbeat = zl_comm_heartbeat(zl_enter(L)->runtime->comm);
+  static const char *const names[ZL_LIMIT_COUNT] = {
+      [ZL_PATIENCE] = "patience", [ZL_TIMEOUT] = "timeout", [ZL_SILENCE] = "silence"};
+  for (zl_wait_limit limit = 0; limit < ZL_LIMIT_COUNT; limit++) {
+    if (zl_push_option(L, 1, names[limit]))
+      zl_heartbeat_set_limit(heartbeat, limit,
+                             zl_number_argument(L, -1, "z.dist.configure", names[limit]));
+  }
+  return 0;
+}
+
 void zl_open_dist(lua_State *L) {
   zl_add_type(L, &zl_group_type, (luaL_Reg[]){{"rank", group_rank}, {"size", group_size}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"process_group", process_group},
                                    {"across", group_across},
                                    {"gather_numbers", gather_numbers},
                                    {"agree_on_draw", agree_on_draw},
+                                   {"set_waits", set_waits},
                                    {"all_gather", all_gather},
                                    {"all_reduce", all_reduce},
                                    {"broadcast", broadcast},

@@ -50,6 +50,7 @@ static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
   char line[ZL_PLACE_SIZE - 4] = "";
   if (comm->locator) comm->locator(comm->locator_context, line, sizeof line);
   snprintf(place, ZL_PLACE_SIZE, "%s%s", line[0] ? " at " : "", line);
+  zl_heartbeat_note_place(zl_mpi_heartbeat(comm->mpi), place);
 }
 
 static zl_text use_text(const zl_use *use) {
@@ -101,7 +102,7 @@ static zl_status explain(const check_task *task, int differing) {
   for (int i = 0; i < differing; i++) {
     comm->pairs[i] = (zl_message_pair){comm->pairs[i].peer, &uses[0], &uses[1 + i], sizeof *uses};
   }
-  if (zl_mpi_exchange(comm->mpi, comm->pairs, differing) == ZL_OK) {
+  if (zl_mpi_exchange(comm->mpi, comm->pairs, differing, NULL) == ZL_OK) {
     const int own_rank = comm->world->ranks.rank;
     const int own = own_rank > comm->pairs[0].peer;
     int ranks[2] = {comm->pairs[0].peer, comm->pairs[0].peer};
@@ -126,7 +127,9 @@ static zl_status check(const void *payload) {
     comm->pairs[peers++] = (zl_message_pair){ranks.first + rank * ranks.stride, &task->own,
                                              &comm->received[rank], sizeof task->own};
   }
-  ZL_TRY(zl_mpi_exchange(comm->mpi, comm->pairs, peers));
+  char purpose[sizeof task->own.purpose + sizeof task->own.place];
+  stpcpy(stpcpy(purpose, task->own.purpose), task->own.place);
+  ZL_TRY(zl_mpi_exchange(comm->mpi, comm->pairs, peers, purpose));
   int differing = 0;
   for (int i = 0; i < peers; i++) {
     if (memcmp(comm->pairs[i].receive, &task->own, offsetof(signature, place)) != 0) {
@@ -280,6 +283,15 @@ zl_group *zl_comm_world(const zl_comm *comm) {
   return comm->imagined_world ? comm->imagined_world : comm->world;
 }
 
+zl_heartbeat *zl_comm_heartbeat(const zl_comm *comm) {
+  return zl_mpi_heartbeat(comm->mpi);
+}
+
 zl_status zl_comm_leave(zl_comm *comm) {
-  return zl_group_gather_values(comm->world, NULL, NULL, 0, "leave the job");
+  ZL_TRY(zl_group_gather_values(comm->world, NULL, NULL, 0, "leave the job"));
+  // Once every rank has had its last answer, no message is on its way.
+  zl_heartbeat_stop_asking(zl_comm_heartbeat(comm));
+  ZL_TRY(zl_group_gather_values(comm->world, NULL, NULL, 0, "finish leaving the job"));
+  zl_heartbeat_stop(zl_comm_heartbeat(comm));
+  return ZL_OK;
 }

@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "base/cores.h"
+#include "comm/heartbeat.h"
 
 typedef struct zl_comm zl_comm;
 
@@ -23,6 +24,8 @@ void zl_comm_close(zl_comm *comm);
 
 void zl_comm_set_locator(zl_comm *comm, zl_locator *locator, void *context);
 zl_cores zl_comm_cores(const zl_comm *comm);
+// NULL in a job of one rank.
+zl_heartbeat *zl_comm_heartbeat(const zl_comm *comm);
 zl_group *zl_comm_world(const zl_comm *comm);
 
 // The group of `size` ranks, `stride` apart, that this rank falls in. Communicates nothing.

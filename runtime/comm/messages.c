@@ -16,7 +16,9 @@ struct zl_mpi {
   zl_ranks world;
   zl_cores cores;
   const zl_backend *backend;
-  ZL_ARRAY(MPI_Request) requests; // this and pairs belong to the stream's task
+  zl_heartbeat *heartbeat;
+  ZL_ARRAY(MPI_Request) requests; // these belong to the stream's task
+  ZL_ARRAY(int) peers;            // of each request
   zl_message_pair *pairs;
 };
 
@@ -37,14 +39,15 @@ static zl_status checked(int code) {
 static zl_status post(zl_mpi *mpi, const zl_message_pair *pair) {
   for (int64_t done = 0; done < pair->bytes; done += largest_message) {
     const int bytes = (int)zl_min(pair->bytes - done, largest_message);
-    ZL_TRY(ZL_RESERVE(mpi->requests, 2));
     if (pair->receive) {
-      ZL_TRY(checked(MPI_Irecv((char *)pair->receive + done, bytes, MPI_BYTE, pair->peer, 0,
-                               mpi->communicator, &ZL_PUSH(mpi->requests))));
+      ZL_PUSH(mpi->peers) = pair->peer;
+      ZL_TRY(checked(MPI_Irecv((char *)pair->receive + done, bytes, MPI_BYTE, pair->peer,
+                               ZL_TAG_DATA, mpi->communicator, &ZL_PUSH(mpi->requests))));
     }
     if (pair->send) {
-      ZL_TRY(checked(MPI_Isend((const char *)pair->send + done, bytes, MPI_BYTE, pair->peer, 0,
-                               mpi->communicator, &ZL_PUSH(mpi->requests))));
+      ZL_PUSH(mpi->peers) = pair->peer;
+      ZL_TRY(checked(MPI_Isend((const char *)pair->send + done, bytes, MPI_BYTE, pair->peer,
+                               ZL_TAG_DATA, mpi->communicator, &ZL_PUSH(mpi->requests))));
     }
   }
   return ZL_OK;
@@ -58,23 +61,59 @@ static void cancel(zl_mpi *mpi) {
   }
 }
 
-zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count) {
+// Tells the heartbeat the lowest rank that is still awaited. Of those that wait for it, the lowest
+// speaks for all.
+static zl_status report_wait(zl_mpi *mpi, const char *purpose) {
+  zl_wait wait = {.peer = mpi->world.size, .purpose = purpose};
+  int lowest = mpi->world.rank;
+  for (int64_t i = 0; i < mpi->requests.count; i++) {
+    int done = 0;
+    MPI_Request_get_status(mpi->requests.items[i], &done, MPI_STATUS_IGNORE);
+    if (!done) wait.peer = (int)zl_min(wait.peer, mpi->peers.items[i]);
+  }
+  for (int64_t i = 0; i < mpi->peers.count; i++) {
+    if (mpi->peers.items[i] < wait.peer) lowest = (int)zl_min(lowest, mpi->peers.items[i]);
+  }
+  wait.speaks = lowest == mpi->world.rank;
+  return wait.peer < mpi->world.size ? zl_heartbeat_wait(mpi->heartbeat, &wait) : ZL_OK;
+}
+
+static zl_status await(zl_mpi *mpi, const char *purpose) {
   // Large messages move a piece at each test, so a burst of tests gets far more done than one.
   enum { TESTS_PER_PAUSE = 32 };
-  mpi->requests.count = 0;
-  for (int i = 0; i < count; i++) ZL_TRY(post(mpi, &pairs[i]));
+  const double report_interval = 0.05;
   const double since = zl_seconds();
-  for (int64_t tests = 1; mpi->requests.count > 0; tests++) {
+  double reported = since;
+  zl_status status = ZL_OK;
+  for (int64_t tests = 1; status == ZL_OK; tests++) {
     int done = 0;
-    ZL_TRY(checked(
-        MPI_Testall((int)mpi->requests.count, mpi->requests.items, &done, MPI_STATUSES_IGNORE)));
+    status = checked(
+        MPI_Testall((int)mpi->requests.count, mpi->requests.items, &done, MPI_STATUSES_IGNORE));
     if (done) break;
-    if (tests % TESTS_PER_PAUSE == 0 && !zl_host_stream_pause(mpi->backend->collectives, since)) {
-      cancel(mpi);
-      return zl_fail(ZL_RANKS, "the runtime closed during a collective");
+    if (status != ZL_OK || tests % TESTS_PER_PAUSE != 0) continue;
+    if (!zl_host_stream_pause(mpi->backend->collectives, since)) {
+      status = zl_fail(ZL_RANKS, "the runtime closed during a collective");
+    } else if (zl_seconds() > reported + report_interval) {
+      reported = zl_seconds();
+      status = report_wait(mpi, purpose);
     }
   }
-  return ZL_OK;
+  if (reported > since) zl_heartbeat_end_wait(mpi->heartbeat);
+  return status;
+}
+
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count,
+                          const char *purpose) {
+  int64_t most = 0;
+  for (int i = 0; i < count; i++) most += 2 * zl_divide_up(pairs[i].bytes, largest_message);
+  mpi->requests.count = mpi->peers.count = 0;
+  ZL_TRY(ZL_RESERVE(mpi->requests, most));
+  ZL_TRY(ZL_RESERVE(mpi->peers, most));
+  zl_status status = ZL_OK;
+  for (int i = 0; i < count && status == ZL_OK; i++) status = post(mpi, &pairs[i]);
+  if (status == ZL_OK && mpi->requests.count > 0) status = await(mpi, purpose);
+  if (status != ZL_OK) cancel(mpi);
+  return status;
 }
 
 // What this rank sends to, and receives from, the group's rank `peer`.
@@ -103,7 +142,7 @@ static zl_status run_collective(const void *payload) {
   for (int step = 1; step < ranks.size; step++) {
     task->mpi->pairs[step - 1] = pair_with(task, (ranks.rank + step) % ranks.size);
   }
-  return zl_mpi_exchange(task->mpi, task->mpi->pairs, ranks.size - 1);
+  return zl_mpi_exchange(task->mpi, task->mpi->pairs, ranks.size - 1, NULL);
 }
 
 static zl_status submit(zl_transport *transport, zl_ranks ranks, const zl_collective *collective) {
@@ -156,7 +195,8 @@ static zl_status join(zl_mpi *mpi) {
   MPI_Comm_size(mpi->communicator, &mpi->world.size);
   MPI_Comm_rank(mpi->communicator, &mpi->world.rank);
   mpi->pairs = zl_allocate(mpi->world.size, sizeof *mpi->pairs);
-  return mpi->pairs ? share_cores(mpi, &mask) : ZL_NO_MEMORY;
+  ZL_TRY(mpi->pairs ? share_cores(mpi, &mask) : ZL_NO_MEMORY);
+  return mpi->world.size > 1 ? zl_heartbeat_open(&mpi->communicator, &mpi->heartbeat) : ZL_OK;
 }
 
 zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
@@ -180,8 +220,10 @@ zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
 
 void zl_mpi_close(zl_mpi *mpi) {
   if (!mpi) return;
+  zl_heartbeat_close(mpi->heartbeat);
   if (mpi->communicator != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&mpi->communicator);
   free(mpi->requests.items);
+  free(mpi->peers.items);
   free(mpi->pairs);
   free(mpi);
 }
@@ -192,4 +234,8 @@ zl_ranks zl_mpi_world(const zl_mpi *mpi) {
 
 zl_cores zl_mpi_cores(const zl_mpi *mpi) {
   return mpi->cores;
+}
+
+zl_heartbeat *zl_mpi_heartbeat(const zl_mpi *mpi) {
+  return mpi->heartbeat;
 }

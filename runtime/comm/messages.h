@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/cores.h"
+#include "comm/heartbeat.h"
 
 typedef struct zl_mpi zl_mpi;
 
@@ -23,5 +24,11 @@ void zl_mpi_close(zl_mpi *mpi);
 zl_ranks zl_mpi_world(const zl_mpi *mpi);
 zl_cores zl_mpi_cores(const zl_mpi *mpi);
 
-// Only for tasks on the collectives stream. Messages between two ranks arrive in order.
-zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count);
+// NULL in a job of one rank.
+zl_heartbeat *zl_mpi_heartbeat(const zl_mpi *mpi);
+
+// Only for tasks on the collectives stream. Messages between two ranks arrive in order. The first
+// exchange of a collective says what that is for, as in "rank 0 wants to ..."; later ones pass
+// NULL.
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count,
+                          const char *purpose);

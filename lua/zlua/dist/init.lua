@@ -24,6 +24,22 @@ function dist.rank() return world():rank() end
 ---@return integer
 function dist.size() return world():size() end
 
+---Each is in seconds, and 0 means never.
+---@class zlua.WaitOptions
+---@field patience number? after which a waiting rank says whom it waits for (30)
+---@field timeout number? after which it gives up (1800)
+---@field silence number? after which a rank that does not answer is unreachable (20)
+
+---Changes how long this rank waits for others.
+---@param options zlua.WaitOptions
+function dist.configure(options)
+  options = check.options(options, "z.dist.configure", "patience", "timeout", "silence")
+  for key, seconds in pairs(options) do
+    check.number(seconds, "z.dist.configure", key, 0)
+  end
+  native.set_waits(options)
+end
+
 local function gather_number(value, group, caller, purpose)
   check.that(type(value) == "number", value, caller, "the value", "a number or a tensor")
   return native.gather_numbers(group, { value }, purpose)

@@ -1,0 +1,277 @@
+#include "comm/heartbeat.h"
+
+#include <math.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/allocate.h"
+#include "base/clock.h"
+#include "base/team.h"
+#include "comm/uses.h"
+
+// Time is counted in ticks, not read from a clock, so a job that was suspended has waited no
+// longer.
+static const double tick_seconds = 0.05;
+enum { TICKS_BETWEEN_QUESTIONS = 5 };
+
+typedef struct answer {
+  int awaited; // the rank that it waits for, or -1
+  int depth;   // of the chain of ranks from it on, each waiting for the next to arrive
+  char host[64];
+  char doing[ZL_PLACE_SIZE + 120]; // its purpose if it waits, and else its last place
+} answer;
+
+typedef struct peer {
+  answer heard, told;
+  MPI_Request telling;
+  bool is_asked;
+  int64_t asked_at;
+} peer;
+
+struct zl_heartbeat {
+  MPI_Comm communicator;
+  int rank, size;
+  pthread_t thread;
+  bool has_thread;
+  pthread_mutex_t mutex; // guards all that follows
+  pthread_cond_t changed;
+  bool asks, answers;
+  int unanswered;
+  int64_t now;
+  double limits[ZL_LIMIT_COUNT];
+  zl_listener *listener;
+  void *context;
+  answer own;
+  char place[ZL_PLACE_SIZE];
+  bool awaits_arrival, speaks;
+  int64_t waiting_since;
+  double reported; // how long the wait was when it was last reported
+  char failure[ZL_MESSAGE_SIZE / 2];
+  peer peers[];
+};
+
+static bool has_passed(const zl_heartbeat *self, zl_wait_limit limit, int64_t since) {
+  return self->limits[limit] > 0 &&
+         (double)(self->now - since) * tick_seconds >= self->limits[limit];
+}
+
+static bool receive(zl_heartbeat *self, int tag, int *rank) {
+  int found = 0;
+  MPI_Message message;
+  MPI_Status status;
+  if (MPI_Improbe(MPI_ANY_SOURCE, tag, self->communicator, &found, &message, &status) || !found)
+    return false;
+  *rank = status.MPI_SOURCE;
+  return !MPI_Mrecv(&self->peers[*rank].heard, tag == ZL_TAG_ANSWER ? sizeof(answer) : 0, MPI_BYTE,
+                    &message, MPI_STATUS_IGNORE);
+}
+
+// A rank asks again only once it has the last answer, so that has been sent.
+static void tell(zl_heartbeat *self, int rank) {
+  peer *asker = &self->peers[rank];
+  MPI_Wait(&asker->telling, MPI_STATUS_IGNORE);
+  asker->told = self->own;
+  if (self->own.awaited < 0) strcpy(asker->told.doing, self->place); // NOLINT: it is the longer
+  MPI_Isend(&asker->told, sizeof(answer), MPI_BYTE, rank, ZL_TAG_ANSWER, self->communicator,
+            &asker->telling);
+}
+
+static void hear(zl_heartbeat *self, int rank) {
+  self->peers[rank].is_asked = false;
+  self->unanswered--;
+  if (rank == self->own.awaited && self->awaits_arrival)
+    self->own.depth = self->peers[rank].heard.depth + 1;
+}
+
+static void ask(zl_heartbeat *self, int rank) {
+  peer *asked = &self->peers[rank];
+  if (asked->is_asked || self->now < asked->asked_at + TICKS_BETWEEN_QUESTIONS) return;
+  MPI_Request request;
+  if (MPI_Isend(NULL, 0, MPI_BYTE, rank, ZL_TAG_QUESTION, self->communicator, &request) == 0)
+    MPI_Request_free(&request);
+  asked->is_asked = true;
+  asked->asked_at = self->now;
+  self->unanswered++;
+}
+
+// These leave their text as this thread's message.
+static void name_rank(const zl_heartbeat *self, const char *before, int rank) {
+  const char *host = self->peers[rank].heard.host;
+  const bool is_remote = host[0] && strcmp(host, self->own.host) != 0;
+  zl_set_message("%srank %d%s%.64s", before, rank, is_remote ? " on " : "", is_remote ? host : "");
+}
+
+static void describe_wait(const zl_heartbeat *self, double seconds) {
+  const answer *theirs = &self->peers[self->own.awaited].heard;
+  zl_set_message("rank %d has waited %.0f s to %s, for ", self->rank, seconds, self->own.doing);
+  name_rank(self, zl_message(), self->own.awaited);
+  if (theirs->host[0] && theirs->awaited >= 0) {
+    zl_set_message("%s, which is waiting for rank %d to %.200s", zl_message(), theirs->awaited,
+                   theirs->doing);
+  } else if (theirs->host[0]) {
+    zl_set_message("%s, which is alive and busy%s%.200s", zl_message(),
+                   theirs->doing[0] ? "; it was last seen" : "", theirs->doing);
+  }
+}
+
+static void notify(zl_heartbeat *self, bool is_fatal) {
+  zl_listener *listener = self->listener;
+  void *context = self->context;
+  pthread_mutex_unlock(&self->mutex);
+  if (listener) listener(context, zl_message(), is_fatal);
+  pthread_mutex_lock(&self->mutex);
+}
+
+static void judge_silence(zl_heartbeat *self) {
+  for (int rank = 0; rank < self->size && self->unanswered > 0 && !self->failure[0]; rank++) {
+    if (!self->peers[rank].is_asked || !has_passed(self, ZL_SILENCE, self->peers[rank].asked_at))
+      continue;
+    name_rank(self, "", rank);
+    zl_set_message("%s is unreachable: it has not answered rank %d for %g s", zl_message(),
+                   self->rank, self->limits[ZL_SILENCE]);
+    snprintf(self->failure, sizeof self->failure, "%.1000s", zl_message());
+    notify(self, true);
+  }
+}
+
+static void judge_wait(zl_heartbeat *self) {
+  const double seconds = (double)(self->now - self->waiting_since) * tick_seconds;
+  // Only a circle makes a chain longer than the job.
+  const bool is_circle = self->own.depth > self->size;
+  if (is_circle || has_passed(self, ZL_TIMEOUT, self->waiting_since)) {
+    describe_wait(self, seconds);
+    snprintf(self->failure, sizeof self->failure, "%s: %.900s",
+             is_circle ? "ranks disagree, and wait for each other in a circle" : "timed out",
+             zl_message());
+  } else if (self->speaks && has_passed(self, ZL_PATIENCE, self->waiting_since) &&
+             seconds >= 2 * self->reported) {
+    self->reported = seconds;
+    describe_wait(self, seconds);
+    notify(self, false);
+  }
+}
+
+static void *beat(void *argument) {
+  zl_heartbeat *self = argument;
+  pthread_mutex_lock(&self->mutex);
+  for (double next = 0; self->answers;) {
+    for (int rank; receive(self, ZL_TAG_QUESTION, &rank);) tell(self, rank);
+    for (int rank; receive(self, ZL_TAG_ANSWER, &rank);) hear(self, rank);
+    if (zl_seconds() >= next) {
+      next = zl_seconds() + tick_seconds;
+      self->now++;
+      if (self->asks) ask(self, (self->rank + 1) % self->size);
+      if (self->asks && self->own.awaited >= 0) ask(self, self->own.awaited);
+      judge_silence(self);
+      if (self->own.awaited >= 0 && !self->failure[0]) judge_wait(self);
+    }
+    pthread_cond_broadcast(&self->changed);
+    const double wake = self->asks ? next : zl_seconds() + 1e-3; // leaving should be quick
+    const struct timespec until = {(time_t)wake, (long)(fmod(wake, 1) * 1e9)};
+    if (self->answers)
+      pthread_cond_clockwait(&self->changed, &self->mutex, CLOCK_MONOTONIC, &until);
+  }
+  pthread_mutex_unlock(&self->mutex);
+  return NULL;
+}
+
+zl_status zl_heartbeat_open(const void *communicator, zl_heartbeat **heartbeat) {
+  int size = 0;
+  MPI_Comm_size(*(const MPI_Comm *)communicator, &size);
+  zl_heartbeat *self = zl_allocate(1, sizeof *self + size * sizeof(peer));
+  if (!self) return ZL_NO_MEMORY;
+  *self = (zl_heartbeat){
+      .communicator = *(const MPI_Comm *)communicator,
+      .size = size,
+      .mutex = PTHREAD_MUTEX_INITIALIZER,
+      .changed = PTHREAD_COND_INITIALIZER,
+      .asks = true,
+      .answers = true,
+      .limits = {[ZL_PATIENCE] = 30, [ZL_TIMEOUT] = 1800, [ZL_SILENCE] = 20},
+      .own.awaited = -1,
+  };
+  MPI_Comm_rank(self->communicator, &self->rank);
+  gethostname(self->own.host, sizeof self->own.host - 1);
+  for (int rank = 0; rank < size; rank++) self->peers[rank].telling = MPI_REQUEST_NULL;
+  *heartbeat = self;
+  const int error = zl_thread_start(&self->thread, beat, self);
+  self->has_thread = error == 0;
+  return error ? zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : ZL_OK;
+}
+
+void zl_heartbeat_stop_asking(zl_heartbeat *self) {
+  if (!self) return;
+  pthread_mutex_lock(&self->mutex);
+  self->asks = false;
+  pthread_cond_broadcast(&self->changed);
+  while (self->unanswered > 0 && self->answers && !self->failure[0])
+    pthread_cond_wait(&self->changed, &self->mutex);
+  pthread_mutex_unlock(&self->mutex);
+}
+
+void zl_heartbeat_stop(zl_heartbeat *self) {
+  if (!self || !self->has_thread) return;
+  pthread_mutex_lock(&self->mutex);
+  self->answers = self->has_thread = false;
+  pthread_cond_broadcast(&self->changed);
+  pthread_mutex_unlock(&self->mutex);
+  pthread_join(self->thread, NULL);
+  for (int rank = 0; rank < self->size; rank++) {
+    if (self->peers[rank].telling != MPI_REQUEST_NULL) MPI_Request_free(&self->peers[rank].telling);
+  }
+}
+
+void zl_heartbeat_close(zl_heartbeat *self) {
+  zl_heartbeat_stop(self);
+  free(self);
+}
+
+void zl_heartbeat_listen(zl_heartbeat *self, zl_listener *listener, void *context) {
+  if (!self) return;
+  pthread_mutex_lock(&self->mutex);
+  self->listener = listener;
+  self->context = context;
+  pthread_mutex_unlock(&self->mutex);
+}
+
+void zl_heartbeat_set_limit(zl_heartbeat *self, zl_wait_limit limit, double seconds) {
+  if (!self) return;
+  pthread_mutex_lock(&self->mutex);
+  self->limits[limit] = seconds;
+  pthread_mutex_unlock(&self->mutex);
+}
+
+void zl_heartbeat_note_place(zl_heartbeat *self, const char *place) {
+  if (!self) return;
+  pthread_mutex_lock(&self->mutex);
+  memcpy(self->place, place, sizeof self->place);
+  pthread_mutex_unlock(&self->mutex);
+}
+
+zl_status zl_heartbeat_wait(zl_heartbeat *self, const zl_wait *wait) {
+  if (!self) return ZL_OK;
+  pthread_mutex_lock(&self->mutex);
+  if (self->own.awaited < 0) {
+    self->waiting_since = self->now;
+    self->reported = 0;
+  }
+  if (self->own.awaited != wait->peer) self->own.depth = 0;
+  self->own.awaited = wait->peer;
+  self->awaits_arrival = wait->purpose != NULL;
+  self->speaks = wait->speaks;
+  snprintf(self->own.doing, sizeof self->own.doing, "%s",
+           wait->purpose ? wait->purpose : "finish a transfer");
+  const zl_status status = self->failure[0] ? zl_fail(ZL_RANKS, "%s", self->failure) : ZL_OK;
+  pthread_mutex_unlock(&self->mutex);
+  return status;
+}
+
+void zl_heartbeat_end_wait(zl_heartbeat *self) {
+  if (!self) return;
+  pthread_mutex_lock(&self->mutex);
+  self->own.awaited = -1;
+  self->own.depth = 0;
+  pthread_mutex_unlock(&self->mutex);
+}
