@@ -52,10 +52,13 @@ parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lu
 parser:flag("--plan", "Print the plan, and train nothing.")
 parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
 parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
-parser:option("--out", "A folder for metrics.jsonl and the trained model.")
+parser:option("--out", "A folder for metrics.jsonl, checkpoints and the trained model.")
 parser
   :option("--out-dtype", "Of the exported weights.", "float32")
   :choices { "float32", "bfloat16", "float16" }
+parser:integer("--save-every", "Save a checkpoint every so many steps, and after the last.", nil, 1)
+parser:flag("--resume", "Go on from the newest checkpoint in --out, if there is one.")
+parser:number("--timeout", "Seconds to wait for a slow rank; 0 is for ever.", 1800)
 local args = parser:parse()
 if args.eval_every and not args.val_data then z.trainer.refuse("--eval-every needs --val-data") end
 if args.ranks and not args.plan then
@@ -65,12 +68,15 @@ local adapts = args.lora or args.adapter
 if (args.lora_alpha or args.lora_targets or args.merge) and not adapts then
   z.trainer.refuse("--lora-alpha, --lora-targets and --merge need --lora or --adapter")
 end
-if args.merge and not args.out then z.trainer.refuse("--merge needs --out") end
+if (args.merge or args.save_every or args.resume) and not args.out then
+  z.trainer.refuse("--merge, --save-every and --resume need --out")
+end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
 local has_device, problem = pcall(z.set_device, args.device or z.machine().device)
 if not has_device then z.trainer.refuse("%s", problem:gsub("^.-:%d+: ", "")) end
 if args.threads then z.set_threads(args.threads) end
+z.dist.configure { timeout = args.timeout }
 z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
 
 local lora =
@@ -112,10 +118,15 @@ local data_path = args.data or (arg[0]:match("^.*/") or "") .. "sample.txt"
 local data = open_data(data_path, not args.no_shuffle, args.epochs)
 local validation = args.val_data and open_data(args.val_data, false, 1)
 local steps = data.steps or args.steps or 400
-local peak = args.lr or model.folder and 1e-4 or 1e-3
-local schedule = args.schedule == "constant"
-    and z.optim.schedule.constant { lr = peak, warmup = args.warmup }
-  or z.optim.schedule.cosine { lr = peak, warmup = args.warmup, steps = math.max(steps, 1) }
+local rates = { lr = args.lr or model.folder and 1e-4 or 1e-3, warmup = args.warmup }
+if args.schedule == "cosine" then rates.steps = math.max(steps, 1) end
+local schedule = z.optim.schedule[args.schedule](rates)
+
+-- The data comes first, because a resumed run keeps its micro-batch, which the plan depends on.
+local checkpoints = args.out and args.out .. "/checkpoints"
+local checkpoint = args.resume and z.checkpoint.open(checkpoints)
+if checkpoint then checkpoint:restore { data = data } end
+local done, optimizer = data.step, nil
 
 -- The planner calls this in dry runs, and then we do, with the layout that it chose.
 local function setup(layout)
@@ -135,10 +146,11 @@ local function setup(layout)
       table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
     end
   end
-  local optimizer = z.optim.AdamW({
+  optimizer = z.optim.AdamW({
     { params = matrices, weight_decay = args.weight_decay },
     { params = vectors, weight_decay = 0 },
-  }, { lr = peak, clip = args.clip })
+  }, { lr = rates.lr, clip = args.clip })
+  if checkpoint then checkpoint:restore { model = model, optimizer = optimizer } end
 
   local function train(step)
     local micro_batches, labelled = data:micro_batches(step, ranks.dp)
@@ -161,8 +173,10 @@ local plan = z.memory.plan(setup, {
 if args.plan then return z.dist.rank() == 0 and print(plan) end
 z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
-local report = z.trainer.Report { steps = steps, out = args.out }
+local report =
+  z.trainer.Report { steps = steps, out = args.out, resumed = args.resume and done or nil }
 local train = setup(plan.layout)
+local job = { model = model, optimizer = optimizer, data = data, state = { schedule = rates } }
 local size, trained = 0, 0
 for _, parameter in model:named_parameters() do
   size = size + parameter:numel()
@@ -175,7 +189,18 @@ if plan.disk_space > 0 then
   report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
 end
 
-for step = 1, steps do
+if checkpoint then
+  report:say("resuming after step %d, from %s", done, checkpoint.path)
+  for _, key in ipairs { "lr", "warmup", "steps" } do
+    local before = checkpoint.state.schedule[key]
+    if before ~= rates[key] then
+      report:say("the schedule's %s was %s, and is now %s", key, before, rates[key])
+    end
+  end
+end
+
+z.stop_requested() -- from here on, a signal waits for the end of the step
+for step = done + 1, steps do
   local started = z.seconds()
   local loss, labelled, grad_norm, skipped, reason = train(step)
   if skipped then report:say("step %d skipped: %s", step, reason) end
@@ -190,6 +215,20 @@ for step = 1, steps do
     tokens_per_second = labelled / seconds,
     val_loss = evaluates and z.trainer.evaluate(model, validation) or nil,
   }
+  local stops = z.stop_requested() and step < steps
+  local is_due = (args.save_every or args.resume)
+    and (step == steps or step % (args.save_every or steps) == 0)
+  if checkpoints and (stops or is_due) then
+    report:sync()
+    z.checkpoint.save(checkpoints, job)
+  end
+  if stops then
+    return report:say(
+      "stopped after step %d; %s",
+      step,
+      checkpoints and "--resume goes on from here" or "without --out nothing is saved"
+    )
+  end
 end
 if validation and steps == 0 then
   report:say("validation loss %.4f  perplexity %.2f", z.trainer.evaluate(model, validation))
@@ -206,7 +245,7 @@ end
 if args.save_trace and z.dist.rank() == 0 then
   z.memory.save_trace(args.save_trace, z.memory.trace())
 end
--- Each byte costs a forward pass, which only a small model makes quickly.
+-- Only a small model makes a sample quickly.
 if data.is_text and steps > 0 and size < 1e7 then
   report:say("\nsample:\n%s", z.trainer.sample(model, data, 240))
 end

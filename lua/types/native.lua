@@ -69,6 +69,9 @@
 ---@field add fun(self: zlua.Stepper, parameter: zlua.Tensor, group: integer)
 ---@field step fun(self: zlua.Stepper, groups: { lr: number, weight_decay: number }[]): norm: number, not_finite: integer?
 ---@field zero_grad fun(self: zlua.Stepper)
+---@field steps fun(self: zlua.Stepper, index: integer, count: integer?): integer
+---@field moment fun(self: zlua.Stepper, index: integer, moment: integer, parameter: zlua.Tensor): zlua.Tensor
+---@field restore fun(self: zlua.Stepper, index: integer, moment: integer, values: zlua.Tensor)
 
 ---@class zlua.KindBytes
 ---@field parameter integer
@@ -209,7 +212,7 @@
 ---@field spend fun(seconds: number)
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, body: function, ...: any): ...: any
 ---@field set_gpu_budget fun(budget: integer|string)
----@field loss_scale fun(): number
+---@field loss_scale fun(): scale: number, clean_steps: integer
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
@@ -243,5 +246,16 @@ function native.is_unwritten(tensor) end
 
 ---@return boolean
 function native.wants_stop() end
+
+---@param target zlua.Tensor a parameter or a buffer
+---@param values zlua.Tensor meta, in the shape of its tile
+function native.restore(target, values) end
+
+---@param scale number
+---@param clean_steps integer
+function native.set_loss_scale(scale, clean_steps) end
+
+---@param settings { timeout: number?, patience: number?, silence: number? }
+function native.set_waits(settings) end
 
 return native

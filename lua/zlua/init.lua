@@ -6,6 +6,7 @@ local native = require "zlua.native"
 local z = {
   version = native.version,
   accumulate = require "zlua.accumulate",
+  checkpoint = require "zlua.checkpoint",
   chunk = require "zlua.chunk",
   convert = require("zlua.context").convert,
   data = require "zlua.data",

@@ -79,6 +79,13 @@ function shard.data_group(model)
   return tiling and native.across(tiling) or native.process_group()
 end
 
+---Collective. Gives one random state to the ranks that split the model's layers between them.
+---@param model zlua.Module
+function shard.share_random_state(model)
+  local tiling = tiling_group(model)
+  if tiling then layouts.share_random_state(tiling) end
+end
+
 local function is_floating(packed) return packed[1][1]:dtype():find("float") ~= nil end
 
 -- Enough for an op's operands and the chunks gathered ahead; or more, up to 64 MiB, when they are
@@ -173,7 +180,7 @@ function shard.shard(model, options)
     if tiling and not tensor:spec():is_shard() then layouts.synchronize(tensor, tiling) end
     layouts.synchronize(tensor, ranks)
   end
-  if tiling then layouts.share_random_state(tiling) end
+  shard.share_random_state(model)
   for _, buffer in model:named_buffers() do
     agree_on(buffer)
     native.materialize(buffer)

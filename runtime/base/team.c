@@ -49,18 +49,17 @@ static void pause_after(double waited) {
   if (waited > spin_seconds) sched_yield();
 }
 
-static void take_first_piece(zl_team *team, uint32_t round, int piece, int own) {
+static void take_first_piece(zl_team *team, uint32_t round, int piece) {
   _Atomic uint32_t *claimed = &team->members[piece].claimed;
-  if (*claimed != round && atomic_exchange(claimed, round) != round)
-    team->task(team->job, piece, own);
+  if (*claimed != round && atomic_exchange(claimed, round) != round) team->task(team->job, piece);
 }
 
 static void take_pieces(zl_team *team, uint32_t round, int own) {
-  take_first_piece(team, round, own, own);
+  take_first_piece(team, round, own);
   for (int64_t piece; (piece = atomic_fetch_add(&team->dealt, 1)) < team->pieces;)
-    team->task(team->job, piece, own);
+    team->task(team->job, piece);
   for (int step = 1; step < team->offered; step++)
-    take_first_piece(team, round, (own + step) % team->offered, own);
+    take_first_piece(team, round, (own + step) % team->offered);
 }
 
 static uint32_t await_round(zl_team *team, uint32_t seen) {
@@ -98,7 +97,7 @@ static void *work(void *argument) {
 void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces) {
   const int offered = (int)zl_min(team->size, pieces);
   if (offered < 2) {
-    for (int64_t piece = 0; piece < pieces; piece++) task(job, piece, 0);
+    for (int64_t piece = 0; piece < pieces; piece++) task(job, piece);
     return;
   }
   for (; team->started < offered; team->started++) {

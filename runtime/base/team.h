@@ -7,8 +7,7 @@
 
 typedef struct zl_team zl_team;
 
-// `member` is below the team's size, and no two pieces run with the same one at once.
-typedef void zl_piece_task(void *job, int64_t piece, int member);
+typedef void zl_piece_task(void *job, int64_t piece);
 
 // NULL if there is no memory. It starts with no thread but the caller's.
 zl_team *zl_team_create(void);

@@ -5,6 +5,7 @@
 #include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "dist/parameter.h"
+#include "tensor/initializer.h"
 
 static void release_pool(void *pool) {
   zl_pool_release(pool);
@@ -327,7 +328,7 @@ static int master(lua_State *L) {
   if (!has_master) parameter = NULL;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
-  zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
+  zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
                       : zl_tensor_is_meta(tensor) ? tensor
                                                   : zl_alias(&scope, tensor);
   if (values != tensor && zl_tensor_is_tiled(tensor))
@@ -344,6 +345,26 @@ static int keep_narrow(lua_State *L) {
     zl_error(L, "z.shard: only a float32 parameter outside any chunk can be kept as halves");
   tensor->storage->narrowed = true;
   tensor->storage->narrow_dtype = dtype;
+  return 0;
+}
+
+// restore(parameter or buffer, meta tensor of its tile's shape)
+static int restore(lua_State *L) {
+  zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "restore", "the target");
+  zl_tensor *values = zl_tensor_argument(L, 2, "restore", "the values");
+  if (tensor->role == ZL_PLAIN || !zl_tensor_is_meta(values) ||
+      !zl_shape_equal(&tensor->shape, &values->shape))
+    zl_error(L, "restore: these values do not fit %s", zl_tensor_label(tensor).chars);
+  zl_scope scope = zl_begin(L);
+  if (zl_parameter_of(tensor)) {
+    zl_parameter_restore(&scope, tensor, values);
+  } else {
+    zl_materialize(&scope, tensor);
+    zl_storage_export(&scope, values, 0,
+                      zl_storage_range(&scope, tensor, 0, tensor->storage->count));
+  }
+  zl_finish(L, &scope);
   return 0;
 }
 
@@ -397,6 +418,7 @@ void zl_open_chunk(lua_State *L) {
                                    {"is_sharded", is_sharded},
                                    {"master", master},
                                    {"keep_narrow", keep_narrow},
+                                   {"restore", restore},
                                    {"is_unwritten", is_unwritten},
                                    {"state", parameter_state},
                                    {"gather", gather_parameter},

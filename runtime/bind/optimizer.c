@@ -2,6 +2,7 @@
 #include "chunk/optimizer.h"
 
 #include "bind/arguments.h"
+#include "dist/parameter.h"
 
 static void release_optimizer(void *optimizer) {
   zl_optimizer_release(optimizer);
@@ -79,13 +80,77 @@ static int zero_grad(lua_State *L) {
   return 0;
 }
 
-static int loss_scale(lua_State *L) {
-  lua_pushnumber(L, zl_look(L)->runtime->loss_scale);
+static int64_t index_argument(lua_State *L) {
+  return zl_bounded_argument(L, 2, 1, zl_optimizer_count(self_of(L)), "optimizer", "the index") - 1;
+}
+
+static int moment_argument(lua_State *L) {
+  const int moments = zl_optimizer_moments(self_of(L));
+  return (int)zl_bounded_argument(L, 3, 1, moments, "optimizer", "the moment") - 1;
+}
+
+// steps(index, new count or nil) returns the count.
+static int steps(lua_State *L) {
+  zl_enter(L);
+  int64_t *count = zl_optimizer_steps(self_of(L), index_argument(L));
+  if (!lua_isnoneornil(L, 3))
+    *count = zl_bounded_argument(L, 3, 0, ZL_MAX_SIZE, "optimizer", "the steps");
+  lua_pushnumber(L, (double)*count);
   return 1;
+}
+
+// moment(index, moment, parameter) returns it whole.
+static int moment(lua_State *L) {
+  zl_enter(L);
+  const int64_t index = index_argument(L);
+  const int which = moment_argument(L);
+  const zl_tensor *parameter = zl_tensor_argument(L, 4, "optimizer", "the parameter");
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_begin(L);
+  zl_tensor *values = zl_optimizer_moment(&scope, self_of(L), index, which);
+  if (values && zl_tensor_is_tiled(parameter) && zl_shape_equal(&values->shape, &parameter->shape))
+    values = zl_whole_of(&scope, values, &parameter->spec);
+  return zl_return_tensor(L, &scope, result, values);
+}
+
+// restore(index, moment, meta tensor)
+static int restore(lua_State *L) {
+  zl_enter(L);
+  const int64_t index = index_argument(L);
+  const int which = moment_argument(L);
+  zl_tensor *values = zl_tensor_argument(L, 4, "optimizer", "the values");
+  zl_scope scope = zl_begin(L);
+  zl_optimizer_restore(&scope, self_of(L), index, which, values);
+  zl_finish(L, &scope);
+  return 0;
+}
+
+static int loss_scale(lua_State *L) {
+  const zl_runtime *runtime = zl_look(L)->runtime;
+  lua_pushnumber(L, runtime->loss_scale);
+  lua_pushnumber(L, (double)runtime->clean_steps);
+  return 2;
+}
+
+static int set_loss_scale(lua_State *L) {
+  zl_runtime *runtime = zl_enter(L)->runtime;
+  const double scale = zl_number_argument(L, 1, "the loss scale", "its value");
+  runtime->clean_steps = zl_bounded_argument(L, 2, 0, ZL_MAX_SIZE, "the loss scale", "its age");
+  runtime->loss_scale = scale;
+  return 0;
 }
 
 void zl_open_optimizer(lua_State *L) {
   zl_add_type(L, &optimizer_type,
-              (luaL_Reg[]){{"add", add}, {"step", step}, {"zero_grad", zero_grad}, {0}});
-  zl_add_functions(L, (luaL_Reg[]){{"stepper", new_optimizer}, {"loss_scale", loss_scale}, {0}});
+              (luaL_Reg[]){{"add", add},
+                           {"step", step},
+                           {"zero_grad", zero_grad},
+                           {"steps", steps},
+                           {"moment", moment},
+                           {"restore", restore},
+                           {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"stepper", new_optimizer},
+                                   {"loss_scale", loss_scale},
+                                   {"set_loss_scale", set_loss_scale},
+                                   {0}});
 }

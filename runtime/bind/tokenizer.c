@@ -93,8 +93,9 @@ static int encode(lua_State *L) {
     bytes += texts[i].size;
     lua_pop(L, 1);
   }
-  const int threads = zl_look(L)->runtime->host->threads;
-  const zl_status status = zl_tokenizer_encode(tokenizer, texts, count, threads, ids);
+  const zl_backend *host = zl_look(L)->runtime->host;
+  zl_team_resize(host->team, host->threads);
+  const zl_status status = zl_tokenizer_encode(tokenizer, texts, count, host->team, ids);
   if (status != ZL_OK) {
     release_now(owner);
     return zl_return_failure(L, status);

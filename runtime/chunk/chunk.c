@@ -4,6 +4,7 @@
 
 #include "chunk/update.h"
 #include "dist/collectives.h"
+#include "tensor/initializer.h"
 
 const char *const zl_state_names[] = {
     "free", "hold", "compute", "hold_after_backward", "ready_for_reduce", NULL};
@@ -13,6 +14,14 @@ zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor
   if (!zl_ok(scope)) return NULL;
   const int64_t start = array->shape.size[0] == chunk->size ? 0 : zl_chunk_share(chunk).first;
   return zl_slice(scope, array, 0, range.first - start, range.count);
+}
+
+void zl_member_fill(zl_scope *scope, const zl_member *member, zl_tensor *array, int stage,
+                    zl_tensor *values, int64_t first) {
+  const zl_range own = zl_member_within(member, zl_chunk_extent(member->chunk, stage));
+  if (own.count > 0 && array)
+    zl_storage_export(scope, values, first + own.first - member->offset,
+                      zl_chunk_view(scope, member->chunk, array, own));
 }
 
 zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,

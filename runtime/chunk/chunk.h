@@ -40,7 +40,7 @@ typedef struct zl_member {
 } zl_member;
 
 struct zl_parameter {
-  zl_source weights, gradients, masters;
+  zl_source weights, gradients;
   zl_chunk_group *group;
   zl_storage *storage; // NULL once the parameter is gone; its place in the chunk stays
   zl_text name;
@@ -111,8 +111,14 @@ struct zl_chunk_group {
   bool in_pass;
   bool agreed; // on every parameter's has_gradient
   zl_chunk_stats stats;
-  zl_tensor *gathered_master; // of the chunk last read that way, so that its members share a gather
-  const zl_chunk *gathered_master_chunk;
+  // The master or optimizer state that was last read whole, so that a chunk's members share a
+  // gather.
+  struct {
+    zl_tensor *whole;
+    const zl_chunk *chunk;
+    uint64_t born; // of the array's storage; 0 for the master
+    int64_t offset;
+  } gathered;
 };
 
 // Elements [first, first + count) of a chunk.
@@ -148,6 +154,10 @@ zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *ro
 // One that lasts only for a use or a pass, and so has no home.
 zl_tensor *zl_chunk_temporary(zl_scope *scope, const zl_chunk *chunk, const char *role,
                               zl_kind kind, zl_dtype dtype);
+// Fills what this rank keeps of a member in an array, which may be NULL, that is sharded from
+// `stage` on. The member's values are those of the tensor from element `first` on.
+void zl_member_fill(zl_scope *scope, const zl_member *member, zl_tensor *array, int stage,
+                    zl_tensor *values, int64_t first);
 // Stores a reference to `tensor`, which may be NULL, in place of the one there.
 void zl_chunk_keep(zl_tensor **field, zl_tensor *tensor);
 

@@ -50,7 +50,7 @@ void zl_chunk_group_release(zl_chunk_group *group) {
   for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
   for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
   if (group->scheduler) group->scheduler->release(group->scheduler);
-  zl_tensor_release(group->gathered_master);
+  zl_tensor_release(group->gathered.whole);
   zl_trace_close(&group->trace);
   zl_pool_release(group->pool);
   free(group->reduces.items);
@@ -185,18 +185,6 @@ static zl_parameter *enrol(zl_scope *scope, zl_chunk_group *group, zl_tensor *te
   return parameter;
 }
 
-// Fills the part of a member that this rank keeps of an array that is sharded from `stage` on.
-static void fill_share(zl_scope *scope, const zl_member *member, zl_tensor *tensor, int64_t first,
-                       zl_tensor *array, int stage) {
-  const zl_range own = zl_member_within(member, zl_chunk_extent(member->chunk, stage));
-  if (own.count == 0 || !array) return;
-  zl_tensor *target = zl_chunk_view(scope, member->chunk, array, own);
-  zl_tensor *values =
-      array->dtype == tensor->dtype ? target : zl_empty(scope, tensor->dtype, ZL_SHAPE(own.count));
-  zl_storage_export(scope, tensor, first + own.first - member->offset, values);
-  if (values != target) zl_store(scope, target, values, false);
-}
-
 static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int64_t slab) {
   zl_member member = {.chunk = chunk,
                       .index = chunk->members.count,
@@ -206,8 +194,8 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   member.count = zl_min(slab_elements, zl_tensor_count(tensor) - first);
   if (tensor->requires_grad) zl_master_ensure(scope, chunk);
   zl_master_invalidate(chunk);
-  fill_share(scope, &member, tensor, first, chunk->weights, ZL_STAGE_OF_WEIGHTS);
-  fill_share(scope, &member, tensor, first, chunk->master, ZL_STAGE_OF_STATE);
+  zl_member_fill(scope, &member, chunk->weights, ZL_STAGE_OF_WEIGHTS, tensor, first);
+  zl_member_fill(scope, &member, chunk->master, ZL_STAGE_OF_STATE, tensor, first);
   zl_check(scope, ZL_RESERVE(chunk->members, 1));
   member.parameter = zl_ok(scope) ? enrol(scope, chunk->group, tensor) : NULL;
   if (!member.parameter) return;
@@ -248,6 +236,28 @@ void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
   zl_fetcher_invalidate(scope, chunk);
   zl_chunk_keep(&chunk->squares, NULL);
   place(scope, chunk, placement);
+}
+
+void zl_parameter_restore(zl_scope *scope, zl_tensor *tensor, zl_tensor *values) {
+  zl_parameter *parameter = zl_parameter_of(tensor);
+  zl_parameter_require_placed(scope, parameter);
+  if (scope->runtime->in_backward) zl_refuse(scope, "weights cannot be restored during backward");
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t slab = 0; slab < parameter->slab_count && zl_ok(scope); slab++) {
+    const zl_member *member = &parameter->members[slab];
+    zl_chunk *chunk = member->chunk;
+    zl_fetcher_require_idle(scope, chunk, "restore");
+    if (!zl_ok(scope)) break;
+    zl_update_settle(scope, &chunk->owed);
+    zl_fetcher_invalidate(scope, chunk);
+    if (tensor->requires_grad) zl_master_ensure(scope, chunk);
+    zl_master_invalidate(chunk);
+    const int64_t first = slab * parameter->weights.slab_elements;
+    zl_member_fill(scope, member, chunk->weights, ZL_STAGE_OF_WEIGHTS, values, first);
+    zl_member_fill(scope, member, chunk->master, ZL_STAGE_OF_STATE, values, first);
+    tensor->storage->version = ++scope->runtime->clock;
+    zl_scope_unwind(scope, mark, NULL);
+  }
 }
 
 // The bytes of the block that the chunk will be gathered into. With whole weights it needs none.

@@ -31,3 +31,6 @@ typedef struct zl_placement {
 zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_placement *placements,
                             int count, int64_t bytes, bool fused);
 void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement);
+
+// Gives a sharded parameter the values of a meta tensor, of which each rank makes only its share.
+void zl_parameter_restore(zl_scope *scope, zl_tensor *tensor, zl_tensor *values);

@@ -15,8 +15,7 @@ void zl_master_ensure(zl_scope *scope, zl_chunk *chunk) {
 }
 
 void zl_master_invalidate(zl_chunk *chunk) {
-  if (chunk->group->gathered_master_chunk == chunk)
-    zl_chunk_keep(&chunk->group->gathered_master, NULL);
+  if (chunk->group->gathered.chunk == chunk) zl_chunk_keep(&chunk->group->gathered.whole, NULL);
 }
 
 void zl_master_follow(zl_scope *scope, const zl_member *member) {
@@ -32,9 +31,15 @@ void zl_master_follow(zl_scope *scope, const zl_member *member) {
          zl_copy_as(scope, weights, ZL_FLOAT32));
 }
 
-static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk) {
+typedef struct state_source {
+  zl_source source;
+  zl_parameter *parameter;
+  zl_tensor *arrays[]; // for each slab; NULL stands for the master
+} state_source;
+
+static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk, zl_tensor *array) {
   zl_update_settle(scope, &chunk->owed);
-  zl_tensor *own = chunk->master;
+  zl_tensor *own = array ? array : chunk->master;
   if (!own)
     own = zl_copy_as(
         scope,
@@ -42,40 +47,60 @@ static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk) {
         ZL_FLOAT32);
   if (!zl_ok(scope) || own->shape.size[0] == chunk->size) return own;
   zl_tensor *whole =
-      zl_chunk_temporary(scope, chunk, "master replica of", ZL_KIND_PARAMETER, ZL_FLOAT32);
+      zl_chunk_temporary(scope, chunk, "gathered state of", ZL_KIND_OPTIMIZER, ZL_FLOAT32);
+  const char *verb = array ? "gather the optimizer state of" : "gather the master weights of";
   zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, own, whole, 0,
-             zl_chunk_purpose(chunk, "gather the master weights of").chars);
+             zl_chunk_purpose(chunk, verb).chars);
   return whole;
 }
 
 static zl_place acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
-  const zl_member *member = &ZL_OWNER(source, zl_parameter, masters)->members[slab];
+  const state_source *self = (state_source *)source;
+  const zl_member *member = &self->parameter->members[slab];
+  zl_tensor *array = self->arrays[slab];
   zl_chunk_group *group = member->chunk->group;
+  const uint64_t born = array ? array->storage->born : 0;
+  const int64_t offset = array ? array->offset : 0;
   if (access == ZL_WRITE) zl_refuse(scope, "master weights are read-only; write to the parameter");
-  if (!group->gathered_master || group->gathered_master_chunk != member->chunk) {
-    zl_chunk_keep(&group->gathered_master, NULL);
-    zl_tensor *whole = gather(scope, member->chunk);
-    if (zl_ok(scope)) zl_chunk_keep(&group->gathered_master, whole);
-    group->gathered_master_chunk = member->chunk;
+  if (!group->gathered.whole || group->gathered.chunk != member->chunk ||
+      group->gathered.born != born || group->gathered.offset != offset) {
+    zl_chunk_keep(&group->gathered.whole, NULL);
+    zl_tensor *whole = gather(scope, member->chunk, array);
+    if (zl_ok(scope)) zl_chunk_keep(&group->gathered.whole, whole);
+    group->gathered.chunk = member->chunk;
+    group->gathered.born = born;
+    group->gathered.offset = offset;
   }
   // The scope keeps it, since another operand may need another chunk's.
-  const zl_tensor *whole = zl_scope_adopt(scope, zl_tensor_retain(group->gathered_master));
-  return whole ? (zl_place){whole->storage->buffer, member->offset * zl_dtype_size(ZL_FLOAT32)}
-               : (zl_place){0};
+  const zl_tensor *whole = zl_scope_adopt(scope, zl_tensor_retain(group->gathered.whole));
+  if (!whole) return (zl_place){0};
+  return (zl_place){whole->storage->buffer,
+                    (whole->offset + member->offset) * zl_dtype_size(ZL_FLOAT32)};
 }
 
 static void detach(zl_source *source) {
-  zl_chunk_group_release(ZL_OWNER(source, zl_parameter, masters)->group);
+  state_source *self = (state_source *)source;
+  for (int64_t slab = 0; slab < self->parameter->slab_count; slab++)
+    zl_tensor_release(self->arrays[slab]);
+  zl_chunk_group_release(self->parameter->group);
+  free(self);
 }
 
-static const zl_source_methods methods = {.acquire = acquire, .detach = detach};
-
-zl_tensor *zl_master_of(zl_scope *scope, zl_parameter *parameter) {
+zl_tensor *zl_state_of(zl_scope *scope, zl_parameter *parameter, zl_tensor *const *arrays) {
+  static const zl_source_methods methods = {.acquire = acquire, .detach = detach};
   zl_parameter_require_placed(scope, parameter);
   zl_tensor *tensor = zl_hollow(scope, ZL_FLOAT32, parameter->shape);
-  if (!tensor) return NULL;
-  parameter->masters = (zl_source){&methods, parameter->weights.slab_elements};
-  tensor->storage->source = &parameter->masters;
+  state_source *self =
+      zl_scope_allocate(scope, 1, sizeof *self + parameter->slab_count * sizeof(zl_tensor *));
+  if (!self || !tensor) {
+    free(self);
+    return NULL;
+  }
+  self->source = (zl_source){&methods, parameter->weights.slab_elements};
+  self->parameter = parameter;
+  for (int64_t slab = 0; arrays && slab < parameter->slab_count; slab++)
+    self->arrays[slab] = zl_tensor_retain(arrays[slab]);
+  tensor->storage->source = &self->source;
   parameter->group->references++;
   return tensor;
 }

@@ -10,8 +10,9 @@ void zl_master_ensure(zl_scope *scope, zl_chunk *chunk);
 // After a write to a member's weights: takes over the elements that the write changed.
 void zl_master_follow(zl_scope *scope, const zl_member *member);
 
-// The master is about to change.
+// The master, or the optimizer's state, is about to change.
 void zl_master_invalidate(zl_chunk *chunk);
 
-// A read-only float32 tensor of the parameter's full-precision values. Using it is collective.
-zl_tensor *zl_master_of(zl_scope *scope, zl_parameter *parameter);
+// A read-only float32 tensor of the parameter's part of an array that is sharded as optimizer state
+// is. `arrays` has that of each slab's chunk, or is NULL for the master. Using it is collective.
+zl_tensor *zl_state_of(zl_scope *scope, zl_parameter *parameter, zl_tensor *const *arrays);

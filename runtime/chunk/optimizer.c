@@ -5,6 +5,7 @@
 #include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "chunk/update.h"
+#include "tensor/initializer.h"
 #include "tensor/launch.h"
 #include "tensor/random.h"
 
@@ -74,6 +75,11 @@ static bool has_gradient(const trained *parameter) {
   return sharded ? sharded->has_gradient : parameter->tensor->grad != NULL;
 }
 
+static bool is_marked(const zl_optimizer *optimizer, const zl_chunk *chunk) {
+  return chunk->mark < optimizer->chunks.count &&
+         optimizer->chunks.items[chunk->mark].chunk == chunk;
+}
+
 // Finishes the reduces, and marks each chunk with its place in `chunks`.
 static void prepare(zl_scope *scope, zl_optimizer *optimizer) {
   if (scope->runtime->in_backward || scope->runtime->round.group || scope->runtime->segment_run) {
@@ -89,9 +95,8 @@ static void prepare(zl_scope *scope, zl_optimizer *optimizer) {
     finished = sharded->group;
     for (int64_t slab = 0; slab < sharded->slab_count && zl_ok(scope); slab++) {
       zl_chunk *chunk = sharded->members[slab].chunk;
-      const bool known = chunk->mark < optimizer->chunks.count &&
-                         optimizer->chunks.items[chunk->mark].chunk == chunk;
-      if (known || !zl_check(scope, ZL_RESERVE(optimizer->chunks, 1))) continue;
+      if (is_marked(optimizer, chunk) || !zl_check(scope, ZL_RESERVE(optimizer->chunks, 1)))
+        continue;
       chunk->mark = optimizer->chunks.count;
       ZL_PUSH(optimizer->chunks) = (chunk_state){.chunk = chunk};
     }
@@ -208,18 +213,25 @@ static zl_step_result find_norm(zl_scope *scope, const zl_optimizer *optimizer, 
                           total.not_finite < optimizer->parameters.count ? total.not_finite : -1};
 }
 
+int zl_optimizer_moments(const zl_optimizer *optimizer) {
+  return optimizer->kernel == ZL_KERNEL_ADAMW ? 2 : optimizer->rule.beta1 != 0;
+}
+
 // `chunk` is NULL for a parameter that is not sharded.
+static void ensure_state(zl_scope *scope, const zl_optimizer *optimizer, const zl_chunk *chunk,
+                         zl_tensor **state, int64_t elements) {
+  if (!zl_ok(scope) || zl_optimizer_moments(optimizer) == 0 || *state) return;
+  const int64_t count = zl_optimizer_moments(optimizer) * elements;
+  zl_chunk_keep(state, chunk ? zl_chunk_array(scope, chunk, "optimizer state of", ZL_KIND_OPTIMIZER,
+                                              ZL_FLOAT32, count)
+                             : zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(count)));
+  if (*state) zl_buffer_set_kind((*state)->storage->buffer, ZL_KIND_OPTIMIZER);
+}
+
 static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
                                const zl_chunk *chunk, zl_tensor **state, zl_tensor *weights,
                                zl_tensor *gradient) {
-  const int moments = optimizer->kernel == ZL_KERNEL_ADAMW ? 2 : optimizer->rule.beta1 != 0;
-  if (zl_ok(scope) && moments > 0 && !*state) {
-    const int64_t count = moments * zl_tensor_count(weights);
-    zl_chunk_keep(state, chunk ? zl_chunk_array(scope, chunk, "optimizer state of",
-                                                ZL_KIND_OPTIMIZER, ZL_FLOAT32, count)
-                               : zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(count)));
-    if (*state) zl_buffer_set_kind((*state)->storage->buffer, ZL_KIND_OPTIMIZER);
-  }
+  if (zl_ok(scope)) ensure_state(scope, optimizer, chunk, state, zl_tensor_count(weights));
   return zl_update_create(scope, optimizer->kernel, weights, gradient, *state);
 }
 
@@ -347,4 +359,62 @@ zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const
 void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer) {
   prepare(scope, optimizer);
   clear_gradients(scope, optimizer);
+}
+
+int64_t zl_optimizer_count(const zl_optimizer *optimizer) {
+  return optimizer->parameters.count;
+}
+
+int64_t *zl_optimizer_steps(zl_optimizer *optimizer, int64_t index) {
+  return &optimizer->parameters.items[index].steps;
+}
+
+// This rank's extent of one moment: a chunk's, or with no chunk a plain parameter's.
+static zl_tensor *moment_array(zl_scope *scope, zl_optimizer *optimizer, trained *parameter,
+                               zl_chunk *chunk, int moment) {
+  if (chunk && !is_marked(optimizer, chunk)) prepare(scope, optimizer);
+  if (!zl_ok(scope)) return NULL;
+  zl_tensor **state = chunk ? &optimizer->chunks.items[chunk->mark].state : &parameter->state;
+  const int64_t count =
+      chunk ? zl_chunk_extent(chunk, ZL_STAGE_OF_STATE).count : zl_tensor_count(parameter->tensor);
+  ensure_state(scope, optimizer, chunk, state, count);
+  return zl_slice(scope, *state, 0, moment * count, count);
+}
+
+zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index,
+                               int moment) {
+  trained *parameter = &optimizer->parameters.items[index];
+  zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+  if (!sharded)
+    return zl_view_as(scope, moment_array(scope, optimizer, parameter, NULL, moment),
+                      parameter->tensor->shape);
+  zl_parameter_require_placed(scope, sharded);
+  zl_tensor **arrays = zl_scope_allocate(scope, sharded->slab_count, sizeof *arrays);
+  for (int64_t slab = 0; slab < sharded->slab_count && arrays; slab++)
+    arrays[slab] = moment_array(scope, optimizer, parameter, sharded->members[slab].chunk, moment);
+  zl_tensor *tensor = zl_state_of(scope, sharded, arrays);
+  free(arrays);
+  return tensor;
+}
+
+void zl_optimizer_restore(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
+                          zl_tensor *values) {
+  trained *parameter = &optimizer->parameters.items[index];
+  const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+  if (!zl_tensor_is_meta(values) || !zl_shape_equal(&values->shape, &parameter->tensor->shape))
+    zl_refuse(scope, "this state does not fit %s", zl_tensor_label(parameter->tensor).chars);
+  if (!sharded) {
+    zl_storage_export(scope, values, 0, moment_array(scope, optimizer, parameter, NULL, moment));
+    return;
+  }
+  zl_parameter_require_placed(scope, sharded);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t slab = 0; slab < sharded->slab_count && zl_ok(scope); slab++) {
+    const zl_member *member = &sharded->members[slab];
+    zl_update_settle(scope, &member->chunk->owed);
+    zl_master_invalidate(member->chunk);
+    zl_member_fill(scope, member, moment_array(scope, optimizer, parameter, member->chunk, moment),
+                   ZL_STAGE_OF_STATE, values, slab * sharded->weights.slab_elements);
+    zl_scope_unwind(scope, mark, NULL);
+  }
 }

@@ -27,3 +27,14 @@ typedef struct zl_step_result {
 zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
                                  int group_count);
 void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer);
+
+// For checkpoints. Parameters count from 0 in the order they were added.
+int64_t zl_optimizer_count(const zl_optimizer *optimizer);
+int zl_optimizer_moments(const zl_optimizer *optimizer);
+// The updates that a parameter has had. With none, its moments are undefined.
+int64_t *zl_optimizer_steps(zl_optimizer *optimizer, int64_t index);
+// In the shape of the parameter's tile. Using it is collective if that is sharded.
+zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment);
+// From a meta tensor, of which each rank makes only its share.
+void zl_optimizer_restore(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
+                          zl_tensor *values);

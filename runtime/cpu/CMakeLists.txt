@@ -1,4 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS C)
 find_library(SLEEF_LIBRARY sleef REQUIRED)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 
@@ -27,4 +26,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
-target_link_libraries(libzlua PRIVATE OpenMP::OpenMP_C ${SLEEF_LIBRARY})
+target_link_libraries(libzlua PRIVATE ${SLEEF_LIBRARY})

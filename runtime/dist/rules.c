@@ -74,6 +74,13 @@ static zl_tensor *pointwise(zl_scope *scope, tiled_call *call) {
   return run_as(scope, call, spec);
 }
 
+// The mask is a tile of the whole tensor's, and is kept for backward.
+static zl_tensor *dropout(zl_scope *scope, tiled_call *call) {
+  zl_tensor *ones = zl_filled(scope, call->inputs[0]->dtype, call->spec.whole, 1);
+  zl_tensor *mask = ZL_APPLY(scope, call->op, &call->attributes, ones);
+  return ZL_APPLY(scope, zl_op_named("mul"), NULL, call->inputs[0], mask);
+}
+
 static zl_tensor *copy(zl_scope *scope, tiled_call *call) {
   zl_tensor *target = call->inputs[0];
   if (!zl_tensor_is_tiled(target))
@@ -326,7 +333,7 @@ static rule *rule_of(const zl_op *op) {
     const char *name;
     rule *apply;
   } rules[] = {
-      {"dropout", NULL},
+      {"dropout", dropout},
       {"clone", pointwise},
       {"contiguous", pointwise},
       {"detach", pointwise},

@@ -64,13 +64,6 @@ zl_spec zl_spec_fit(zl_scope *scope, zl_spec spec, const zl_shape *whole) {
   return spec;
 }
 
-bool zl_spec_equal(const zl_spec *a, const zl_spec *b) {
-  return a->group == b->group && a->count == b->count &&
-         (a->count == 0 || a->sections == b->sections) &&
-         !memcmp(a->dims, b->dims, a->count * sizeof(int)) &&
-         !memcmp(a->parts, b->parts, a->count * sizeof(int));
-}
-
 static int64_t boundary(const zl_spec *spec, int index, int rank, int after) {
   for (int later = spec->count - 1; later > index; later--) rank /= spec->parts[later];
   const int64_t parts = spec->parts[index];

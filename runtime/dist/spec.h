@@ -11,9 +11,6 @@ zl_status zl_spec_check(const zl_spec *spec);
 // The spec as it is on a tensor of that shape, with its dims resolved.
 zl_spec zl_spec_fit(zl_scope *scope, zl_spec spec, const zl_shape *whole);
 
-// Whether they cut the same dims alike in the same group.
-bool zl_spec_equal(const zl_spec *a, const zl_spec *b);
-
 // The following take a spec that has been fitted.
 zl_shape zl_tile_shape(const zl_spec *spec, int rank);
 zl_shape zl_own_tile_shape(const zl_spec *spec);

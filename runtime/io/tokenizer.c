@@ -167,29 +167,37 @@ static zl_status divide(encoder *self, const zl_span *texts, int64_t count, part
   return ZL_OK;
 }
 
-static zl_status encode_parts(const zl_tokenizer *tokenizer, parts *all, int threads) {
-  if (all->count == 0) return ZL_OK;
-  _Atomic int64_t dealt = 0;
-  zl_status failure = ZL_OK;
-  zl_text message = {""}; // each thread has its own
-#pragma omp parallel num_threads(threads)
-  {
-    encoder self;
-    zl_status status = open_encoder(tokenizer, &self);
-    for (int64_t i; status == ZL_OK && (i = atomic_fetch_add(&dealt, 1)) < all->count;) {
-      zl_ids ids = {0}; // not in place, where threads would share a cache line
-      self.ids = &ids;
-      status = encode_text(&self, all->items[i].text, true);
-      all->items[i].ids = ids;
-    }
-    close_encoder(&self);
-#pragma omp critical(zl_tokenizer_failure)
-    if (status != ZL_OK) {
-      failure = status;
-      snprintf(message.chars, sizeof message.chars, "%s", zl_message());
-    }
+typedef struct encoding {
+  const zl_tokenizer *tokenizer;
+  parts *all;
+  _Atomic int64_t dealt;
+  _Atomic zl_status failure;
+  zl_text message; // each thread has its own
+} encoding;
+
+static void encode_share(void *job, int64_t piece) {
+  (void)piece;
+  encoding *shared = job;
+  encoder self;
+  zl_status status = open_encoder(shared->tokenizer, &self);
+  for (int64_t i;
+       status == ZL_OK && (i = atomic_fetch_add(&shared->dealt, 1)) < shared->all->count;) {
+    zl_ids ids = {0}; // not in place, where threads would share a cache line
+    self.ids = &ids;
+    status = encode_text(&self, shared->all->items[i].text, true);
+    shared->all->items[i].ids = ids;
   }
-  return failure == ZL_OK ? ZL_OK : zl_fail(failure, "%s", message.chars);
+  close_encoder(&self);
+  if (status != ZL_OK &&
+      atomic_compare_exchange_strong(&shared->failure, &(zl_status){ZL_OK}, status))
+    snprintf(shared->message.chars, sizeof shared->message.chars, "%s", zl_message());
+}
+
+static zl_status encode_parts(const zl_tokenizer *tokenizer, parts *all, zl_team *team,
+                              int shares) {
+  encoding shared = {.tokenizer = tokenizer, .all = all};
+  zl_team_run(team, encode_share, &shared, shares);
+  return shared.failure == ZL_OK ? ZL_OK : zl_fail(shared.failure, "%s", shared.message.chars);
 }
 
 // Moves ids to the end of others.
@@ -204,7 +212,7 @@ static zl_status join(zl_ids *whole, zl_ids *more) {
 }
 
 zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_span *texts, int64_t count,
-                              int threads, zl_ids *ids) {
+                              zl_team *team, zl_ids *ids) {
   encoder self;
   parts all = {0};
   int64_t size = 0;
@@ -212,7 +220,8 @@ zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_span *text
   zl_status status = open_encoder(tokenizer, &self);
   if (status == ZL_OK) status = divide(&self, texts, count, &all);
   close_encoder(&self);
-  if (status == ZL_OK) status = encode_parts(tokenizer, &all, size > part_size ? threads : 1);
+  if (status == ZL_OK)
+    status = encode_parts(tokenizer, &all, team, size > part_size ? zl_team_size(team) : 1);
   for (int64_t i = 0; i < all.count; i++) {
     if (status == ZL_OK) status = join(&ids[all.items[i].owner], &all.items[i].ids);
     free(all.items[i].ids.items);

@@ -2,6 +2,7 @@
 // nothing changes it, so threads share it.
 #pragma once
 
+#include "base/team.h"
 #include "io/added_tokens.h"
 #include "io/bpe.h"
 #include "io/splitter.h"
@@ -30,7 +31,7 @@ void zl_tokenizer_close(zl_tokenizer *tokenizer);
 // Fills ids[i], empty at first, from texts[i], without the post-processor's ids. The caller frees
 // them even after a failure. A text that is not UTF-8, or is past 1 GiB, is ZL_INVALID.
 zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_span *texts, int64_t count,
-                              int threads, zl_ids *ids);
+                              zl_team *team, zl_ids *ids);
 
 // The last place known to be safe for encoding the text in two parts, whatever follows it, or 0.
 // The text may be any bytes.

@@ -137,7 +137,10 @@ void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_ten
     return;
   }
   if (storage->initializer) {
-    storage->initializer->fill(storage->initializer, scope, vector, first);
+    zl_tensor *values =
+        vector->dtype == tensor->dtype ? vector : zl_empty(scope, tensor->dtype, vector->shape);
+    storage->initializer->fill(storage->initializer, scope, values, first);
+    if (values != vector) zl_store(scope, vector, values, false);
     return;
   }
   // Through a storage of its own, since the tensor's may already lead to a source.

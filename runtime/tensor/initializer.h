@@ -32,7 +32,8 @@ zl_tensor *zl_converted(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype);
 // A tensor with a storage of its own and the same values: meta if `tensor` is.
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor);
 
-// Writes a storage's own elements, from `first` on, into a contiguous vector, meta or not.
+// Writes a storage's own elements, from `first` on, into a contiguous vector of any dtype,
+// whether the tensor is meta or not.
 void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector);
 
 // Gives a meta tensor its values. Any other is left alone.

@@ -16,3 +16,12 @@ typedef struct zl_spec {
   bool uneven;
   zl_shape whole; // of the tensor that it is on
 } zl_spec;
+
+// Whether they cut the same dims alike in the same group.
+static inline bool zl_spec_equal(const zl_spec *a, const zl_spec *b) {
+  bool equal =
+      a->group == b->group && a->count == b->count && (a->count == 0 || a->sections == b->sections);
+  for (int i = 0; i < a->count && equal; i++)
+    equal = a->dims[i] == b->dims[i] && a->parts[i] == b->parts[i];
+  return equal;
+}

@@ -122,7 +122,7 @@ describe("train.lua", function()
     local result = train(small .. "--steps 1 --out run", { cwd = cwd, ranks = 2 })
     assert.equal(1, result.status)
     assert.equal(
-      "zlua: run already has metrics.jsonl from an earlier run; choose another folder\n",
+      "zlua: run already has metrics.jsonl from an earlier run; choose another folder, or resume that run\n",
       result.stderr
     )
     assert.equal("earlier\n", scratch.read(cwd .. "/run/metrics.jsonl"))
@@ -159,8 +159,8 @@ describe("train.lua", function()
     { "--precision fp8", "'fp32'" },
     { "--eval-every 5", "needs --val-data" },
     { "--seq 257", "tiny has 256 positions" },
-    { "--model gpt3", "neither a folder nor a preset" },
-    { "--model tuned --data short.txt", "give a .bin token file" },
+    { "--model gpt3", "not a folder, a name on the Hub, or a preset" },
+    { "--model tuned --data short.txt", "it has no BPE model" },
     { "--data empty.txt", "empty.txt is empty" },
     { "--val-data short.txt", "short.txt is too short" },
     { "--data wide.bin", "wide.bin: token 256 (from 0) has id 256" },

@@ -15,6 +15,10 @@ local Refusal = {
 ---@param ... any
 function files.refuse(format, ...) error(setmetatable({ message = format:format(...) }, Refusal)) end
 
+---@param failure any
+---@return boolean
+function files.is_refusal(failure) return getmetatable(failure) == Refusal end
+
 ---Like `assert`, for calls that return nil and a message.
 ---@generic T
 ---@param value T?
@@ -61,6 +65,31 @@ function files.on_first_rank(fn, ...)
   end
   files.share_failure(not ok and tostring(result) or nil)
   return share_text(type(result) == "string" and result)
+end
+
+---Collective. Runs `fn()`, and if it fails on any rank fails on all of them.
+---@param fn function
+function files.on_every_rank(fn)
+  local ok, failure = pcall(fn)
+  if not ok and not files.is_refusal(failure) then error(failure, 0) end
+  files.share_failure(not ok and tostring(failure) or nil)
+end
+
+---Locks a file, which the system unlocks however the process ends.
+---@param path string
+---@param busy string the refusal if another process has it
+---@param seconds number? how long to keep trying
+---@return zlua.FileLock
+function files.lock(path, busy, seconds)
+  local deadline = native.seconds() + (seconds or 0)
+  while true do
+    local lock, message = native.lock_file(path, false)
+    if lock then return lock end
+    if message ~= "busy" or native.seconds() >= deadline then
+      files.refuse("%s", message == "busy" and busy or message)
+    end
+    native.sleep(0.05)
+  end
 end
 
 ---@param path string
@@ -121,9 +150,10 @@ function files.read_text(path, limit)
 end
 
 ---@param path string
+---@param limit integer? in bytes, 1 MiB by default
 ---@return table
-function files.read_json(path)
-  local value, message = native.json_decode(files.read_text(path, 2 ^ 20))
+function files.read_json(path, limit)
+  local value, message = native.json_decode(files.read_text(path, limit or 2 ^ 20))
   if not value then files.refuse("%s is not a JSON object: %s", path, message) end
   return value --[[@as table]]
 end
@@ -142,10 +172,16 @@ function files.write_all(path, next_text)
 end
 
 ---@param path string
+---@param text string
+function files.write_text(path, text)
+  local texts = { text }
+  files.write_all(path, function() return table.remove(texts) end)
+end
+
+---@param path string
 ---@param value table
 function files.write_json(path, value)
-  local texts = { files.need(native.json_encode(value, 2)), "\n" }
-  files.write_all(path, function() return table.remove(texts, 1) end)
+  files.write_text(path, files.need(native.json_encode(value, 2)) .. "\n")
 end
 
 ---@param from string

@@ -34,13 +34,9 @@ do
   rules[#rules + 1] = { key, settings.absent }
 end
 
-local function family_of(model)
-  return type(model.config) == "table" and families.of_type(model.config.model_type) or nil
-end
-
 -- A layer's name in transformers, and whether its weight is stored transposed.
 local function stored_as(model, name)
-  local family = family_of(model)
+  local family = families.of(model)
   if not family then return name, false end
   local weight_name, transposed = family.stored_as(name .. ".weight")
   return family.prefix .. weight_name:gsub("%.weight$", ""), transposed
@@ -54,7 +50,7 @@ end
 local function candidates(model)
   local found = {}
   for name, module in model:named_modules() do
-    if lora.is_adaptable(module) and not (module == model.lm_head and family_of(model)) then
+    if lora.is_adaptable(module) and not (module == model.lm_head and families.of(model)) then
       found[#found + 1] = { layer = module, name = name }
     end
   end
@@ -89,7 +85,7 @@ end
 
 local function fresh(model, options)
   local rank = check.integer(options.rank or 8, "z.lora", "rank", 1, highest_rank)
-  local family = family_of(model)
+  local family = families.of(model)
   local targets = options.targets or family and family.lora_targets or { "all-linear" }
   check.that(
     type(targets) == "table" and targets[1],
@@ -202,7 +198,7 @@ local function describe(model, names)
   local own = model.lora_config
   return {
     peft_type = "LORA",
-    task_type = family_of(model) and "CAUSAL_LM" or nil,
+    task_type = families.of(model) and "CAUSAL_LM" or nil,
     base_model_name_or_path = model.source_name,
     target_modules = targets,
     fan_in_fan_out = transposed,

@@ -29,10 +29,19 @@ function families.of_type(model_type)
 end
 
 ---@param model any
+---@return zlua.Family? family nil unless it is a built-in model
+function families.of(model)
+  return is_module(model)
+      and type(model.config) == "table"
+      and families.of_type(model.config.model_type)
+    or nil
+end
+
+---@param model any
 ---@param caller string
 ---@return zlua.Family
 function families.of_model(model, caller)
-  local family = is_module(model) and model.config and families.of_type(model.config.model_type)
+  local family = families.of(model)
   check.that(family, model, caller, "the model", "one that z.models.load made")
   return family --[[@as zlua.Family]]
 end

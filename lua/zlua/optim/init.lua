@@ -5,7 +5,11 @@ local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local shard = require "zlua.shard"
 
-local optim = { schedule = require "zlua.optim.schedule", loss_scale = native.loss_scale }
+local optim = { schedule = require "zlua.optim.schedule" }
+
+---What float16's backward passes start from.
+---@return number
+function optim.loss_scale() return (native.loss_scale()) end
 
 local most_skips = 20 -- in a row; float16 may need 16 to bring its loss scale down to 1
 
@@ -18,13 +22,14 @@ local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 
 ---@class zlua.Optimizer
 ---@field lr number the rate of a step that is given none
----@field package name string
----@field package stepper zlua.Stepper
+---@field name string
+---@field stepper zlua.Stepper
 ---@field package groups { lr_scale: number, weight_decay: number }[]
----@field package parameters zlua.Tensor[]
+---@field parameters zlua.Tensor[]
 ---@field package has table<zlua.Tensor, boolean>
 ---@field package model zlua.Module?
----@field package skips integer
+---@field skips integer
+---@field moments string[] the names of what it keeps for each parameter
 local Optimizer = {}
 Optimizer.__index = Optimizer
 
@@ -139,6 +144,8 @@ local function new(name, target, options, rule)
     has = {},
     model = modules.is_module(target) and target or nil,
     skips = 0,
+    moments = rule.adam and { "exp_avg", "exp_avg_sq" }
+      or { rule.beta1 > 0 and "momentum_buffer" or nil },
   }, Optimizer)
   local groups = self.model and { { params = {} } }
     or native.role(target[1]) and { { params = target } }

@@ -1,8 +1,9 @@
--- What a run tells its user: progress on standard output, and metrics.jsonl. Only rank 0 writes.
+-- What a run tells its user: progress on standard output, and its output folder. Only rank 0 writes.
 local check = require "zlua.check"
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local output = require "zlua.trainer.output"
 
 local most_lines, longest_silence, redraw_seconds = 20, 10, 0.1
 local erase_line = "\r\27[K"
@@ -10,8 +11,8 @@ local erase_line = "\r\27[K"
 ---@class zlua.Report
 ---@field package steps integer
 ---@field package width number? of the terminal
----@field package path string?
----@field package file file*?
+---@field package resumed integer the steps that were done before
+---@field package output zlua.Output? on rank 0
 ---@field package started number
 ---@field package shown number when progress was last shown
 ---@field package has_bar boolean
@@ -38,7 +39,9 @@ local function duration(seconds)
 end
 
 local function progress(report, metrics, now)
-  local left = (now - report.started) / metrics.step * (report.steps - metrics.step)
+  local left = (now - report.started)
+    / math.max(1, metrics.step - report.resumed)
+    * (report.steps - metrics.step)
   return ("step %" .. #tostring(report.steps) .. "d/%d  loss %.4f  %.0f tokens/s  %s  %s left"):format(
     metrics.step,
     report.steps,
@@ -56,20 +59,6 @@ local function with_bar(text, fraction, width)
   return ("[%s%s] %s"):format(("="):rep(done), (" "):rep(room - done), text)
 end
 
-local keys = { "step", "loss", "grad_norm", "lr", "seconds", "tokens_per_second", "val_loss" }
-
-local function record(report, metrics)
-  local fields = {}
-  for _, key in ipairs(keys) do
-    if metrics[key] then
-      fields[#fields + 1] = ('"%s": %s'):format(key, native.json_encode(metrics[key]))
-    end
-  end
-  local _, failure = report.file:write("{" .. table.concat(fields, ", ") .. "}\n")
-  failure = failure or select(2, report.file:flush())
-  if failure then files.refuse("cannot write %s: %s", report.path, failure) end
-end
-
 ---@class zlua.Metrics
 ---@field step integer from 1
 ---@field loss number
@@ -82,15 +71,15 @@ end
 ---Records a step that has ended.
 ---@param metrics zlua.Metrics
 function Report:step(metrics)
-  metrics = check.options(metrics, "report:step", unpack(keys))
-  if self.file then record(self, metrics) end
+  metrics = check.options(metrics, "report:step", unpack(output.keys))
+  if self.output then self.output:record(metrics) end
   local step, now = metrics.step, native.seconds()
-  local is_due = step == 1 or step % math.ceil(self.steps / most_lines) == 0
+  local is_due = step == self.resumed + 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
     local format = "%s  validation loss %.4f  perplexity %.2f"
     self:say(format, progress(self, metrics, now), metrics.val_loss, math.exp(metrics.val_loss))
   elseif
-    step == 1
+    step == self.resumed + 1
     or step == self.steps
     or not self.width and (is_due or now - self.shown >= longest_silence)
   then
@@ -103,37 +92,32 @@ function Report:step(metrics)
   self.shown = now
 end
 
-local function claim(report, folder)
-  files.make_folder(folder)
-  for _, name in ipairs { "metrics.jsonl", "model", "checkpoints" } do
-    if files.exists(folder .. "/" .. name) then
-      files.refuse("%s already has %s from an earlier run; choose another folder", folder, name)
-    end
-  end
-  report.path = folder .. "/metrics.jsonl"
-  -- With "x", only one of two runs that start together gets the folder.
-  ---@diagnostic disable-next-line: param-type-mismatch
-  local file, message = io.open(report.path, "wx")
-  report.file = files.need(file, ("cannot write %s"):format(message))
+---Collective. Returns once the steps so far are on the disk, as they must be before a checkpoint is.
+function Report:sync()
+  files.on_first_rank(function() return self.output and self.output:sync() end)
 end
 
 local function plural(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
 
 ---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
----@param options { steps: integer, out: string? }
+---With `resumed`, the steps done so far, it takes over an earlier run's folder and drops later metrics.
+---@param options { steps: integer, out: string?, resumed: integer? }
 ---@return zlua.Report
 return function(options)
   local caller = "z.trainer.Report"
-  options = check.options(options, caller, "steps", "out")
+  options = check.options(options, caller, "steps", "out", "resumed")
   local out = options.out
   check.that(out == nil or type(out) == "string" and out ~= "", out, caller, "out", "a path")
   local report = setmetatable({
     steps = check.integer(options.steps, caller, "steps", 0),
     width = tonumber(os.getenv("ZLUA_TERMINAL") or ""),
+    resumed = check.integer(options.resumed or 0, caller, "resumed", 0),
     has_bar = false,
     shown = 0,
   }, Report)
-  if out then files.on_first_rank(function() claim(report, out) end) end
+  if out then
+    files.on_first_rank(function() report.output = output.claim(out, options.resumed) end)
+  end
   local machine = native.machine()
   local ranks, threads = plural(dist.size(), "rank"), plural(machine.threads, "thread")
   report:say(

@@ -49,8 +49,7 @@ typedef struct ranges {
   int64_t size, longer; // the first `longer` pieces have one more item
 } ranges;
 
-static void run_piece(void *context, int64_t piece, int member) {
-  (void)member;
+static void run_piece(void *context, int64_t piece) {
   const ranges *all = context;
   int64_t first = piece * all->size + least(piece, all->longer);
   run_range(all->task, all->job, first, first + all->size + (piece < all->longer));

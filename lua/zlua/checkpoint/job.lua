@@ -1,0 +1,106 @@
+-- The parts of a job that a checkpoint holds, by names that no layout changes.
+local check = require "zlua.check"
+local families = require "zlua.models.families"
+local files = require "zlua.io.files"
+local is_module = require("zlua.nn.module").is_module
+local native = require "zlua.native"
+
+local job = {}
+
+---@class zlua.Job
+---@field model zlua.Module?
+---@field optimizer zlua.Optimizer|zlua.Optimizer[]|nil
+---@field data zlua.Loader?
+---@field state any the user's own
+
+---@class zlua.JobParts
+---@field tensors { name: string, tensor: zlua.Tensor }[] the model's parameters and buffers
+---@field names table<zlua.Tensor, string>
+---@field optimizers zlua.Optimizer[]
+
+---@param given zlua.Job
+---@param caller string
+---@return zlua.JobParts
+function job.survey(given, caller)
+  local model, optimizer = given.model, given.optimizer
+  check.that(model == nil or is_module(model), model, caller, "model", "a module")
+  check.that(
+    given.data == nil or type(given.data) == "table" and given.data.restore,
+    given.data,
+    caller,
+    "data",
+    "a loader"
+  )
+  local parts = { tensors = {}, names = {}, optimizers = { optimizer } }
+  if type(optimizer) == "table" and not getmetatable(optimizer) then
+    parts.optimizers = optimizer
+  end
+  for _, following in ipairs(model and { model:named_parameters(), (model:named_buffers()) } or {}) do
+    for name, tensor in following do
+      if parts.names[name] then
+        check.fail("%s: the model has two tensors called %s", caller, name)
+      end
+      table.insert(parts.tensors, { name = name, tensor = tensor })
+      parts.names[tensor], parts.names[name] = name, name
+    end
+  end
+  for _, each in ipairs(parts.optimizers) do
+    check.that(
+      type(each) == "table" and each.stepper,
+      each,
+      caller,
+      "optimizer",
+      "an optimizer or a list of them"
+    )
+    for _, parameter in ipairs(each.parameters) do
+      if not parts.names[parameter] then
+        check.fail(
+          "%s: the optimizer trains %s, which is not in the model",
+          caller,
+          native.label(parameter)
+        )
+      end
+    end
+  end
+  return parts
+end
+
+---What decides a built-in model's arithmetic, apart from its weights.
+---@param model zlua.Module
+---@return table<string, any>
+function job.settings(model)
+  local family, settings = families.of(model), {}
+  for key, value in pairs(family and model.config or {}) do
+    settings[key] = value
+  end
+  for _, key in ipairs(family and family.dropouts or {}) do
+    settings[key] = nil
+  end
+  for _, key in ipairs(model.lora_config and { "lora_alpha", "use_rslora" } or {}) do
+    settings[key] = model.lora_config[key]
+  end
+  return settings
+end
+
+---Collective. Stands for the files that a frozen base is read from, and so need not be copied from.
+---@param model zlua.Module
+---@return string
+function job.fingerprint(model)
+  return files.on_first_rank(function()
+    local sums = {}
+    for i, path in ipairs(model.weight_files or {}) do
+      sums[i] = files.need(native.checksum(path, 256))
+    end
+    return table.concat(sums)
+  end)
+end
+
+---@param number integer of the optimizer
+---@param moment string
+---@param name string the parameter's
+---@return string
+function job.moment_name(number, moment, name)
+  return ("optimizer.%d.%s.%s"):format(number, moment, name)
+end
+
+return job

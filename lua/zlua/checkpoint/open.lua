@@ -1,0 +1,189 @@
+-- Reading a checkpoint into a job of any layout. Each rank reads only its own shares.
+local check = require "zlua.check"
+local files = require "zlua.io.files"
+local job = require "zlua.checkpoint.job"
+local native = require "zlua.native"
+local shard = require "zlua.shard"
+local store = require "zlua.checkpoint.store"
+local values = require "zlua.checkpoint.values"
+local weights = require "zlua.models.weights"
+
+local newest_version = 1
+
+---@class zlua.Checkpoint
+---@field path string
+---@field state any what the user saved
+---@field package manifest table
+---@field package stored table<string, zlua.StoredTensor>
+local Checkpoint = {}
+Checkpoint.__index = Checkpoint
+
+local function changed(self, what, format, ...)
+  files.refuse("cannot resume from %s: the %s has changed: %s", self.path, what, format:format(...))
+end
+
+local function sorted_keys(first, second)
+  local keys = {}
+  for key in pairs(first) do
+    keys[#keys + 1] = key
+  end
+  for key in pairs(second) do
+    if first[key] == nil then keys[#keys + 1] = key end
+  end
+  table.sort(keys)
+  return keys
+end
+
+local function require_same(self, what, before, now, show)
+  for _, key in ipairs(sorted_keys(before, now)) do
+    if show(before[key]) ~= show(now[key]) then
+      changed(self, what, "%s was %s, and is now %s", key, show(before[key]), show(now[key]))
+    end
+  end
+end
+
+local function show_shape(shape) return shape and "[" .. shape .. "]" or "absent" end
+
+local function check_model(self, model, parts)
+  local saved, shapes = self.manifest.model or files.refuse("%s holds no model", self.path), {}
+  local settings = job.settings(model)
+  for key in pairs(settings) do -- a later release may know more of them
+    if saved.settings[key] == nil then settings[key] = nil end
+  end
+  require_same(self, "model", saved.settings, settings, native.json_encode)
+  for _, part in ipairs(parts.tensors) do
+    shapes[part.name] = table.concat(part.tensor:shape(), ", ")
+  end
+  require_same(self, "model", saved.shapes, shapes, show_shape)
+  if saved.base and saved.base ~= job.fingerprint(model) then
+    changed(self, "model", "its frozen weights come from other files than they did")
+  end
+  for _, part in ipairs(parts.tensors) do
+    if
+      saved.frozen[part.name]
+      and not (shard.stored_dtypes[part.tensor] and native.is_unwritten(part.tensor))
+    then
+      changed(self, "model", "%s no longer has the values in its file", part.name)
+    end
+  end
+end
+
+local function check_optimizers(self, parts)
+  local saved = self.manifest.optimizers or {}
+  if #saved ~= #parts.optimizers then
+    files.refuse(
+      "%s holds the state of %d optimizers, not %d",
+      self.path,
+      #saved,
+      #parts.optimizers
+    )
+  end
+  for number, optimizer in ipairs(parts.optimizers) do
+    local kind, trained = table.concat({ optimizer.name, unpack(optimizer.moments) }, " "), {}
+    if kind ~= saved[number].kind then
+      changed(self, "optimizer", "it was %s, and is now %s", saved[number].kind, kind)
+    end
+    for _, parameter in ipairs(optimizer.parameters) do
+      trained[parts.names[parameter]] = true
+    end
+    require_same(
+      self,
+      "optimizer",
+      saved[number].steps,
+      trained,
+      function(has) return has and "trained" or "not" end
+    )
+  end
+end
+
+-- The stored tensor as a meta one, cut as the target is.
+local function tile_for(self, name, target)
+  local stored = self.stored[name] or files.refuse("%s has no tensor %s", self.path, name)
+  local whole = weights.read(stored, target:shape(), "the model", {})
+  if not target:spec():is_shard() then return whole end
+  local tile = native.parameter(whole)
+  native.convert(tile, nil, target:spec())
+  return tile
+end
+
+local function restore_optimizer(self, optimizer, number, names)
+  local saved = self.manifest.optimizers[number]
+  optimizer:zero_grad()
+  optimizer.lr, optimizer.skips = saved.lr, saved.skips
+  for i, parameter in ipairs(optimizer.parameters) do
+    local steps = optimizer.stepper:steps(i, saved.steps[names[parameter]])
+    for which, moment in ipairs(steps > 0 and optimizer.moments or {}) do
+      optimizer.stepper:restore(
+        i,
+        which,
+        tile_for(self, job.moment_name(number, moment, names[parameter]), parameter)
+      )
+    end
+  end
+end
+
+---Collective. Gives the parts that are named their saved values, and with a model also sets the
+---random state and the loss scale. If one does not match the checkpoint, none is changed.
+---@param given zlua.Job
+function Checkpoint:restore(given)
+  local caller = "z.checkpoint.load"
+  check.that(getmetatable(self) == Checkpoint, self, "restore", "self", "a checkpoint")
+  given = check.options(given, caller, "model", "optimizer", "data", "state")
+  local parts, manifest = job.survey(given, caller), self.manifest
+  if given.model then check_model(self, given.model, parts) end
+  if given.optimizer then check_optimizers(self, parts) end
+  if given.data then
+    given.data:restore(manifest.data or files.refuse("%s holds no data position", self.path))
+  end
+  if not given.model or native.is_dry() then return end
+  for _, part in ipairs(parts.tensors) do
+    if not manifest.model.frozen[part.name] then
+      native.restore(part.tensor, tile_for(self, "model." .. part.name, part.tensor))
+    end
+  end
+  for number, optimizer in ipairs(parts.optimizers) do
+    restore_optimizer(self, optimizer, number, parts.names)
+  end
+  native.set_loss_scale(unpack(manifest.loss_scale))
+  native.set_random_state(manifest.random[native.process_group():rank() % #manifest.random + 1])
+  shard.share_random_state(given.model)
+  native.forget_traces()
+end
+
+---Collective. The newest intact checkpoint in a folder, or nil if it has none. Rank 0 says on
+---standard error which newer ones are damaged.
+---@param folder string a folder of checkpoints, or one of them
+---@return zlua.Checkpoint?
+return function(folder)
+  check.that(
+    type(folder) == "string" and folder ~= "",
+    folder,
+    "z.checkpoint.load",
+    "the folder",
+    "a path"
+  )
+  local found = store.find(folder)
+  if not found then return nil end
+  for _, reason in ipairs(native.process_group():rank() == 0 and found.skipped or {}) do
+    io.stderr:write("zlua: skipping the damaged ", reason, "\n")
+  end
+  local manifest = files.read_json(found.path .. "/" .. store.manifest_name, store.manifest_limit)
+  if manifest.version ~= newest_version then
+    local format = "%s has format version %s, and this zlua reads up to %d; use a newer one"
+    files.refuse(format, found.path, tostring(manifest.version), newest_version)
+  end
+  local self = setmetatable({ path = found.path, manifest = manifest, stored = {} }, Checkpoint)
+  for _, part in ipairs(found.parts) do
+    for _, stored in ipairs(weights.list(found.path .. "/" .. part)) do
+      self.stored[stored.name] = stored
+    end
+  end
+  self.state = values.decode(manifest.state, function(stand_in)
+    local stored = self.stored[stand_in.name]
+      or files.refuse("%s has no tensor %s", found.path, stand_in.name)
+    local tensor = weights.read(stored, stored.shape, "", {})
+    native.materialize(tensor)
+    return tensor:to(stand_in.dtype)
+  end)
+  return self
+end

@@ -1,0 +1,159 @@
+-- A folder of checkpoints. Each is a folder that takes its name only once all of it is on the disk,
+-- and that loses its name before any of it is removed.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local store = { manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
+
+local sums_name = "checksums.txt" -- as xxhsum writes it; no later version may change this file
+
+local function path_of(folder, number) return ("%s/checkpoint-%06d"):format(folder, number) end
+
+-- Newest first.
+local function list_numbers(folder)
+  local numbers = {}
+  for _, name in ipairs(files.need(native.list_folder(folder))) do
+    local number = tonumber(name:match("^checkpoint%-(%d%d%d%d%d%d+)$") or "")
+    if number and number < 2 ^ 31 then numbers[#numbers + 1] = number end
+  end
+  table.sort(numbers, function(a, b) return a > b end)
+  return numbers
+end
+
+local function remove_leftover(path)
+  for _, name in ipairs(native.list_folder(path) or {}) do
+    os.remove(path .. "/" .. name)
+  end
+  os.remove(path)
+end
+
+---@param rank integer
+---@param ranks integer
+---@return string
+function store.part_name(rank, ranks)
+  return ("part-%05d-of-%05d.safetensors"):format(rank + 1, ranks)
+end
+
+local function seal(path)
+  files.need(native.sync_path(path))
+  return files.need(native.checksum(path))
+end
+
+-- Each rank seals its own part, if it wrote one. Returns the lines of checksums.txt.
+local function seal_parts(staging)
+  local world = native.process_group()
+  local own = ("%s/%s"):format(staging, store.part_name(world:rank(), world:size()))
+  local halves = { -1, -1 }
+  files.on_every_rank(function()
+    local digits = files.exists(own) and seal(own)
+    if digits then halves = { tonumber(digits:sub(1, 8), 16), tonumber(digits:sub(9), 16) } end
+  end)
+  local all, lines = native.gather_numbers(world, halves, "list a checkpoint's checksums"), {}
+  for rank = 0, world:size() - 1 do
+    local high, low = all[2 * rank + 1], all[2 * rank + 2]
+    if high >= 0 then
+      lines[#lines + 1] = ("%08x%08x  %s\n"):format(high, low, store.part_name(rank, world:size()))
+    end
+  end
+  return lines
+end
+
+local function commit(folder, staging, manifest, lines)
+  files.write_text(staging .. "/" .. store.manifest_name, manifest)
+  lines[#lines + 1] = ("%s  %s\n"):format(
+    seal(staging .. "/" .. store.manifest_name),
+    store.manifest_name
+  )
+  files.write_text(staging .. "/" .. sums_name, table.concat(lines))
+  files.need(native.sync_path(staging .. "/" .. sums_name))
+  files.need(native.sync_path(staging))
+  local path = path_of(folder, (list_numbers(folder)[1] or 0) + 1)
+  files.need(native.rename(staging, path))
+  files.need(native.sync_path(folder))
+  return path
+end
+
+local function prune(folder, keep)
+  local numbers, doomed = list_numbers(folder), folder .. "/.removing"
+  for i = #numbers, keep + 1, -1 do
+    remove_leftover(doomed)
+    files.need(native.rename(path_of(folder, numbers[i]), doomed))
+  end
+  remove_leftover(doomed)
+end
+
+---Collective. `write` puts each rank's part in the folder that it is given, and returns the manifest.
+---@param folder string
+---@param keep integer how many checkpoints to leave
+---@param write fun(staging: string): string
+---@return string path
+function store.add(folder, keep, write)
+  local staging, lock = folder .. "/.partial", nil
+  local ok, result = pcall(function()
+    files.on_first_rank(function()
+      files.make_folder(folder)
+      lock = files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
+      remove_leftover(staging)
+      files.make_folder(staging)
+    end)
+    files.on_every_rank(function()
+      if files.exists(staging) then return end
+      local format = "rank %d cannot see %s; checkpoints need a folder that all hosts share"
+      files.refuse(format, native.process_group():rank(), folder)
+    end)
+    local manifest = write(staging)
+    local path = files.on_first_rank(commit, folder, staging, manifest, seal_parts(staging))
+    files.on_first_rank(prune, folder, keep)
+    return path
+  end)
+  if lock and not ok then remove_leftover(staging) end
+  if lock then lock:release() end
+  return ok and result or error(result, 0)
+end
+
+-- The ranks share out the files. Returns the names of them all.
+local function verify(path)
+  local world, names = native.process_group(), {}
+  local text = files.read_text(path .. "/" .. sums_name, store.manifest_limit)
+  local rest = text:gsub("(%x+)  ([%w.-]+)\n", function(digits, name)
+    names[#names + 1] = name
+    local is_own = (#names - 1) % world:size() == world:rank()
+    if is_own and files.need(native.checksum(path .. "/" .. name)) ~= digits then
+      files.refuse("%s does not match its checksum", name)
+    end
+    return ""
+  end)
+  if rest ~= "" or table.remove(names) ~= store.manifest_name then
+    files.refuse("%s is damaged", sums_name)
+  end
+  return names
+end
+
+---@class zlua.StoredCheckpoint
+---@field path string
+---@field parts string[] the names of its safetensors files
+---@field skipped string[] why each newer one was passed over
+
+---Collective. The newest intact checkpoint, or nil if there is none at all.
+---@param folder string a folder of checkpoints, or one of them
+---@return zlua.StoredCheckpoint?
+function store.find(folder)
+  local listed = files.on_first_rank(function()
+    if files.exists(folder .. "/" .. sums_name) then return "itself" end
+    local numbers = files.exists(folder) and list_numbers(folder) or {}
+    return table.concat(numbers, " ", 1, math.min(#numbers, 300))
+  end)
+  local skipped = {}
+  for number in listed:gmatch("%S+") do
+    local path, parts = number == "itself" and folder or path_of(folder, tonumber(number)), nil
+    local ok, problem = pcall(files.on_every_rank, function() parts = verify(path) end)
+    if ok then return { path = path, parts = parts, skipped = skipped } end
+    if not files.is_refusal(problem) then error(problem, 0) end
+    skipped[#skipped + 1] = ("%s: %s"):format(path, problem)
+  end
+  if skipped[1] then
+    files.refuse("no checkpoint in %s is intact: %s", folder, table.concat(skipped, "; "))
+  end
+end
+
+return store

@@ -1,0 +1,81 @@
+-- A run's output folder, which it has to itself, and the metrics.jsonl in it.
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+
+local output = {}
+
+output.keys = { "step", "loss", "grad_norm", "lr", "seconds", "tokens_per_second", "val_loss" }
+
+local dying_seconds = 3 -- that a killed run's last process may need to let go of the folder
+
+---@class zlua.Output
+---@field folder string
+---@field path string of metrics.jsonl
+---@field package lock zlua.FileLock
+---@field package file file*
+local Output = {}
+Output.__index = Output
+
+---@param metrics zlua.Metrics
+function Output:record(metrics)
+  local fields = {}
+  for _, key in ipairs(output.keys) do
+    if metrics[key] then
+      fields[#fields + 1] = ('"%s": %s'):format(key, native.json_encode(metrics[key]))
+    end
+  end
+  local _, failure = self.file:write("{" .. table.concat(fields, ", ") .. "}\n")
+  failure = failure or select(2, self.file:flush())
+  if failure then files.refuse("cannot write %s: %s", self.path, failure) end
+end
+
+function Output:sync()
+  files.need(native.sync_path(self.path))
+  files.need(native.sync_path(self.folder))
+end
+
+-- A killed run may have gone past its checkpoint, and ended inside a line.
+local function keep_steps(path, last)
+  local file, message = io.open(path, "rb")
+  local lines, kept =
+    files.need(file, ("cannot read %s"):format(message)):lines(), path .. ".partial"
+  files.write_all(kept, function()
+    local line = lines()
+    local step = line and (native.json_decode(line) or {}).step
+    return type(step) == "number" and step <= last and line .. "\n" or nil
+  end)
+  ---@cast file -nil
+  file:close()
+  files.need(native.sync_path(kept))
+  files.need(native.rename(kept, path))
+end
+
+local function refuse_earlier(folder, resumed)
+  -- A run that can be resumed saves before it exports, so results with no checkpoint are another's.
+  local names = not resumed and { "metrics.jsonl", "model", "adapter", "checkpoints" }
+    or resumed == 0 and { "model", "adapter" }
+  for _, name in ipairs(names or {}) do
+    if files.exists(folder .. "/" .. name) then
+      local advice = resumed and ", which left no checkpoint; choose another folder"
+        or "; choose another folder, or resume that run"
+      files.refuse("%s already has %s from an earlier run%s", folder, name, advice)
+    end
+  end
+end
+
+---@param folder string
+---@param resumed integer? the steps already done, if the folder may be an earlier run's
+---@return zlua.Output
+function output.claim(folder, resumed)
+  files.make_folder(folder)
+  local busy = ("another run is using %s; choose another folder"):format(folder)
+  local lock = files.lock(folder .. "/.lock", busy, resumed and dying_seconds)
+  refuse_earlier(folder, resumed)
+  local path = folder .. "/metrics.jsonl"
+  if files.exists(path) then keep_steps(path, resumed) end
+  local file, message = io.open(path, "ab")
+  file = files.need(file, ("cannot write %s"):format(message))
+  return setmetatable({ folder = folder, path = path, lock = lock, file = file }, Output)
+end
+
+return output
