@@ -52,9 +52,9 @@ static const zl_tokenizer *self_argument(lua_State *L, const char *caller) {
   return zl_object_argument(L, 1, &tokenizer_type, caller, "self");
 }
 
-static zl_span text_argument(lua_State *L, int index, const char *caller, const char *what) {
+static zl_string text_argument(lua_State *L, int index, const char *caller, const char *what) {
   const char *bytes = zl_string_argument(L, index, caller, what);
-  return (zl_span){bytes, (int64_t)lua_objlen(L, index)};
+  return (zl_string){bytes, (int64_t)lua_objlen(L, index)};
 }
 
 static int open_tokenizer(lua_State *L) {
@@ -82,7 +82,7 @@ static int encode(lua_State *L) {
   if (!lua_istable(L, 2)) zl_type_error(L, 2, "encode", "the texts", "a list of strings");
   const bool packed = lua_toboolean(L, 3);
   const int count = (int)lua_objlen(L, 2);
-  zl_span *texts = lua_newuserdata(L, count * sizeof *texts);
+  zl_string *texts = lua_newuserdata(L, count * sizeof *texts);
   zl_handle *owner = push_results(L, count);
   zl_ids *ids = ((results *)owner->object)->ids;
   // No finalizer can run from here until they are encoded, so the table keeps the strings alive.
@@ -127,7 +127,7 @@ static int decode(lua_State *L) {
     lua_pop(L, 1);
     ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
   }
-  lua_pushlstring(L, zl_bytes_span(bytes).bytes, bytes->count);
+  lua_pushlstring(L, zl_bytes_string(bytes).bytes, bytes->count);
   release_now(owner);
   return 1;
 }
@@ -154,7 +154,7 @@ static int affixes(lua_State *L) {
 
 static int safe_cut(lua_State *L) {
   const zl_tokenizer *tokenizer = self_argument(L, "safe_cut");
-  const zl_span text = text_argument(L, 2, "safe_cut", "the text");
+  const zl_string text = text_argument(L, 2, "safe_cut", "the text");
   int64_t cut;
   ZL_CHECK(L, zl_tokenizer_last_cut(tokenizer, text, &cut));
   lua_pushnumber(L, (double)cut);
@@ -165,7 +165,7 @@ static int safe_cut(lua_State *L) {
 static int hash_file(lua_State *L) {
   zl_look(L);
   const char *path = zl_path_argument(L, 1, "hash_file");
-  const zl_span salt = text_argument(L, 2, "hash_file", "the salt");
+  const zl_string salt = text_argument(L, 2, "hash_file", "the salt");
   XXH3_state_t state;
   XXH3_128bits_reset(&state);
   XXH3_128bits_update(&state, salt.bytes, salt.size + 1);

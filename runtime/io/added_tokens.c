@@ -60,7 +60,7 @@ static const zl_added_token *lower_bound(const zl_added_token *low, const zl_add
 }
 
 // The longest token at `at`, or NULL. `undecided` is whether more text could give a longer one.
-static const zl_added_token *longest_at(const zl_added_tokens *tokens, zl_span text, int64_t at,
+static const zl_added_token *longest_at(const zl_added_tokens *tokens, zl_string text, int64_t at,
                                         bool *undecided) {
   *undecided = false;
   if (!tokens->starts[(uint8_t)text.bytes[at]]) return NULL;
@@ -76,13 +76,13 @@ static const zl_added_token *longest_at(const zl_added_tokens *tokens, zl_span t
   return longest;
 }
 
-static bool touches_word(zl_span text, int64_t start, int64_t end) {
+static bool touches_word(zl_string text, int64_t start, int64_t end) {
   return zl_is_word(zl_utf8_previous(text, &start)) || zl_is_word(zl_utf8_next(text, &end));
 }
 
 const zl_added_token *zl_added_tokens_next(const zl_added_tokens *tokens, zl_added_search *search,
-                                           zl_span *plain) {
-  const zl_span text = search->text;
+                                           zl_string *plain) {
+  const zl_string text = search->text;
   while (tokens->longest > 0 && search->at < text.size) {
     bool undecided;
     const zl_added_token *token = longest_at(tokens, text, search->at, &undecided);
@@ -101,15 +101,15 @@ const zl_added_token *zl_added_tokens_next(const zl_added_tokens *tokens, zl_add
       for (int64_t i = end; zl_is_space(zl_utf8_next(text, &i));) end = i;
       search->spaces_end = end;
     }
-    *plain = zl_span_part(text, zl_min(search->taken, start), start);
+    *plain = zl_string_part(text, zl_min(search->taken, start), start);
     search->taken = end;
     if (start < end) return token;
   }
-  *plain = zl_span_part(text, search->taken, text.size);
+  *plain = zl_string_part(text, search->taken, text.size);
   return NULL;
 }
 
-bool zl_added_tokens_straddle(const zl_added_tokens *tokens, zl_span text, int64_t cut) {
+bool zl_added_tokens_straddle(const zl_added_tokens *tokens, zl_string text, int64_t cut) {
   const int64_t margin = tokens->looks_around; // such a token may not even touch the cut
   for (int64_t at = zl_max(0, cut - tokens->longest); at < cut + margin; at++) {
     bool undecided;

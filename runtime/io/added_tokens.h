@@ -27,14 +27,14 @@ void zl_added_tokens_clear(zl_added_tokens *tokens);
 
 // A search through valid text. Set `text`, and leave the rest zero.
 typedef struct zl_added_search {
-  zl_span text;
+  zl_string text;
   int64_t at, taken, spaces_end;
 } zl_added_search;
 
 // Returns the next token, or NULL at the end. `plain` is the text before either.
 const zl_added_token *zl_added_tokens_next(const zl_added_tokens *tokens, zl_added_search *search,
-                                           zl_span *plain);
+                                           zl_string *plain);
 
 // Whether cutting the text at `cut` could change what is found, whatever may follow the text.
 // There is no white space just before the cut.
-bool zl_added_tokens_straddle(const zl_added_tokens *tokens, zl_span text, int64_t cut);
+bool zl_added_tokens_straddle(const zl_added_tokens *tokens, zl_string text, int64_t cut);

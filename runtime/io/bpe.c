@@ -30,9 +30,9 @@ static int spell(uint8_t byte, char *spelling) {
   return character < 0x80 ? 1 : 2;
 }
 
-static zl_span spelling_of(const zl_bpe *bpe, int64_t id) {
+static zl_string spelling_of(const zl_bpe *bpe, int64_t id) {
   const zl_token *token = &bpe->tokens.items[id];
-  return (zl_span){zl_bytes_span(&bpe->spellings).bytes + token->start, token->size};
+  return (zl_string){zl_bytes_string(&bpe->spellings).bytes + token->start, token->size};
 }
 
 // Empties the table, with room for `count` items.
@@ -44,11 +44,11 @@ static zl_status reset_slots(zl_slots *slots, int64_t count) {
 }
 
 // These two return the item's slot, or else the empty one where it belongs.
-static uint32_t *token_slot(const zl_bpe *bpe, zl_span spelling) {
+static uint32_t *token_slot(const zl_bpe *bpe, zl_string spelling) {
   for (uint64_t hash = XXH3_64bits_withSeed(spelling.bytes, spelling.size, bpe->seed);; hash++) {
     uint32_t *slot = &bpe->token_slots.items[hash & (bpe->token_slots.count - 1)];
     if (!*slot) return slot;
-    const zl_span held = spelling_of(bpe, *slot - 1);
+    const zl_string held = spelling_of(bpe, *slot - 1);
     if (held.size == spelling.size && !memcmp(held.bytes, spelling.bytes, held.size)) return slot;
   }
 }
@@ -67,7 +67,7 @@ void zl_bpe_start(zl_bpe *bpe) {
   *bpe = (zl_bpe){.seed = XXH3_64bits(&now, sizeof now) | 1};
 }
 
-int32_t zl_bpe_find(const zl_bpe *bpe, zl_span spelling) {
+int32_t zl_bpe_find(const zl_bpe *bpe, zl_string spelling) {
   return bpe->token_count ? (int32_t)*token_slot(bpe, spelling) - 1 : -1;
 }
 
@@ -81,7 +81,7 @@ static zl_status make_room_for(zl_bpe *bpe, int64_t id) {
   return ZL_OK;
 }
 
-zl_status zl_bpe_add_token(zl_bpe *bpe, zl_span spelling, int64_t id) {
+zl_status zl_bpe_add_token(zl_bpe *bpe, zl_string spelling, int64_t id) {
   if (id < 0 || id >= ZL_MOST_TOKENS) {
     return zl_fail(ZL_INVALID, "the id of \"%.*s\" must be a whole number from 0 to %d",
                    ZL_QUOTED(spelling), ZL_MOST_TOKENS - 1);
@@ -99,16 +99,17 @@ zl_status zl_bpe_add_token(zl_bpe *bpe, zl_span spelling, int64_t id) {
   return ZL_OK;
 }
 
-zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_span left, zl_span right) {
+zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_string left, zl_string right) {
   if (bpe->merges.count == ZL_MOST_TOKENS)
     return zl_fail(ZL_INVALID, "the merges are past the limit of %d", ZL_MOST_TOKENS);
   // The two are joined in the spare room after the spellings.
   const int64_t end = bpe->spellings.count;
   ZL_TRY(zl_bytes_append(&bpe->spellings, left));
   ZL_TRY(zl_bytes_append(&bpe->spellings, right));
-  const zl_span joined = zl_span_part(zl_bytes_span(&bpe->spellings), end, bpe->spellings.count);
+  const zl_string joined =
+      zl_string_part(zl_bytes_string(&bpe->spellings), end, bpe->spellings.count);
   bpe->spellings.count = end;
-  const zl_span parts[] = {left, right, joined};
+  const zl_string parts[] = {left, right, joined};
   int32_t ids[3];
   for (int i = 0; i < 3; i++) {
     ids[i] = zl_bpe_find(bpe, parts[i]);
@@ -125,7 +126,7 @@ zl_status zl_bpe_finish(zl_bpe *bpe) {
   for (int byte = 0; byte < ZL_COUNT(bpe->byte_ids); byte++) {
     char spelling[2];
     const int size = spell(byte, spelling);
-    bpe->byte_ids[byte] = zl_bpe_find(bpe, (zl_span){spelling, size});
+    bpe->byte_ids[byte] = zl_bpe_find(bpe, (zl_string){spelling, size});
   }
   ZL_TRY(reset_slots(&bpe->merge_slots, bpe->merges.count));
   for (int64_t rank = 0; rank < bpe->merges.count; rank++)
@@ -198,14 +199,14 @@ static zl_status merge_all(const zl_bpe *bpe, zl_bpe_scratch *scratch) {
   return ZL_OK;
 }
 
-zl_status zl_bpe_encode(const zl_bpe *bpe, zl_span word, zl_bpe_scratch *scratch, zl_ids *ids) {
+zl_status zl_bpe_encode(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch, zl_ids *ids) {
   ZL_TRY(ZL_RESERVE(*ids, word.size));
   if (bpe->ignore_merges) {
     ZL_TRY(ZL_RESERVE(scratch->spelling, 2 * word.size));
     int64_t size = 0;
     for (int64_t i = 0; i < word.size; i++)
       size += spell(word.bytes[i], scratch->spelling.items + size);
-    const int32_t id = zl_bpe_find(bpe, (zl_span){scratch->spelling.items, size});
+    const int32_t id = zl_bpe_find(bpe, (zl_string){scratch->spelling.items, size});
     if (id >= 0 && !bpe->tokens.items[id].literal) {
       ZL_PUSH(*ids) = id;
       return ZL_OK;
@@ -234,7 +235,7 @@ void zl_bpe_scratch_clear(zl_bpe_scratch *scratch) {
 }
 
 zl_status zl_bpe_decode(const zl_bpe *bpe, int64_t id, zl_bytes *bytes) {
-  const zl_span spelling = spelling_of(bpe, id);
+  const zl_string spelling = spelling_of(bpe, id);
   if (bpe->tokens.items[id].literal) return zl_bytes_append(bytes, spelling);
   ZL_TRY(ZL_RESERVE(*bytes, spelling.size));
   int64_t count = bytes->count;

@@ -44,16 +44,16 @@ typedef struct zl_bpe_scratch {
 
 // To build one: start, add the model's tokens and then its merges, and finish.
 void zl_bpe_start(zl_bpe *bpe);
-zl_status zl_bpe_add_token(zl_bpe *bpe, zl_span spelling, int64_t id);
-zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_span left, zl_span right);
+zl_status zl_bpe_add_token(zl_bpe *bpe, zl_string spelling, int64_t id);
+zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_string left, zl_string right);
 zl_status zl_bpe_finish(zl_bpe *bpe);
 void zl_bpe_clear(zl_bpe *bpe);
 
 // The id, or -1.
-int32_t zl_bpe_find(const zl_bpe *bpe, zl_span spelling);
+int32_t zl_bpe_find(const zl_bpe *bpe, zl_string spelling);
 
 // Appends the ids of a word.
-zl_status zl_bpe_encode(const zl_bpe *bpe, zl_span word, zl_bpe_scratch *scratch, zl_ids *ids);
+zl_status zl_bpe_encode(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch, zl_ids *ids);
 void zl_bpe_scratch_clear(zl_bpe_scratch *scratch);
 
 // Appends the bytes of a token that exists.

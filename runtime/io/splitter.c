@@ -47,7 +47,7 @@ static const struct {
     {"\\p{N}", numbers},
 };
 
-int zl_pattern_find(zl_span regex) {
+int zl_pattern_find(zl_string regex) {
   for (int i = ZL_GPT2_WORDS; i <= ZL_LLAMA3_WORDS; i++) {
     if ((int64_t)strlen(patterns[i]) == regex.size && !memcmp(patterns[i], regex.bytes, regex.size))
       return i;
@@ -56,7 +56,7 @@ int zl_pattern_find(zl_span regex) {
 }
 
 static zl_status append(zl_bytes *bytes, const char *text) {
-  return zl_bytes_append(bytes, (zl_span){text, (int64_t)strlen(text)});
+  return zl_bytes_append(bytes, (zl_string){text, (int64_t)strlen(text)});
 }
 
 // Spells out the classes.
@@ -68,7 +68,7 @@ static zl_status translate(const char *pattern, zl_bytes *translated) {
       i++;
     if (i == ZL_COUNT(classes)) {
       in_brackets = *pattern == '[' || (in_brackets && *pattern != ']');
-      ZL_TRY(zl_bytes_append(translated, (zl_span){pattern++, 1}));
+      ZL_TRY(zl_bytes_append(translated, (zl_string){pattern++, 1}));
       continue;
     }
     ZL_TRY(append(translated, in_brackets ? "" : "["));
@@ -110,7 +110,7 @@ void zl_splitter_clear(zl_splitter *splitter) {
   pcre2_match_context_free(splitter->context);
 }
 
-zl_status zl_splitter_find(const zl_splitter *splitter, pcre2_match_data *scratch, zl_span text,
+zl_status zl_splitter_find(const zl_splitter *splitter, pcre2_match_data *scratch, zl_string text,
                            int64_t at, int64_t *start, int64_t *end) {
   const int result = pcre2_match(splitter->code, (PCRE2_SPTR)text.bytes, text.size, at,
                                  PCRE2_NO_UTF_CHECK, scratch, splitter->context);

@@ -17,7 +17,7 @@ typedef enum zl_pattern {
 } zl_pattern;
 
 // The word pattern that a file spells so, or -1.
-int zl_pattern_find(zl_span regex);
+int zl_pattern_find(zl_string regex);
 
 typedef struct zl_splitter {
   pcre2_code *code;
@@ -29,5 +29,5 @@ zl_status zl_splitter_compile(zl_splitter *splitter, zl_pattern pattern);
 void zl_splitter_clear(zl_splitter *splitter);
 
 // Finds the first match in valid text from `at` on. With none, both ends are the text's.
-zl_status zl_splitter_find(const zl_splitter *splitter, pcre2_match_data *scratch, zl_span text,
+zl_status zl_splitter_find(const zl_splitter *splitter, pcre2_match_data *scratch, zl_string text,
                            int64_t at, int64_t *start, int64_t *end);

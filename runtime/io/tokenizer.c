@@ -33,40 +33,40 @@ static void close_encoder(encoder *self) {
 }
 
 // Encodes text that has passed `stage` splitters.
-static zl_status encode_piece(encoder *self, zl_span piece, int stage) {
+static zl_status encode_piece(encoder *self, zl_string piece, int stage) {
   const zl_tokenizer *tokenizer = self->tokenizer;
   if (piece.size == 0) return ZL_OK;
   if (stage == tokenizer->prefix_stage && piece.bytes[0] != ' ') {
     self->prefixed.count = 0;
-    ZL_TRY(zl_bytes_append(&self->prefixed, (zl_span){" ", 1}));
+    ZL_TRY(zl_bytes_append(&self->prefixed, (zl_string){" ", 1}));
     ZL_TRY(zl_bytes_append(&self->prefixed, piece));
-    piece = zl_bytes_span(&self->prefixed);
+    piece = zl_bytes_string(&self->prefixed);
   }
   if (stage == tokenizer->splitter_count)
     return zl_bpe_encode(&tokenizer->bpe, piece, &self->scratch, self->ids);
   for (int64_t at = 0, start, end; at < piece.size; at = end) {
     ZL_TRY(zl_splitter_find(&tokenizer->splitters[stage], self->match, piece, at, &start, &end));
-    ZL_TRY(encode_piece(self, zl_span_part(piece, at, start), stage + 1));
-    ZL_TRY(encode_piece(self, zl_span_part(piece, start, end), stage + 1));
+    ZL_TRY(encode_piece(self, zl_string_part(piece, at, start), stage + 1));
+    ZL_TRY(encode_piece(self, zl_string_part(piece, start, end), stage + 1));
   }
   return ZL_OK;
 }
 
-static zl_status normalize(encoder *self, zl_span *text) {
+static zl_status normalize(encoder *self, zl_string *text) {
   if (!self->tokenizer->normalizes) return ZL_OK;
   self->normal.count = 0;
   ZL_TRY(zl_normalize(*text, &self->normal));
-  *text = zl_bytes_span(&self->normal);
+  *text = zl_bytes_string(&self->normal);
   return ZL_OK;
 }
 
 // Cuts out the added tokens of raw text, and then those of what is left, once that is normalized.
-static zl_status encode_text(encoder *self, zl_span text, bool raw) {
+static zl_status encode_text(encoder *self, zl_string text, bool raw) {
   const zl_tokenizer *tokenizer = self->tokenizer;
   if (!raw) ZL_TRY(normalize(self, &text));
   zl_added_search search = {.text = text};
   for (;;) {
-    zl_span plain;
+    zl_string plain;
     const zl_added_token *token = zl_added_tokens_next(
         raw ? &tokenizer->raw_tokens : &tokenizer->normalized_tokens, &search, &plain);
     ZL_TRY(raw ? encode_text(self, plain, false) : encode_piece(self, plain, 0));
@@ -77,31 +77,32 @@ static zl_status encode_text(encoder *self, zl_span text, bool raw) {
 }
 
 // Whether the text from `start` to `end` is normal, and stays so among any neighbours.
-static zl_status is_normal(encoder *self, zl_span text, int64_t start, int64_t end, bool *normal) {
+static zl_status is_normal(encoder *self, zl_string text, int64_t start, int64_t end,
+                           bool *normal) {
   *normal = false;
   if (end > text.size) return ZL_OK;
   start = zl_max(start, 0);
   for (int i = 0; i < 3 && start > 0 && zl_utf8_continues(text.bytes[start]); i++) start--;
   for (int i = 0; i < 3 && end < text.size && zl_utf8_continues(text.bytes[end]); i++) end++;
-  const zl_span window = zl_span_part(text, start, end);
+  const zl_string window = zl_string_part(text, start, end);
   if (zl_utf8_valid_size(window) < window.size) return ZL_OK;
   if (zl_is_combining(zl_utf8_next(text, &start))) return ZL_OK;
   if (zl_is_combining(zl_utf8_previous(text, &end))) return ZL_OK;
-  zl_span result = window;
+  zl_string result = window;
   ZL_TRY(normalize(self, &result));
   *normal = result.size == window.size && !memcmp(result.bytes, window.bytes, window.size);
   return ZL_OK;
 }
 
 // A cut is safe at the end of a word, if neither an added token nor NFC reaches across it.
-static zl_status is_safe_cut(encoder *self, zl_span text, int64_t cut, bool *safe) {
+static zl_status is_safe_cut(encoder *self, zl_string text, int64_t cut, bool *safe) {
   const zl_tokenizer *tokenizer = self->tokenizer;
   *safe = false;
   int64_t start = cut, end = cut, match_start, match_end;
   if (zl_utf8_previous(text, &start) < 0) return ZL_OK;
   const int32_t next = zl_utf8_next(text, &end);
   if (next < 0 || (tokenizer->prefix_stage >= 0 && next != ' ')) return ZL_OK;
-  ZL_TRY(zl_splitter_find(&tokenizer->word_end, self->match, zl_span_part(text, start, end), 0,
+  ZL_TRY(zl_splitter_find(&tokenizer->word_end, self->match, zl_string_part(text, start, end), 0,
                           &match_start, &match_end));
   if (match_start == match_end || zl_added_tokens_straddle(&tokenizer->raw_tokens, text, cut) ||
       zl_added_tokens_straddle(&tokenizer->normalized_tokens, text, cut))
@@ -116,7 +117,7 @@ static zl_status is_safe_cut(encoder *self, zl_span text, int64_t cut, bool *saf
 }
 
 // Moves `*cut` by `step` until it is safe, or at an end of the text.
-static zl_status seek_cut(encoder *self, zl_span text, int step, int64_t *cut) {
+static zl_status seek_cut(encoder *self, zl_string text, int step, int64_t *cut) {
   for (bool safe = false; self->tokenizer->word_end.code && *cut > 0 && *cut < text.size;
        *cut += step) {
     ZL_TRY(is_safe_cut(self, text, *cut, &safe));
@@ -126,7 +127,7 @@ static zl_status seek_cut(encoder *self, zl_span text, int step, int64_t *cut) {
   return ZL_OK;
 }
 
-zl_status zl_tokenizer_last_cut(const zl_tokenizer *tokenizer, zl_span text, int64_t *cut) {
+zl_status zl_tokenizer_last_cut(const zl_tokenizer *tokenizer, zl_string text, int64_t *cut) {
   encoder self;
   *cut = text.size - 1;
   zl_status status = open_encoder(tokenizer, &self);
@@ -136,16 +137,16 @@ zl_status zl_tokenizer_last_cut(const zl_tokenizer *tokenizer, zl_span text, int
 }
 
 typedef struct part {
-  zl_span text;
+  zl_string text;
   int64_t owner; // which text it is from
   zl_ids ids;
 } part;
 
 typedef ZL_ARRAY(part) parts;
 
-static zl_status divide(encoder *self, const zl_span *texts, int64_t count, parts *all) {
+static zl_status divide(encoder *self, const zl_string *texts, int64_t count, parts *all) {
   for (int64_t i = 0; i < count; i++) {
-    const zl_span text = texts[i];
+    const zl_string text = texts[i];
     zl_text name = {"the text"};
     const int64_t valid = text.size > longest_text ? 0 : zl_utf8_valid_size(text);
     if (valid < text.size) {
@@ -161,7 +162,7 @@ static zl_status divide(encoder *self, const zl_span *texts, int64_t count, part
       cut = at + part_size;
       ZL_TRY(seek_cut(self, text, 1, &cut));
       ZL_TRY(ZL_RESERVE(*all, 1));
-      ZL_PUSH(*all) = (part){.text = zl_span_part(text, at, cut), .owner = i};
+      ZL_PUSH(*all) = (part){.text = zl_string_part(text, at, cut), .owner = i};
     }
   }
   return ZL_OK;
@@ -211,7 +212,7 @@ static zl_status join(zl_ids *whole, zl_ids *more) {
   return ZL_OK;
 }
 
-zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_span *texts, int64_t count,
+zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_string *texts, int64_t count,
                               zl_team *team, zl_ids *ids) {
   encoder self;
   parts all = {0};

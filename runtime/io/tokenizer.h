@@ -30,12 +30,12 @@ void zl_tokenizer_close(zl_tokenizer *tokenizer);
 
 // Fills ids[i], empty at first, from texts[i], without the post-processor's ids. The caller frees
 // them even after a failure. A text that is not UTF-8, or is past 1 GiB, is ZL_INVALID.
-zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_span *texts, int64_t count,
+zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_string *texts, int64_t count,
                               zl_team *team, zl_ids *ids);
 
 // The last place known to be safe for encoding the text in two parts, whatever follows it, or 0.
 // The text may be any bytes.
-zl_status zl_tokenizer_last_cut(const zl_tokenizer *tokenizer, zl_span text, int64_t *cut);
+zl_status zl_tokenizer_last_cut(const zl_tokenizer *tokenizer, zl_string text, int64_t *cut);
 
 // Appends a token's bytes: none for an unknown id, or for a special token unless `special`.
 zl_status zl_tokenizer_decode(const zl_tokenizer *tokenizer, int64_t id, bool special,

@@ -19,9 +19,9 @@ typedef struct reader {
 } reader;
 
 // Empty for anything but a string.
-static zl_span span_of(const json_t *json) {
-  if (!json_is_string(json)) return (zl_span){"", 0};
-  return (zl_span){json_string_value(json), (int64_t)json_string_length(json)};
+static zl_string span_of(const json_t *json) {
+  if (!json_is_string(json)) return (zl_string){"", 0};
+  return (zl_string){json_string_value(json), (int64_t)json_string_length(json)};
 }
 
 static bool is_text(const json_t *json, const char *text) {
@@ -84,13 +84,14 @@ static zl_status add_merge(zl_bpe *bpe, const json_t *merge) {
   const json_t *left = json_array_get(merge, 0), *right = json_array_get(merge, 1);
   if (json_array_size(merge) == 2 && json_is_string(left) && json_is_string(right))
     return zl_bpe_add_merge(bpe, span_of(left), span_of(right));
-  const zl_span text = span_of(merge);
+  const zl_string text = span_of(merge);
   if (strncmp(text.bytes, "#version", strlen("#version")) == 0) return ZL_OK;
   const char *space = memchr(text.bytes, ' ', text.size);
   if (!space || space != memrchr(text.bytes, ' ', text.size))
     return zl_fail(ZL_INVALID, "merge %lld is not two tokens", (long long)bpe->merges.count + 1);
   const int64_t at = space - text.bytes;
-  return zl_bpe_add_merge(bpe, zl_span_part(text, 0, at), zl_span_part(text, at + 1, text.size));
+  return zl_bpe_add_merge(bpe, zl_string_part(text, 0, at),
+                          zl_string_part(text, at + 1, text.size));
 }
 
 // With no `bpe`, only passes it.
@@ -238,7 +239,7 @@ static zl_status read_post_processor(reader *self, const json_t *step) {
       past_text = true;
       continue;
     }
-    const zl_span name = span_of(json_object_get(json_object_get(item, "SpecialToken"), "id"));
+    const zl_string name = span_of(json_object_get(json_object_get(item, "SpecialToken"), "id"));
     const json_t *token = json_object_get(json_object_get(step, "special_tokens"), name.bytes);
     const json_t *ids = json_object_get(token, "ids");
     if (!json_is_array(ids)) return refuse("the post_processor's item", item);
@@ -250,7 +251,7 @@ static zl_status read_post_processor(reader *self, const json_t *step) {
 static zl_status read_added_token(zl_tokenizer *tokenizer, const json_t *entry) {
   const json_t *content = json_object_get(entry, "content");
   if (!json_is_string(content)) return zl_fail(ZL_INVALID, "an added token has no content");
-  const zl_span text = span_of(content);
+  const zl_string text = span_of(content);
   if (text.size == 0) return ZL_OK;
   zl_added_token token = {0};
   bool special, normalized;

@@ -47,7 +47,7 @@ static const range other_word_characters[] = {
     {0x2EBF0, 0x2EE5D},
 };
 
-zl_status zl_bytes_append(zl_bytes *bytes, zl_span more) {
+zl_status zl_bytes_append(zl_bytes *bytes, zl_string more) {
   if (more.size == 0) return ZL_OK;
   ZL_TRY(ZL_RESERVE(*bytes, more.size));
   memcpy(bytes->items + bytes->count, more.bytes, more.size);
@@ -55,7 +55,7 @@ zl_status zl_bytes_append(zl_bytes *bytes, zl_span more) {
   return ZL_OK;
 }
 
-int32_t zl_utf8_next(zl_span text, int64_t *at) {
+int32_t zl_utf8_next(zl_string text, int64_t *at) {
   if (*at >= text.size) return -1;
   int32_t character = -1;
   const int64_t size =
@@ -65,7 +65,7 @@ int32_t zl_utf8_next(zl_span text, int64_t *at) {
   return character;
 }
 
-int32_t zl_utf8_previous(zl_span text, int64_t *at) {
+int32_t zl_utf8_previous(zl_string text, int64_t *at) {
   if (*at == 0) return -1;
   int64_t start = *at - 1;
   while (start > zl_max(0, *at - 4) && zl_utf8_continues(text.bytes[start])) start--;
@@ -76,7 +76,7 @@ int32_t zl_utf8_previous(zl_span text, int64_t *at) {
   return character;
 }
 
-int64_t zl_utf8_valid_size(zl_span text) {
+int64_t zl_utf8_valid_size(zl_string text) {
   int64_t at = 0;
   do {
     while (at < text.size && (uint8_t)text.bytes[at] < 0x80) at++;
@@ -144,12 +144,12 @@ static zl_status compose(characters *run, zl_bytes *normal) {
 }
 
 // Normalizes the character at `*at` and those that may combine with it.
-static zl_status normalize_run(zl_span text, int64_t *at, characters *run, zl_bytes *normal) {
+static zl_status normalize_run(zl_string text, int64_t *at, characters *run, zl_bytes *normal) {
   enum { LONGEST_DECOMPOSITION = 4 };
   int64_t end = *at;
   int32_t character = zl_utf8_next(text, &end);
   if (IS_AMONG(character, never_normalized)) {
-    const zl_span itself = zl_span_part(text, *at, end);
+    const zl_string itself = zl_string_part(text, *at, end);
     *at = end;
     return zl_bytes_append(normal, itself);
   }
@@ -164,7 +164,7 @@ static zl_status normalize_run(zl_span text, int64_t *at, characters *run, zl_by
   return compose(run, normal);
 }
 
-zl_status zl_normalize(zl_span text, zl_bytes *normal) {
+zl_status zl_normalize(zl_string text, zl_bytes *normal) {
   enum { FIRST_MARK_LEAD = 0xCC }; // all before U+0300 is normal, unless a mark follows
   characters run = {0};
   zl_status status = ZL_OK;
@@ -172,7 +172,7 @@ zl_status zl_normalize(zl_span text, zl_bytes *normal) {
     const int64_t start = at;
     while (at < text.size && (uint8_t)text.bytes[at] < FIRST_MARK_LEAD) at++;
     if (at > start && at < text.size) zl_utf8_previous(text, &at);
-    status = zl_bytes_append(normal, zl_span_part(text, start, at));
+    status = zl_bytes_append(normal, zl_string_part(text, start, at));
     if (status == ZL_OK && at < text.size) status = normalize_run(text, &at, &run, normal);
   }
   free(run.items);
