@@ -51,6 +51,7 @@ parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR
 parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lua file.", "belady")
 parser:flag("--plan", "Print the plan, and train nothing.")
 parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
+parser:flag("--profile", "Say where the time of a step goes.")
 parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
 parser:option("--out", "A folder for metrics.jsonl, checkpoints and the trained model.")
 parser
@@ -173,8 +174,12 @@ local plan = z.memory.plan(setup, {
 if args.plan then return z.dist.rank() == 0 and print(plan) end
 z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
-local report =
-  z.trainer.Report { steps = steps, out = args.out, resumed = args.resume and done or nil }
+local report = z.trainer.Report {
+  steps = steps,
+  out = args.out,
+  resumed = args.resume and done or nil,
+  profile = args.profile,
+}
 local train = setup(plan.layout)
 local job = { model = model, optimizer = optimizer, data = data, state = { schedule = rates } }
 local size, trained = 0, 0
@@ -202,7 +207,7 @@ end
 z.stop_requested() -- from here on, a signal waits for the end of the step
 for step = done + 1, steps do
   local started = z.seconds()
-  local loss, labelled, grad_norm, skipped, reason = train(step)
+  local loss, labelled, grad_norm, skipped, reason = report:run(step, train)
   if skipped then report:say("step %d skipped: %s", step, reason) end
   local seconds = z.seconds() - started
   local evaluates = validation and (step == steps or step % (args.eval_every or steps) == 0)
@@ -222,6 +227,7 @@ for step = done + 1, steps do
     report:sync()
     z.checkpoint.save(checkpoints, job)
   end
+  if stops or step == steps then report:finish() end
   if stops then
     return report:say(
       "stopped after step %d; %s",

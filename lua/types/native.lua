@@ -258,4 +258,24 @@ function native.set_loss_scale(scale, clean_steps) end
 ---@param settings { timeout: number?, patience: number?, silence: number? }
 function native.set_waits(settings) end
 
+function native.start_profile() end
+
+---@return integer dropped
+function native.stop_profile() end
+
+---A record of the last profile, which lasts until the next begins. Nothing past the last.
+---@param number integer
+---@return "compute"|"stall"|"reads"|"writes"|"collectives"|"place"|nil lane
+---@return string name an op, a buffer or a collective's purpose
+---@return string? detail "product", what a stall waited for, or a tier; a buffer that is gone has none
+---@return number begin as `z.seconds` counts
+---@return number end
+---@return integer bytes
+function native.profile_interval(number) end
+
+---@param number integer
+---@return number? time
+---@return table<string, zlua.KindBytes> bytes by tier
+function native.profile_level(number) end
+
 return native

@@ -22,6 +22,7 @@ local z = {
   no_grad = autograd.no_grad,
   optim = require "zlua.optim",
   policy = require "zlua.policy",
+  Profile = require "zlua.profile",
   recompute = autograd.recompute,
   seconds = native.seconds,
   seed = native.seed,

@@ -51,9 +51,10 @@ struct zl_backend {
   const char *variant; // the instruction set or card
   zl_tier tier;        // where its kernels find their operands
   int threads;
-  struct zl_team *team; // the CPU's, which the calling thread may also give work to
-  bool takes_halves;    // its kernels compute on float16 and bfloat16: see backend/kernel.h
-  bool dry;             // it holds no bytes and runs nothing: see memory/dry.h
+  struct zl_team *team;       // the CPU's, which the calling thread may also give work to
+  bool takes_halves;          // its kernels compute on float16 and bfloat16: see backend/kernel.h
+  bool dry;                   // it holds no bytes and runs nothing: see memory/dry.h
+  struct zl_profile *profile; // set by the runtime
   zl_allocator *memory;
   zl_stream *compute, *collectives;
   zl_transport *transport; // runs on `collectives`

@@ -101,4 +101,5 @@ void zl_open_memory(lua_State *L);
 void zl_open_spec(lua_State *L);
 void zl_open_chunk(lua_State *L);
 void zl_open_optimizer(lua_State *L);
+void zl_open_profile(lua_State *L);
 void zl_open_io(lua_State *L);

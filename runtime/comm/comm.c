@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/profile.h"
 #include "base/allocate.h"
 #include "comm/messages.h"
 #include "comm/uses.h"
@@ -178,8 +179,11 @@ zl_status zl_group_gather_values(zl_group *group, const void *send, void *receiv
   }
   const zl_collective gather = {
       .kind = ZL_ALL_GATHER, .send = send, .receive = receive, .bytes = bytes};
+  const double began = zl_profile_now(group->backend->profile);
   ZL_TRY(zl_group_submit(group, group->backend, &gather, purpose));
-  return zl_stream_synchronize(group->backend->collectives);
+  ZL_TRY(zl_stream_synchronize(group->backend->collectives));
+  zl_profile_add(group->backend->profile, ZL_PROFILE_STALL, began, purpose, "other collectives", 0);
+  return ZL_OK;
 }
 
 void zl_group_note_use(zl_group *group, uint64_t identity, const char *name) {

@@ -1,8 +1,10 @@
 #include "comm/messages.h"
 
 #include <mpi.h>
+#include <stdio.h>
 #include <string.h>
 
+#include "backend/profile.h"
 #include "base/allocate.h"
 #include "base/clock.h"
 #include "cpu/stream.h"
@@ -20,6 +22,7 @@ struct zl_mpi {
   ZL_ARRAY(MPI_Request) requests; // these belong to the stream's task
   ZL_ARRAY(int) peers;            // of each request
   zl_message_pair *pairs;
+  zl_text purpose; // of the running collective, for a profile
 };
 
 typedef struct collective_task {
@@ -109,10 +112,15 @@ zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count,
   mpi->requests.count = mpi->peers.count = 0;
   ZL_TRY(ZL_RESERVE(mpi->requests, most));
   ZL_TRY(ZL_RESERVE(mpi->peers, most));
+  zl_profile *profile = mpi->backend->profile;
+  const double began = count > 0 ? zl_profile_now(profile) : 0;
+  if (began > 0 && purpose) snprintf(mpi->purpose.chars, sizeof mpi->purpose.chars, "%s", purpose);
   zl_status status = ZL_OK;
   for (int i = 0; i < count && status == ZL_OK; i++) status = post(mpi, &pairs[i]);
   if (status == ZL_OK && mpi->requests.count > 0) status = await(mpi, purpose);
   if (status != ZL_OK) cancel(mpi);
+  zl_profile_add(profile, ZL_PROFILE_COLLECTIVES, began, mpi->purpose.chars,
+                 purpose ? "check" : "transfer", began > 0 ? count * pairs[0].bytes : 0);
   return status;
 }
 

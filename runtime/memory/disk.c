@@ -39,21 +39,27 @@ static int move_bytes(int descriptor, bool write, char *address, int64_t offset,
   return 0;
 }
 
+// Direct I/O takes only whole, aligned blocks.
+static int move_small(int descriptor, const zl_transfer *transfer) {
+  alignas(ZL_DISK_BLOCK) char blocks[ZL_HEAP_SMALL] = {0};
+  if (transfer->write) memcpy(blocks, transfer->address, transfer->bytes);
+  const int error = move_bytes(descriptor, transfer->write, blocks, transfer->offset,
+                               zl_round_up(transfer->bytes, ZL_DISK_BLOCK));
+  if (!transfer->write) memcpy(transfer->address, blocks, transfer->bytes);
+  return error;
+}
+
 // A failure belongs to its buffer, so the stream goes on.
 static zl_status run_transfer(const void *payload) {
   const transfer_task *task = payload;
   const zl_transfer *transfer = &task->transfer;
-  if (transfer->bytes >= ZL_HEAP_SMALL) {
-    *transfer->error = move_bytes(task->descriptor, transfer->write, transfer->address,
-                                  transfer->offset, transfer->bytes);
-    return ZL_OK;
-  }
-  alignas(ZL_DISK_BLOCK) char blocks[ZL_HEAP_SMALL] = {
-      0}; // direct I/O takes only whole, aligned ones
-  if (transfer->write) memcpy(blocks, transfer->address, transfer->bytes);
-  *transfer->error = move_bytes(task->descriptor, transfer->write, blocks, transfer->offset,
-                                zl_round_up(transfer->bytes, ZL_DISK_BLOCK));
-  if (!transfer->write) memcpy(transfer->address, blocks, transfer->bytes);
+  const double began = transfer->name[0] ? zl_seconds() : 0;
+  *transfer->error = transfer->bytes < ZL_HEAP_SMALL
+                         ? move_small(task->descriptor, transfer)
+                         : move_bytes(task->descriptor, transfer->write, transfer->address,
+                                      transfer->offset, transfer->bytes);
+  zl_profile_add(transfer->profile, transfer->write ? ZL_PROFILE_WRITES : ZL_PROFILE_READS, began,
+                 transfer->name, "disk", transfer->bytes);
   return ZL_OK;
 }
 

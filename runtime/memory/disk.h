@@ -1,6 +1,7 @@
 // The slowest tier: one file, read and written in the background.
 #pragma once
 
+#include "backend/profile.h"
 #include "backend/stream.h"
 
 // Offsets in the file are multiples of this.
@@ -12,6 +13,8 @@ typedef struct zl_transfer {
   int64_t offset, bytes;
   zl_event after;
   int *error; // gets an errno, or 0, by the time of the transfer's event
+  zl_profile *profile;
+  char name[88]; // for that
 } zl_transfer;
 
 typedef struct zl_disk zl_disk;

@@ -48,6 +48,7 @@ struct zl_buffer {
   zl_buffer *next_holder;
   int64_t forecast_epoch;
   int64_t looked; // the last look ahead that counted it
+  const char *observed_place;
 };
 
 struct zl_memory {
@@ -132,6 +133,17 @@ zl_status zl_look_ahead(zl_memory *memory);
 // Asks the policy whether a buffer that has just been unpinned should leave.
 zl_status zl_after_use(zl_buffer *buffer);
 bool zl_is_overcommitted(zl_memory *memory);
+
+// observe.c
+
+static inline const char *zl_buffer_label(const zl_buffer *buffer) {
+  return buffer->name ? buffer->name : zl_kind_names[buffer->seen.kind];
+}
+
+void zl_observe_place(zl_buffer *buffer);
+void zl_observe_levels(const zl_memory *memory);
+// Waits for an event that the buffer needs, and records any stall.
+zl_status zl_observe_wait(const zl_buffer *buffer, zl_event event);
 
 // budget.c
 

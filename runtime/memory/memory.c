@@ -163,9 +163,12 @@ static void remove_pin(zl_buffer *buffer) {
   if (--buffer->pins == 0) buffer->memory->pinned -= buffer->seen.bytes;
 }
 
-static zl_status await(zl_stream *stream, zl_event event) {
+// In a profile the host waits in the compute stream's place, so that a stall has its own time.
+static zl_status await(const zl_buffer *buffer, zl_stream *stream, zl_event event) {
   if (!event.stream) return ZL_OK;
-  return stream ? stream->wait(stream, event) : zl_event_synchronize(event);
+  const bool is_timed = zl_profiling(buffer->memory->backend->profile) &&
+                        stream == zl_lane_stream(buffer->memory, ZL_LANE_COMPUTE);
+  return stream && !is_timed ? stream->wait(stream, event) : zl_observe_wait(buffer, event);
 }
 
 static zl_status make_ready(zl_stream *stream, zl_pin *pin) {
@@ -174,8 +177,9 @@ static zl_status make_ready(zl_stream *stream, zl_pin *pin) {
     ZL_TRY(zl_moves_await(buffer));
   ZL_TRY(zl_moves_failure(buffer->memory));
   pin->address = buffer->memory->backend->dry ? NULL : (char *)buffer->address + pin->offset;
-  if (pin->access == ZL_READ) return await(stream, buffer->written);
-  for (zl_lane lane = 0; lane < ZL_LANE_HOST; lane++) ZL_TRY(await(stream, buffer->used[lane]));
+  if (pin->access == ZL_READ) return await(buffer, stream, buffer->written);
+  for (zl_lane lane = 0; lane < ZL_LANE_HOST; lane++)
+    ZL_TRY(await(buffer, stream, buffer->used[lane]));
   zl_make_dirty(buffer);
   return ZL_OK;
 }
@@ -232,6 +236,7 @@ static zl_status bring_in_all(zl_memory *memory, zl_lane lane, zl_pin *pins, int
   // Writes that ended during the wait have left room for more loads.
   if (memory->stats.stall_seconds > stalled) ZL_TRY(zl_look_ahead(memory));
   zl_history_end_use(memory);
+  zl_observe_levels(memory);
   return ZL_OK;
 }
 

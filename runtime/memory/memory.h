@@ -93,6 +93,9 @@ void zl_memory_forget_traces(zl_memory *memory);
 // Whether the job has lately needed more than the compute tier holds, or some of this kind is out.
 bool zl_memory_is_spilling(zl_memory *memory, zl_kind kind);
 
+// Tells a profile that has just begun where everything is.
+void zl_memory_observe(zl_memory *memory);
+
 // Waits for every move that has been started.
 zl_status zl_memory_settle(zl_memory *memory);
 

@@ -1,5 +1,6 @@
 // Moving buffers between the compute tier and the disk.
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "memory/manager.h"
@@ -23,6 +24,7 @@ void zl_account(zl_buffer *buffer, int sign) {
   buffer->seen.tier = zl_buffer_tier(buffer);
   buffer->seen.dirty = buffer->disk_offset < 0 && !buffer->backing;
   buffer->seen.changed = true;
+  if (sign > 0) zl_observe_place(buffer);
 }
 
 zl_tier zl_buffer_tier(const zl_buffer *buffer) {
@@ -82,12 +84,16 @@ static zl_status start(zl_buffer *buffer, zl_motion motion) {
   zl_memory *memory = buffer->memory;
   const bool write = motion == ZL_STORING;
   buffer->error = ECANCELED; // unless the transfer runs
-  const zl_transfer transfer = {write,
-                                buffer->address,
-                                buffer->disk_offset,
-                                buffer->seen.bytes,
-                                write ? buffer->written : (zl_event){0},
-                                &buffer->error};
+  zl_transfer transfer = {write,
+                          buffer->address,
+                          buffer->disk_offset,
+                          buffer->seen.bytes,
+                          write ? buffer->written : (zl_event){0},
+                          &buffer->error,
+                          memory->backend->profile,
+                          ""};
+  if (zl_profiling(transfer.profile))
+    snprintf(transfer.name, sizeof transfer.name, "%s", zl_buffer_label(buffer));
   ZL_TRY(memory->disk->submit(memory->disk, &transfer, &buffer->moved));
   buffer->motion = motion;
   zl_count_move(buffer, write);
@@ -222,9 +228,9 @@ zl_status zl_moves_failure(zl_memory *memory) {
 zl_status zl_moves_await(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
   const double began = memory->disk->seconds(memory->disk);
-  if (buffer->motion != ZL_STILL) ZL_TRY(zl_event_synchronize(buffer->moved));
+  if (buffer->motion != ZL_STILL) ZL_TRY(zl_observe_wait(buffer, buffer->moved));
   for (zl_lane lane = first_awaited_lane(buffer); lane < ZL_LANE_HOST && buffer->leaving; lane++)
-    ZL_TRY(zl_event_synchronize(buffer->used[lane]));
+    ZL_TRY(zl_observe_wait(buffer, buffer->used[lane]));
   memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
   zl_moves_poll(memory);
   return zl_moves_failure(memory);

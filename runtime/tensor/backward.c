@@ -1,5 +1,7 @@
 #include "tensor/backward.h"
 
+#include <string.h>
+
 #include "tensor/gradient.h"
 #include "tensor/launch.h"
 
@@ -111,7 +113,14 @@ static void run_backward(zl_scope *scope, zl_node *node) {
             : zl_filled(scope, zl_dtype_is_floating(sink->dtype) ? sink->dtype : ZL_FLOAT32,
                         sink->shape, 0);
   }
+  char label[sizeof node->name + 16];
+  const char *outer = scope->runtime->running;
+  if (scope->runtime->profile.is_on) {
+    stpcpy(stpcpy(label, node->name), " backward");
+    scope->runtime->running = label;
+  }
   if (zl_ok(scope)) node->backward(scope, node, gradients);
+  scope->runtime->running = outer;
   free(gradients);
 }
 

@@ -32,6 +32,7 @@ static zl_status open_cuda(zl_runtime *runtime) {
                                           set_message,       share,      runtime->comm};
   if (!runtime->device)
     ZL_TRY(zl_module_load(runtime->module_path, &runtime->module_host, &runtime->device));
+  runtime->device->profile = &runtime->profile;
   if (runtime->device_memory) return ZL_OK;
   ZL_TRY(zl_memory_open(runtime->device, runtime->disk, &runtime->iterations,
                         &runtime->device_memory));

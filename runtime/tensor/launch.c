@@ -167,6 +167,31 @@ static void run_widened(zl_scope *scope, zl_kernel kernel, const zl_settings *se
   zl_scope_unwind(scope, mark, NULL);
 }
 
+// An update or a reduce may fall due inside any op, and is no part of it.
+static const char *activity_of(const zl_runtime *runtime, zl_kernel kernel) {
+  switch (kernel) {
+    case ZL_KERNEL_ADAMW:
+    case ZL_KERNEL_SGD:
+      return "optimizer update";
+    case ZL_KERNEL_ORDERED_SUM:
+      return "gradient sum";
+    case ZL_KERNEL_SUM_SQUARES:
+      return "gradient norm";
+    default:
+      return runtime->running ? runtime->running : "other copies";
+  }
+}
+
+static void submit(zl_scope *scope, zl_backend *backend, const zl_launch *launch) {
+  const double began = zl_profile_now(backend->profile);
+  zl_check(scope, backend->launch(backend, launch));
+  if (began == 0) return;
+  zl_check(scope, zl_stream_synchronize(backend->compute));
+  zl_profile_add(backend->profile, ZL_PROFILE_COMPUTE, began,
+                 activity_of(scope->runtime, launch->kernel),
+                 launch->kernel == ZL_KERNEL_MATMUL ? "product" : NULL, 0);
+}
+
 void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
             zl_tensor *const *tensors, int count) {
   assert(count <= ZL_MAX_VIEWS);
@@ -193,7 +218,7 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
     zl_launch launch = {.kernel = kernel};
     if (settings) launch.settings = *settings;
     for (int i = 0; i < count; i++) launch.views[i] = operands[i].view;
-    if (writes) zl_check(scope, backend->launch(backend, &launch));
+    if (writes) submit(scope, backend, &launch);
     if (scope->on_host) zl_check(scope, zl_stream_synchronize(backend->compute));
     zl_release(scope, lane, operands, pins, count);
   }

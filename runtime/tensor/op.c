@@ -26,7 +26,10 @@ static zl_tensor *run(zl_scope *scope, zl_call *call) {
   if (!zl_ok(scope)) return NULL;
   const bool recording = runtime->recording;
   runtime->recording = false;
+  const char *outer = runtime->running;
+  if (!outer) runtime->running = op->name;
   zl_tensor *result = op->forward(scope, call);
+  runtime->running = outer;
   runtime->recording = recording;
   if (call->node && zl_ok(scope)) {
     call->inputs = NULL;

@@ -5,6 +5,7 @@
 
 static zl_status start(zl_runtime *runtime) {
   ZL_TRY(zl_cpu_open(&runtime->host));
+  runtime->host->profile = &runtime->profile;
   ZL_TRY(zl_comm_open(runtime->host, &runtime->comm));
   runtime->random.replica = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
   ZL_TRY(zl_spill_open(&runtime->disk));
@@ -21,6 +22,7 @@ static zl_status start(zl_runtime *runtime) {
 zl_status zl_runtime_open(zl_runtime **runtime) {
   zl_runtime *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
+  pthread_mutex_init(&opened->profile.mutex, NULL);
   opened->recording = true;
   opened->loss_scale = 65536;
   opened->slab_elements = ZL_SLAB_ELEMENTS;
@@ -46,6 +48,7 @@ void zl_runtime_close(zl_runtime *runtime) {
   for (int i = 0; i < ZL_COUNT(backends); i++) {
     if (backends[i]) backends[i]->close(backends[i]);
   }
+  zl_profile_clear(&runtime->profile);
   free(runtime->temporaries.items);
   free(runtime);
 }

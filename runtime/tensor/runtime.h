@@ -78,6 +78,8 @@ struct zl_runtime {
                                struct zl_attributes attributes, zl_tensor *const *inputs,
                                int count);
   zl_traffic traffic;
+  zl_profile profile;
+  const char *running; // the outermost op, or in backward the node, for the profile
 
   ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
   int64_t live_tensors, live_nodes;

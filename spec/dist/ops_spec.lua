@@ -71,11 +71,34 @@ describe("on sharded inputs,", function()
     it(("each op's case is right or refused, at %d by %d"):format(sizes.N, sizes.M), function()
       local answered = 0
       for _, case in ipairs(harness.cases) do
-        answered = answered + try_layouts(case, sizes)
+        -- Outside a layout each rank draws its own masks, so dropout has no one right answer.
+        if not case.name:find "a:dropout" then answered = answered + try_layouts(case, sizes) end
       end
       assert.is_true(answered > 200, answered)
     end)
   end
+
+  it("dropout keeps this rank's tile of the mask that the whole would have", function()
+    local x, spec = z.ones(4, 6), Shard({ 2 }, { 2 })
+    z.seed(3)
+    local whole = x:dropout(0.5)
+    z.seed(3)
+    assert.same_bits(whole:redistribute(spec):tile(), x:redistribute(spec):dropout(0.5):tile())
+  end)
+
+  it("a gradient hook sees a tile as one, and backward takes a whole gradient", function()
+    local spec = Shard({ 1 }, { 2 })
+    local weight = z.nn.Parameter(z.ones(4):redistribute(spec))
+    local hook = weight:hook(function(gradient)
+      assert.equal(spec, gradient:spec())
+      assert.fails(function() gradient:sum() end, "sharded")
+      return gradient * 2
+    end)
+    local result = weight * 3
+    result:backward(z.tensor { 1, 2, 3, 4 })
+    hook:remove()
+    assert.close({ 6, 12, 18, 24 }, weight:grad():redistribute(Replicate()))
+  end)
 
   -- A dim of 4 is cut in two ways and any other in one. Each operand of swiglu may also be whole.
   for _, line in ipairs {

@@ -3,9 +3,11 @@ local check = require "zlua.check"
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local Profile = require "zlua.profile"
 local output = require "zlua.trainer.output"
 
 local most_lines, longest_silence, redraw_seconds = 20, 10, 0.1
+local warming_steps = 3 -- under a budget, a step repeats the one before only after these
 local erase_line = "\r\27[K"
 
 ---@class zlua.Report
@@ -13,6 +15,7 @@ local erase_line = "\r\27[K"
 ---@field package width number? of the terminal
 ---@field package resumed integer the steps that were done before
 ---@field package output zlua.Output? on rank 0
+---@field package profile zlua.Profile?
 ---@field package started number
 ---@field package shown number when progress was last shown
 ---@field package has_bar boolean
@@ -92,6 +95,23 @@ function Report:step(metrics)
   self.shown = now
 end
 
+---Calls `train(step)`. A profile leaves out the first steps, which warm up, if the run has more.
+---@param step integer
+---@param train fun(step: integer): ...
+---@return any ...
+function Report:run(step, train)
+  local is_warm = step > math.min(self.resumed + warming_steps, self.steps - 1)
+  if self.profile and is_warm then return self.profile:run(train, step) end
+  return train(step)
+end
+
+---Call it after the run's last step.
+function Report:finish()
+  if self.profile and self.profile.runs > 0 then
+    self:say("\nrank 0's steps:\n%s\n", tostring(self.profile))
+  end
+end
+
 ---Collective. Returns once the steps so far are on the disk, as they must be before a checkpoint is.
 function Report:sync()
   files.on_first_rank(function() return self.output and self.output:sync() end)
@@ -101,17 +121,18 @@ local function plural(count, noun) return ("%d %s%s"):format(count, noun, count 
 
 ---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
 ---With `resumed`, the steps done so far, it takes over an earlier run's folder and drops later metrics.
----@param options { steps: integer, out: string?, resumed: integer? }
+---@param options { steps: integer, out: string?, resumed: integer?, profile: boolean? }
 ---@return zlua.Report
 return function(options)
   local caller = "z.trainer.Report"
-  options = check.options(options, caller, "steps", "out", "resumed")
+  options = check.options(options, caller, "steps", "out", "resumed", "profile")
   local out = options.out
   check.that(out == nil or type(out) == "string" and out ~= "", out, caller, "out", "a path")
   local report = setmetatable({
     steps = check.integer(options.steps, caller, "steps", 0),
     width = tonumber(os.getenv("ZLUA_TERMINAL") or ""),
     resumed = check.integer(options.resumed or 0, caller, "resumed", 0),
+    profile = check.boolean(options.profile, caller, "profile", false) and Profile() or nil,
     has_bar = false,
     shown = 0,
   }, Report)

@@ -1,0 +1,45 @@
+#include "backend/profile.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MOST_RECORDS = 1 << 18 }; // of each kind
+
+void zl_profile_add(zl_profile *profile, zl_profile_lane lane, double begin, const char *name,
+                    const char *detail, int64_t bytes) {
+  if (begin == 0) return;
+  zl_interval interval = {begin, zl_seconds(), lane, detail, bytes, ""};
+  snprintf(interval.name, sizeof interval.name, "%s", name);
+  pthread_mutex_lock(&profile->mutex);
+  if (profile->is_on) {
+    const bool fits =
+        profile->intervals.count < MOST_RECORDS && ZL_RESERVE(profile->intervals, 1) == ZL_OK;
+    if (fits) ZL_PUSH(profile->intervals) = interval;
+    profile->dropped += !fits;
+  }
+  pthread_mutex_unlock(&profile->mutex);
+}
+
+void zl_profile_add_level(zl_profile *profile, const zl_level *level) {
+  const int64_t count = profile->levels.count;
+  if (count > 0 &&
+      !memcmp(profile->levels.items[count - 1].bytes, level->bytes, sizeof level->bytes))
+    return;
+  if (count < MOST_RECORDS && ZL_RESERVE(profile->levels, 1) == ZL_OK)
+    ZL_PUSH(profile->levels) = *level;
+}
+
+void zl_profile_stop(zl_profile *profile) {
+  pthread_mutex_lock(&profile->mutex);
+  profile->is_on = false;
+  pthread_mutex_unlock(&profile->mutex);
+}
+
+void zl_profile_clear(zl_profile *profile) {
+  zl_profile_stop(profile);
+  free(profile->intervals.items);
+  free(profile->levels.items);
+  memset(&profile->intervals, 0, sizeof profile->intervals);
+  memset(&profile->levels, 0, sizeof profile->levels);
+  profile->dropped = 0;
+}
