@@ -58,7 +58,11 @@ target_link_libraries(libzlua PRIVATE PkgConfig::UNICODE)
 add_subdirectory(runtime/cpu)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
-add_executable(zlua ${cli_sources})
+file(GLOB lua_types CONFIGURE_DEPENDS lua/types/*.lua)
+embed_lua(help_sources.c ${PROJECT_SOURCE_DIR}/lua ${lua_modules} ${lua_types})
+pkg_check_modules(EDIT REQUIRED libedit) # only its headers, like libcurl
+add_executable(zlua ${cli_sources} help_sources.c)
+target_include_directories(zlua SYSTEM PRIVATE ${EDIT_INCLUDE_DIRS})
 target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")
 target_link_libraries(zlua PRIVATE
   libzlua MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})

@@ -51,8 +51,8 @@ end
 
 checks["init_context.lua"] = function(...)
   for ranks, output in ipairs { ... } do
-    local weight = ("1.weight [10, 8]  Shard(dims [2], parts [%d])  "):format(ranks)
-    contains(output, weight .. "no chunk  meta", weight .. "chunk 1  ram")
+    local weight = ("[10, 8]  float32  Shard(dims [2], parts [%d])  "):format(ranks)
+    contains(output, weight .. "-      meta", weight .. "1      ram")
     contains(output, "2.bias stays replicated", "2 modules share", "would have had: true")
   end
 end

@@ -21,7 +21,6 @@
 enum {
   NOTICE_SECONDS = 1,    // how long a failed rank listens for other failures
   REPORTER_SECONDS = 5,  // how long it then leaves the first of them to end the job
-  STRAGGLER_SECONDS = 5, // how long an error at the prompt waits for the other ranks
   FATAL_SECONDS = 3,     // how long the main thread has to meet a fatal notice as an error
   ABORT_SECONDS = 10,    // how long failing may take in all, since a peer may be unreachable
   FINALIZE_SECONDS = 60, // and finishing, once every rank has said that it is leaving
@@ -36,6 +35,8 @@ static struct {
   int rank;
   int size;
   MPI_Comm comm;
+  MPI_Request offers;
+  double offer;
   atomic_bool failing;
   int last_status;                  // for the alarm to exit with
   const char *_Atomic last_message; // and to print, if nobody has yet
@@ -88,62 +89,34 @@ static bool await(MPI_Request *request, double deadline) {
   }
 }
 
-void cli_job_share(lua_State *L) {
+void cli_job_share(lua_State *L, int root) {
   if (job.size == 1) return;
-  char *text = job.rank == 0 ? (char *)lua_tostring(L, -1) : NULL;
-  int size = text ? (int)lua_objlen(L, -1) : -1; // Lua's strings stay below 2 GiB
+  int size = (int)lua_objlen(L, -1); // Lua's strings stay below 2 GiB
   MPI_Request request;
-  MPI_Ibcast(&size, 1, MPI_INT, 0, job.comm, &request);
+  MPI_Ibcast(&size, 1, MPI_INT, root, job.comm, &request);
   await(&request, INFINITY);
-  if (job.rank == 0) {
-    if (text) MPI_Bcast(text, size, MPI_CHAR, 0, job.comm);
-  } else if (size < 0) {
-    lua_pushnil(L);
-  } else {
-    text = lua_newuserdata(L, (size_t)size);
-    MPI_Bcast(text, size, MPI_CHAR, 0, job.comm);
-    lua_pushlstring(L, text, (size_t)size);
-    lua_remove(L, -2);
-  }
+  char *text = job.rank == root ? (char *)lua_tostring(L, -1) : lua_newuserdata(L, (size_t)size);
+  MPI_Bcast(text, size, MPI_CHAR, root, job.comm);
+  if (job.rank == root) return;
+  lua_pushlstring(L, text, (size_t)size);
+  lua_replace(L, -3);
+  lua_pop(L, 1);
+}
+
+void cli_job_offer(double number) {
+  job.offer = number;
+  MPI_Iallreduce(MPI_IN_PLACE, &job.offer, 1, MPI_DOUBLE, MPI_MAX, job.comm, &job.offers);
+}
+
+bool cli_job_greatest(double seconds, double *number) {
+  if (!await(&job.offers, now() + seconds)) return false;
+  *number = job.offer;
+  return true;
 }
 
 // Covers the first line only, since tracebacks hold addresses that differ between ranks.
 static uint64_t hash_error(const char *message, int status) {
   return XXH64(message, strcspn(message, "\n"), (uint64_t)status);
-}
-
-static void print_text(const char *text, size_t size, bool failed, bool name_rank) {
-  char label[32] = "";
-  if (name_rank) snprintf(label, sizeof label, "rank %d: ", job.rank);
-  fflush(stdout);
-  if (failed) {
-    fprintf(stderr, "zlua: %s%s\n", label, text); // one write, which other ranks cannot split
-  } else {
-    fputs(label, stdout);
-    fwrite(text, 1, size, stdout);
-    putchar('\n');
-  }
-}
-
-bool cli_job_show(const char *text, size_t size, bool failed) {
-  bool is_first = true;
-  bool all_equal = true;
-  if (job.size > 1) {
-    uint64_t *hashes = calloc((size_t)job.size, sizeof *hashes);
-    if (!hashes) return false;
-    if (text) hashes[job.rank] = failed ? hash_error(text, EXIT_FAILURE) : XXH64(text, size, 0);
-    MPI_Request request;
-    MPI_Iallgather(MPI_IN_PLACE, 1, MPI_UINT64_T, hashes, 1, MPI_UINT64_T, job.comm, &request);
-    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): an unfinished request keeps its buffer
-    if (!await(&request, failed ? now() + STRAGGLER_SECONDS : INFINITY)) return false;
-    for (int rank = 0; rank < job.size; rank++) {
-      if (hashes[rank] != hashes[job.rank]) all_equal = false;
-      if (hashes[rank] == hashes[job.rank] && rank < job.rank) is_first = false;
-    }
-    free(hashes);
-  }
-  if (text && is_first) print_text(text, size, failed, !all_equal);
-  return true;
 }
 
 static void on_alarm(int number) {
@@ -244,10 +217,13 @@ static void report_and_abort(int status, const char *message) {
     rest(REPORTER_SECONDS);
   }
   job.last_message = NULL;
-  if (message) {
-    print_text(message, strlen(message), true, !unanimous);
+  // One write each, which other ranks cannot split.
+  if (message && unanimous) {
+    fprintf(stderr, "zlua: %s\n", message);
+  } else if (message) {
+    fprintf(stderr, "zlua: rank %d: %s\n", job.rank, message);
   } else if (!unanimous) {
-    warnx("rank %d exited with status %d", job.rank, status);
+    fprintf(stderr, "zlua: rank %d exited with status %d\n", job.rank, status);
   }
   if (job.started) {
     silence_abort_banner();

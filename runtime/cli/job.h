@@ -4,17 +4,17 @@
 
 #include <lua.h>
 #include <stdbool.h>
-#include <stddef.h>
 
 void cli_job_start(void);
 int cli_job_rank(void);
 
-// Gives every rank the string or nil that rank 0 has on top of its stack: the others push it.
-void cli_job_share(lua_State *L);
+// Replaces the string on top of each rank's stack with the root's.
+void cli_job_share(lua_State *L, int root);
 
-// Prints the text that each rank got from a line at the prompt, equal texts once. Returns false,
-// having printed nothing, if `failed` and the other ranks do not finish the line in a few seconds.
-bool cli_job_show(const char *text, size_t size, bool failed);
+// Each rank offers a number, without waiting. All must learn the greatest before they offer again.
+void cli_job_offer(double number);
+// Returns false if some rank has still not offered after that many seconds.
+bool cli_job_greatest(double seconds, double *number);
 
 // Closes L and ends this rank successfully, once the others have finished too.
 _Noreturn void cli_job_finish(lua_State *L);

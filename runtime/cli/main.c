@@ -164,7 +164,10 @@ static int run(lua_State *L) {
   }
   if (has_command) run_command(L, options);
   if (has_script || (!has_work && !invoked->origin.has_user)) run_script(L, options, script);
-  if (options->interactive || (!has_work && invoked->origin.has_user)) cli_repl(L);
+  if (options->interactive || (!has_work && invoked->origin.has_user)) {
+    require_module(L, "zlua");
+    cli_repl(L);
+  }
   return 0;
 }
 
@@ -179,7 +182,7 @@ int main(int argc, char **argv) {
     cli_launch(&invoked.options, &invoked.origin);
   }
   if (invoked.origin.is_rank) cli_job_start();
-  if (invoked.origin.launcher) cli_link_join(invoked.origin.launcher, false);
+  if (invoked.origin.launcher) cli_link_join(invoked.origin.launcher, cli_job_rank() == 0);
 
   lua_State *L = luaL_newstate();
   if (!L) cli_job_fail(NULL, EXIT_FAILURE, "out of memory");

@@ -3,6 +3,7 @@
 
 #include <err.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -38,6 +39,7 @@ static void follow_mpirun(void) {
   int status;
   if (waitpid(parent.mpirun, &status, WNOHANG) != parent.mpirun) return;
   if (parent.ended_by) cli_die_by(parent.ended_by);
+  cli_editor_abandon();
   _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
 }
 
@@ -82,6 +84,7 @@ static _Noreturn void become_mpirun(char **command, sigset_t blocked, pid_t laun
   sigaddset(&blocked, SIGQUIT);
   sigprocmask(SIG_SETMASK, &blocked, NULL);
   signal(ABORT_SIGNAL, SIG_DFL);
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO); // rank 0 gets ours directly
   prctl(PR_SET_PDEATHSIG, ABORT_SIGNAL);
   if (getppid() == launcher) execvp(command[0], command);
   warn("-n needs Open MPI's mpirun");
@@ -104,13 +107,18 @@ void cli_parent_run(char **command, int rank_count) {
   if (parent.mpirun == 0) become_mpirun(command, action.sa_mask, self);
   sigprocmask(SIG_UNBLOCK, &action.sa_mask, NULL);
 
+  int reader = -1;
   // A rank may be running its script the moment that the last has its files, so it counts first.
   while (parent.joined < rank_count) {
     int link = cli_link_accept(listener, &parent.ranks[parent.joined]);
     parent.joined++;
-    cli_link_welcome(link);
-    close(link);
+    if (cli_link_welcome(link)) {
+      reader = link;
+    } else {
+      close(link);
+    }
   }
   close(listener);
+  if (reader >= 0) cli_link_serve(reader);
   for (;;) pause();
 }

@@ -1,112 +1,112 @@
+// The prompt itself is lua/zlua/repl/. This is its zlua.ReplHost.
 #include "cli/repl.h"
 
 #include <lauxlib.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/call.h"
+#include "bind/embedded.h"
 #include "cli/job.h"
+#include "cli/link.h"
+#include "cli/signals.h"
 
-// Pushes the input up to and including `last` (EOF for all of it), or nil if none is left.
-static void push_input(lua_State *L, const char *prompt, int last) {
-  if (cli_job_rank() == 0) {
-    fputs(prompt, stdout);
-    fflush(stdout);
-    luaL_Buffer text;
-    luaL_buffinit(L, &text);
-    for (int byte; (byte = getchar()) != EOF;) {
-      luaL_addchar(&text, byte);
-      if (byte == last) break;
-    }
-    luaL_pushresult(&text);
-    if (lua_objlen(L, -1) == 0) {
-      lua_pop(L, 1);
-      lua_pushnil(L);
-    }
-  }
-  cli_job_share(L);
-}
+#define WATCHER_KEY "zlua.repl.watcher"
 
-// Pushes the function that `prefix` and the text at `index` compile to, or the error.
-static int compile(lua_State *L, const char *prefix, int index) {
-  lua_pushstring(L, prefix);
-  lua_pushvalue(L, index);
-  lua_concat(L, 2);
+int cli_load_stdin(lua_State *L) {
+  luaL_Buffer text;
+  luaL_buffinit(L, &text);
+  for (int byte; cli_job_rank() == 0 && (byte = getchar()) != EOF;) luaL_addchar(&text, byte);
+  luaL_pushresult(&text);
+  cli_job_share(L, 0);
   int status = luaL_loadbuffer(L, lua_tostring(L, -1), lua_objlen(L, -1), "=stdin");
   lua_remove(L, -2);
   return status;
 }
 
-int cli_load_stdin(lua_State *L) {
-  push_input(L, "", EOF);
-  int status = lua_isnil(L, -1) ? luaL_loadstring(L, "") : compile(L, "", lua_gettop(L));
-  lua_remove(L, -2);
-  return status;
+static char *complete(void *context, const char *before) {
+  lua_State *L = context;
+  lua_pushvalue(L, 2);
+  lua_pushstring(L, before);
+  char *answer = lua_pcall(L, 1, 1, 0) == LUA_OK ? strdup(lua_tostring(L, -1)) : NULL;
+  lua_pop(L, 1);
+  return answer;
 }
 
-static bool is_unfinished(lua_State *L, int status) {
-  static const char ending[] = "'<eof>'";
-  if (status != LUA_ERRSYNTAX) return false;
-  size_t size;
-  const char *message = lua_tolstring(L, -1, &size);
-  return size >= strlen(ending) && strcmp(message + size - strlen(ending), ending) == 0;
+static int read_line(lua_State *L) {
+  cli_text line = cli_link_read_line(luaL_checkstring(L, 1), complete, L);
+  lua_pushstring(L, line.kind == CLI_LINE ? "line" : line.kind == CLI_END ? "end" : "cancelled");
+  lua_pushlstring(L, line.bytes ? line.bytes : "", line.size);
+  free(line.bytes);
+  return 2;
 }
 
-// Reads lines until the text on top of the stack is an expression or a statement, or never can be.
-// Pushes its function or its error.
-static int read_chunk(lua_State *L) {
-  int text = lua_gettop(L);
-  for (;;) {
-    int status = compile(L, "return ", text);
-    if (status == LUA_OK) return status;
-    bool unfinished = is_unfinished(L, status);
-    status = compile(L, "", text);
-    if (status == LUA_OK || !(unfinished || is_unfinished(L, status))) return status;
-    lua_pushvalue(L, text);
-    push_input(L, ">> ", '\n');
-    if (lua_isnil(L, -1)) {
-      lua_pop(L, 2);
-      return status;
-    }
-    lua_concat(L, 2);
-    lua_replace(L, text);
-    lua_settop(L, text);
+static int share(lua_State *L) {
+  int root = luaL_checkint(L, 2);
+  luaL_checkstring(L, 1);
+  lua_settop(L, 1);
+  cli_job_share(L, root);
+  return 1;
+}
+
+static int fail(lua_State *L) {
+  cli_job_fail(L, EXIT_FAILURE, luaL_checkstring(L, 1));
+}
+
+static void on_line(lua_State *L, lua_Debug *event) {
+  (void)event;
+  lua_getfield(L, LUA_REGISTRYINDEX, WATCHER_KEY);
+  lua_pushinteger(L, cli_signals_interrupts());
+  lua_call(L, 1, 1);
+  if (lua_toboolean(L, -1)) lua_error(L);
+  lua_pop(L, 1);
+}
+
+static lua_State *watched;
+
+static void set_hook(void) {
+  lua_sethook(watched, on_line, LUA_MASKLINE, 0);
+}
+
+static int watch(lua_State *L) {
+  lua_settop(L, 1);
+  lua_setfield(L, LUA_REGISTRYINDEX, WATCHER_KEY);
+  watched = L;
+  cli_signals_prompt(set_hook);
+  if (lua_gethook(L) == on_line) lua_sethook(L, NULL, 0, 0);
+  return 0;
+}
+
+static int offer(lua_State *L) {
+  cli_job_offer(luaL_checknumber(L, 1));
+  return 0;
+}
+
+static int greatest(lua_State *L) {
+  double number;
+  if (!cli_job_greatest(luaL_checknumber(L, 1), &number)) return 0;
+  lua_pushnumber(L, number);
+  return 1;
+}
+
+static int sources(lua_State *L) {
+  lua_newtable(L);
+  for (const zl_embedded_module *module = zl_embedded_modules; module->name; module++) {
+    lua_pushlstring(L, module->source, module->size);
+    lua_setfield(L, -2, module->path);
   }
-}
-
-// Returns its arguments as print would show them, or nothing if there are none.
-static int join_values(lua_State *L) {
-  int count = lua_gettop(L);
-  for (int i = 1; i <= count; i++) {
-    lua_pushstring(L, i > 1 ? "\t" : "");
-    lua_getglobal(L, "tostring");
-    lua_pushvalue(L, i);
-    lua_call(L, 1, 1);
-    lua_concat(L, i > 1 ? 3 : 2);
-  }
-  return count > 0;
+  return 1;
 }
 
 void cli_repl(lua_State *L) {
-  int base = lua_gettop(L);
-  for (;; lua_settop(L, base)) {
-    push_input(L, "> ", '\n');
-    if (lua_isnil(L, -1)) break;
-    int status = read_chunk(L);
-    int chunk = lua_gettop(L);
-    if (status == LUA_OK) status = cli_call(L, 0, LUA_MULTRET);
-    if (status == LUA_OK) {
-      luaL_checkstack(L, 2, "too many results");
-      lua_pushcfunction(L, join_values);
-      lua_insert(L, chunk);
-      status = cli_call(L, lua_gettop(L) - chunk, 1);
-    }
-    size_t size;
-    const char *text = lua_tolstring(L, -1, &size);
-    if (!cli_job_show(text, size, status != LUA_OK)) cli_job_fail(L, EXIT_FAILURE, text);
-  }
-  lua_settop(L, base);
-  if (cli_job_rank() == 0) putchar('\n');
+  static const luaL_Reg host[] = {
+      {"read_line", read_line}, {"share", share},       {"fail", fail},       {"watch", watch},
+      {"offer", offer},         {"greatest", greatest}, {"sources", sources}, {0},
+  };
+  lua_getglobal(L, "require");
+  lua_pushliteral(L, "zlua.repl");
+  lua_call(L, 1, 1);
+  luaL_newlib(L, host);
+  lua_call(L, 1, 0);
+  cli_signals_prompt(NULL);
 }

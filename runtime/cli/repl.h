@@ -3,7 +3,7 @@
 
 #include <lua.h>
 
-// Runs the prompt until the input ends.
+// Runs the prompt until the input ends. zlua must be open.
 void cli_repl(lua_State *L);
 
 // Like luaL_loadfile, for all of standard input.

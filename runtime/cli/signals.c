@@ -7,17 +7,23 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/editor.h"
 #include "cli/job.h"
+
+enum { MOST_INTERRUPTS = 2 };
 
 // Handlers run on any thread.
 static struct {
   pid_t launcher;
   atomic_bool is_polled; // the script has asked
   atomic_bool wants_stop;
-  atomic_int presses; // of Ctrl-C
+  atomic_int presses; // of Ctrl-C, that asked for a stop
+  void (*_Atomic interrupt)(void);
+  atomic_int interrupts;
 } signals;
 
 void cli_die_by(int number) {
+  cli_editor_abandon();
   sigset_t set;
   sigemptyset(&set);
   sigaddset(&set, number);
@@ -37,9 +43,12 @@ static void on_signal(int number, siginfo_t *info, void *context) {
   bool is_passed_on = signals.launcher && info->si_pid == signals.launcher;
   // A scheduler may signal the launcher and the ranks together, which is one press and not two.
   bool is_press = number == SIGINT && (is_passed_on || !signals.launcher);
+  void (*interrupt)(void) = signals.interrupt;
   if (signals.is_polled && !(is_press && signals.presses++ > 0)) {
     signals.wants_stop = true;
     if (is_press) say_once("\nzlua: finishing the step; a second Ctrl-C exits at once\n");
+  } else if (is_press && interrupt && signals.interrupts++ < MOST_INTERRUPTS) {
+    interrupt();
   } else if (is_passed_on) {
     sigqueue(signals.launcher, CLI_END_SIGNAL, (union sigval){.sival_int = number});
   } else {
@@ -58,6 +67,17 @@ static void catch_signals(void) {
 void cli_signals_follow(pid_t launcher) {
   signals.launcher = launcher;
   catch_signals();
+}
+
+void cli_signals_prompt(void (*interrupt)(void)) {
+  signals.is_polled = signals.wants_stop = false;
+  signals.presses = signals.interrupts = 0;
+  signals.interrupt = interrupt;
+  catch_signals();
+}
+
+int cli_signals_interrupts(void) {
+  return signals.interrupts;
 }
 
 int cli_wants_stop(void *context) {

@@ -13,5 +13,13 @@ void cli_signals_follow(pid_t launcher);
 // For zl_host. From the first call on, signals only make it true; a second Ctrl-C still exits.
 int cli_wants_stop(void *context);
 
+// Call before each line at the prompt, and with NULL after the last. Forgets what earlier lines
+// asked and were told. Ctrl-C then calls `interrupt`, in the handler, until a third ends the
+// process.
+void cli_signals_prompt(void (*interrupt)(void));
+
+// How often `interrupt` has been called since.
+int cli_signals_interrupts(void);
+
 // Ends this process as the signal does by default. Safe in a handler.
 _Noreturn void cli_die_by(int number);

@@ -26,12 +26,16 @@ describe("a chunk", function()
     assert.same({ p1 = { 1, 2, 3 }, p2 = { 4, 5, 6, 7 }, p3 = { 8 } }, toy.weights(model))
   end)
 
-  it("describes itself, its group, its pool and its ranks in a line each", function()
+  it("describes itself, its group, its pool and its ranks", function()
     local group = new_group(2)
     local chunk = group:allocate(toy.vectors(3):parameters())
     assert.equal("Chunk(id 1, 3 of 8 float32 elements used, not gathered)", tostring(chunk))
     group:access(chunk)
-    assert.equal("ChunkGroup(1 chunk)", tostring(group))
+    assert.matches(
+      "^ChunkGroup%(1 chunk%)\n  chunk +parameters +dtype +gathered +used +elements\n"
+        .. "  1 .* float32 +yes +3 +8$",
+      tostring(group)
+    )
     assert.equal(
       "Pool(1 of 2 public blocks of 32 B in use, 0 of 0 private)",
       tostring(group:pool())

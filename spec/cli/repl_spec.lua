@@ -38,13 +38,27 @@ describe("the prompt", function()
     end
   )
 
-  it("opens by itself on a terminal", function()
-    for _, ranks in ipairs { false, 2 } do
-      local options = { terminal = 80, ranks = ranks or nil, stdin = "6 * 7\nos.exit()\n" }
-      local result = command.zlua({}, options)
-      assert.equal(0, result.status)
-      assert.matches("> 42\r\n", result.stdout)
-    end
+  it("names the line in an error, and none of its own", function()
+    local stderr = session({ "z.ones(2):matmul(z.ones(3))" }).stderr
+    assert.matches("^zlua: stdin:1: matmul: inner sizes differ", stderr)
+    assert.not_matches("zlua/repl", stderr)
+  end)
+
+  it("prints what is in a table, within bounds", function()
+    local result = session {
+      "{ 1, 'a\\n', b = { true }, [5] = z.ones(1) }",
+      "t = {} t.t = t return t",
+      "z.arange(1000):totable()",
+    }
+    local first = '> { 1, "a\\n", [5] = tensor float32 [1]: {1}, b = { true } }\n> { t = {...} }\n'
+    assert.equal(first, result.stdout:sub(1, #first))
+    assert.matches("> { 0, 1, 2, [^\n]* 99, ... 900 more }\n", result.stdout)
+  end)
+
+  it("prints memory as a table", function()
+    local stdout = session({ "p = z.nn.Parameter(z.ones(1024, 256))", "z.memory.stats()" }).stdout
+    assert.matches("held +ram +disk\n  parameter +1 MiB +0 B\n", stdout)
+    assert.matches("budget +read +written +evictions +stalled\nram ", stdout)
   end)
 end)
 
@@ -73,6 +87,31 @@ describe("the prompt on two ranks", function()
     local line = "assert(z.dist.rank() == 0, 'boom') z.dist.barrier()"
     local result = session({ "z = require 'zlua'", line }, { ranks = 2 })
     assert.equal(1, result.status)
-    assert.matches("^zlua: rank 1: [^\n]*boom\n", result.stderr)
+    assert.matches("^zlua: rank 1: [^\n]*boom\nranks disagree: [^\n]*barrier", result.stderr)
+  end)
+
+  it("goes on after an error on one rank that strands nobody", function()
+    local result = session(
+      { "if z.dist.rank() == 1 then error('boom', 0) end", "1" },
+      { ranks = 2 }
+    )
+    assert.same({ 0, "> > 1\n> \n" }, { result.status, result.stdout })
+    assert.matches("^zlua: rank 1: boom\n", result.stderr)
+  end)
+
+  it("shows what is printed once, unless it differs", function()
+    local result = session({ "print(1) io.write(2, '\\n')", "print(z.dist.rank())" }, { ranks = 2 })
+    assert.equal("> 1\n2\n> 0\nrank 1: 1\n> \n", result.stdout)
+  end)
+
+  it("steps a sharded model, shows its chunks and swaps the policy", function()
+    local result = session({
+      "model = z.nn.Linear(4, 2) group = z.shard(model) optimizer = z.optim.SGD(model)",
+      "model(z.ones(1, 4)):sum():backward() z.memory.configure { policy = 'lru' }",
+      "('%.4f'):format(optimizer:step())",
+      "group",
+    }, { ranks = 2 })
+    assert.equal("", result.stderr)
+    assert.matches("> 3.1623\n> ChunkGroup%(1 chunk%)\n.*bias, weight", result.stdout) -- root of 10
   end)
 end)

@@ -434,18 +434,21 @@ end)
 describe("a printed model", function()
   it("shows each parameter's shape, spec, chunk and tier", function()
     local model = z.init({ device = "meta", spec = columns() }, linear)
-    local text =
-      "Linear\n  bias [6]  Replicate  %s\n  weight [6, 4]  Shard(dims [2], parts [%d])  %s"
-    assert.equal(text:format("no chunk  meta", size, "no chunk  meta"), tostring(model))
+    local text = [[
+Linear, with 30 weights
+  parameter  shape   dtype    spec                        chunk  tier
+  bias       [6]     float32  Replicate                   %s
+  weight     [6, 4]  float32  Shard(dims [2], parts [%d])  %s]]
+    assert.equal(text:format("-      meta", size, "-      meta"), tostring(model))
     z.shard(model, { strategy = "per_tensor" })
-    assert.equal(text:format("chunk 1  ram", size, "chunk 2  ram"), tostring(model))
+    assert.equal(text:format("1      ram", size, "2      ram"), tostring(model))
   end)
 
   it("shows a parameter that has spilled", function()
     local model = linear()
     require("zlua.native").evict(model.weight)
     require("zlua.native").settle()
-    assert.matches("weight [6, 4]  Replicate  no chunk  disk", tostring(model), 1, true)
+    assert.matches("[6, 4]  float32  Replicate  -      disk", tostring(model), 1, true)
   end)
 end)
 

@@ -1,5 +1,6 @@
 -- The parts of ZeRO, which z.shard wires together and users may wire by hand.
 local check = require "zlua.check"
+local columns = require "zlua.columns"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local schedulers = require "zlua.chunk.schedulers"
@@ -24,8 +25,21 @@ native.metatables.Pool.__tostring = function(pool)
 end
 
 native.metatables.ChunkGroup.__tostring = function(group)
-  local count = #group:chunks()
-  return ("ChunkGroup(%d chunk%s)"):format(count, count == 1 and "" or "s")
+  local rows = { { "  chunk", "parameters", "dtype", "gathered", "used", "elements" } }
+  for i, member in ipairs(group:chunks()) do
+    local info = member:info()
+    local names = info.parameters
+    rows[i + 1] = {
+      "  " .. info.id,
+      #names > 2 and ("%s and %d more"):format(names[1], #names - 1) or table.concat(names, ", "),
+      info.dtype,
+      info.gathered and "yes" or "no",
+      ("%d"):format(info.used),
+      ("%d"):format(info.elements),
+    }
+  end
+  local title = ("ChunkGroup(%d chunk%s)"):format(#rows - 1, #rows == 2 and "" or "s")
+  return rows[2] and title .. "\n" .. columns(rows, 4) or title
 end
 
 native.metatables.Chunk.__tostring = function(self)

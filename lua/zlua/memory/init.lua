@@ -3,10 +3,10 @@ local check = require "zlua.check"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
+local report = require "zlua.memory.report"
 local traces = require "zlua.memory.traces"
 
 local memory = {
-  stats = native.memory_stats,
   format = native.size_text,
   plan = require "zlua.memory.planner",
   save_trace = traces.save,
@@ -15,6 +15,12 @@ local memory = {
 }
 
 native.Tensor.tier = native.tier
+
+local Stats = { __tostring = report.stats }
+
+---This rank's bytes by tier and kind, its budgets, and its traffic so far. It prints as a table.
+---@return zlua.MemoryStats
+function memory.stats() return setmetatable(native.memory_stats(), Stats) end
 
 ---@class zlua.MemoryOptions
 ---@field ram integer|string|nil this rank's budget

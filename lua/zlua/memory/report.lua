@@ -1,27 +1,10 @@
--- Plans and simulations as text.
+-- Statistics, plans and simulations as text.
+local columns = require "zlua.columns"
 local native = require "zlua.native"
 
 local report = {}
 
 local size = native.size_text
-
-local function columns(rows, left)
-  local widths, lines = {}, {}
-  for _, row in ipairs(rows) do
-    for i, cell in ipairs(row) do
-      widths[i] = math.max(widths[i] or 0, #cell)
-    end
-  end
-  for number, row in ipairs(rows) do
-    local cells = {}
-    for i, cell in ipairs(row) do
-      local padding = (" "):rep(widths[i] - #cell)
-      cells[i] = i <= left and cell .. padding or padding .. cell
-    end
-    lines[number] = table.concat(cells, "  "):gsub("%s+$", "")
-  end
-  return table.concat(lines, "\n")
-end
 
 ---All figures are for one rank, and those of traffic and time for one step.
 ---@class zlua.Plan
@@ -66,6 +49,39 @@ local function home_of_state(plan)
   return ("%s between updates, up to %s of it"):format(
     below == "disk" and "on disk" or "in ram",
     size(plan[below].peaks.optimizer)
+  )
+end
+
+---@param stats zlua.MemoryStats
+---@return string
+function report.stats(stats)
+  local names = stats.gpu and { "gpu", "ram", "disk" } or { "ram", "disk" }
+  local rows = { { "held", unpack(names) } }
+  for _, key in ipairs { "parameter", "gradient", "optimizer", "activation", "used", "peak" } do
+    local row = { "  " .. key }
+    for i, name in ipairs(names) do
+      row[i + 1] = size(stats[name][key])
+    end
+    rows[#rows + 1] = row
+  end
+  local managers = { { "", "budget", "read", "written", "evictions", "stalled" } }
+  for i = 1, #names - 1 do
+    local manager = names[i] == "gpu" and stats.gpu or stats
+    managers[i + 1] = {
+      names[i],
+      size(manager.budget),
+      size(manager.bytes_read),
+      size(manager.bytes_written),
+      ("%d"):format(manager.evictions),
+      ("%.2f s"):format(manager.stall_seconds),
+    }
+  end
+  local text = columns(rows, 1) .. "\n\n" .. columns(managers, 1)
+  if not stats.resident then return text end
+  return ("%s\n\nresident %s, at most %s"):format(
+    text,
+    size(stats.resident),
+    size(stats.peak_resident)
   )
 end
 

@@ -1,5 +1,6 @@
 -- The base class of layers and models: finding their parts, calling them, and their hooks.
 local check = require "zlua.check"
+local columns = require "zlua.columns"
 local hooks = require "zlua.hooks"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
@@ -201,22 +202,21 @@ local function call(module, ...)
 end
 
 local function describe(module)
-  local lines = { module._class_name }
+  local rows, elements = { { "  parameter", "shape", "dtype", "spec", "chunk", "tier" } }, 0
   for name, parameter in module:named_parameters() do
     local first, last = native.chunk_ids(parameter)
-    local chunk = not first and "no chunk"
-      or first == last and "chunk " .. first
-      or ("chunks %d to %d"):format(first, last)
-    local shape = table.concat(parameter:shape(), ", ")
-    lines[#lines + 1] = ("  %s [%s]  %s  %s  %s"):format(
-      name,
-      shape,
+    rows[#rows + 1] = {
+      "  " .. name,
+      "[" .. table.concat(parameter:shape(), ", ") .. "]",
+      parameter:dtype() .. (parameter:requires_grad() and "" or ", frozen"),
       native.spec_text(native.spec(parameter)),
-      chunk,
-      native.tier(parameter) or "meta"
-    )
+      not first and "-" or first == last and tostring(first) or first .. " to " .. last,
+      native.tier(parameter) or "meta",
+    }
+    elements = elements + parameter:numel()
   end
-  return table.concat(lines, "\n")
+  if not rows[2] then return module._class_name end
+  return ("%s, with %d weights\n%s"):format(module._class_name, elements, columns(rows))
 end
 
 local function construct(class, ...)
