@@ -133,3 +133,24 @@ for _, launcher in ipairs { "zlua -n", "mpirun" } do
     end
   end)
 end
+
+describe("a notice from the heartbeat", function()
+  it("names a slow rank in one line, and ends nothing", function()
+    local source = "z.dist.configure { patience = 1 } z.dist.barrier() "
+      .. "if rank == 1 then require('system').sleep(1.8) end z.dist.barrier()"
+    local result = command.lua(prelude .. source, { ranks = 2 })
+    assert.equal(0, result.status)
+    assert.matches("^zlua: [^\n]*rank 1[^\n]*\n", result.stderr)
+  end)
+
+  for state, source in pairs { waiting = "z.dist.barrier()", busy = "while true do end" } do
+    it("ends the job once when a rank is unreachable and the other is " .. state, function()
+      local freeze = "z.dist.configure { silence = 1 } z.dist.barrier() "
+        .. "if rank == 1 then os.execute('kill -STOP $PPID') end "
+      local result = command.lua(prelude .. freeze .. source, { ranks = 2, seconds = 60 })
+      assert.equal(1, result.status)
+      assert.matches("^zlua: rank 0: [^\n]*rank 1[^\n]* is unreachable", result.stderr)
+      assert.equal(1, count(result.stderr, "unreachable"))
+    end)
+  end
+end)
