@@ -62,6 +62,19 @@ function native.rename(from, to) end
 ---@return string? message
 function native.checksum(path, samples) end
 
+---@alias zlua.Gate "allocate"|"read"|"write"|"fsync"|"rename"
+
+---For the specs: makes a gate's `nth` call from now fail. With no `nth` it only counts.
+---@param gate zlua.Gate? nil disarms
+---@param nth integer?
+---@return integer calls that the gate armed before has had
+function native.arm_fault(gate, nth) end
+
+---Passes a gate, for a call that Lua makes itself.
+---@param gate zlua.Gate
+---@return string? failure
+function native.gate_failure(gate) end
+
 ---@class zlua.Safetensors
 local Safetensors = {}
 

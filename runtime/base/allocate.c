@@ -2,12 +2,14 @@
 
 #include <string.h>
 
+#include "base/fault.h"
 #include "base/sizes.h"
 
 static void *resize(void *memory, int64_t count, size_t size) {
   int64_t bytes = 0;
   void *resized = NULL;
-  if (zl_multiply(count, (int64_t)size, &bytes)) resized = realloc(memory, zl_max(bytes, 1));
+  if (zl_multiply(count, (int64_t)size, &bytes) && !zl_gate_fails(ZL_GATE_ALLOCATE))
+    resized = realloc(memory, zl_max(bytes, 1));
   if (!resized) zl_set_message("out of memory for %lld items of %zu bytes", (long long)count, size);
   return resized;
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/fault.h"
 #include "io/file.h"
 
 int zl_return_failure(lua_State *L, zl_status status) {
@@ -81,7 +82,6 @@ static int sync_path(lua_State *L) {
   return return_status(L, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
 }
 
-// Closing the file drops its lock, and so does the end of the process.
 static int rename_path(lua_State *L) {
   zl_look(L);
   const char *from = zl_path_argument(L, 1, "rename");
@@ -101,6 +101,7 @@ static int checksum(lua_State *L) {
   return 1;
 }
 
+// Closing the file drops its lock, and so does the end of the process.
 static void release_lock(void *file) {
   zl_file_release(file);
 }
@@ -129,6 +130,20 @@ static int lock_file(lua_State *L) {
   return 1;
 }
 
+// arm_fault(gate, nth) returns how many calls the gate that was armed before has had.
+static int arm_fault(lua_State *L) {
+  const zl_gate gate = luaL_checkoption(L, 1, "none", zl_gate_names);
+  lua_pushnumber(L, (double)zl_fault_arm(gate, luaL_optinteger(L, 2, 0)));
+  return 1;
+}
+
+// For Lua's own files. Returns the system's words for the failure, if this call must fail.
+static int gate_failure(lua_State *L) {
+  lua_pushstring(
+      L, zl_gate_fails(luaL_checkoption(L, 1, NULL, zl_gate_names)) ? strerror(errno) : NULL);
+  return 1;
+}
+
 void zl_open_io(lua_State *L) {
   zl_add_type(L, &lock_type, (luaL_Reg[]){{"release", unlock}, {0}});
   zl_add_type(L, &folder_type, (luaL_Reg[]){{0}});
@@ -139,6 +154,8 @@ void zl_open_io(lua_State *L) {
                                    {"rename", rename_path},
                                    {"checksum", checksum},
                                    {"lock_file", lock_file},
+                                   {"arm_fault", arm_fault},
+                                   {"gate_failure", gate_failure},
                                    {0}});
   zl_open_http(L);
   zl_open_json(L);

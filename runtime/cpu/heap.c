@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/fault.h"
+
 static const int64_t huge_page = 2 * ZL_MIB;
 
 static bool from_malloc(int64_t bytes) {
@@ -102,7 +104,8 @@ zl_status zl_heap_allocate(zl_heap *heap, int64_t bytes, int64_t limit, void **a
   const int64_t footprint = zl_heap_footprint(bytes);
   const int64_t peak = zl_max(heap->peak_used_bytes, heap->used_bytes + footprint);
   limit = zl_min(limit, zl_heap_most_held(peak));
-  *address = from_malloc(bytes)
+  *address = zl_gate_fails(ZL_GATE_ALLOCATE) ? NULL
+             : from_malloc(bytes)
                  ? aligned_alloc(bytes < ZL_HEAP_SMALL ? 64 : ZL_HEAP_PAGE, footprint)
                  : take_pages(heap, whole_pages(bytes), limit);
   if (!*address) {

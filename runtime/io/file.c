@@ -10,6 +10,7 @@
 #include <xxhash.h>
 
 #include "base/allocate.h"
+#include "base/fault.h"
 #include "base/sizes.h"
 
 zl_status zl_path_fail(const char *action, const char *path) {
@@ -75,6 +76,7 @@ void zl_file_release(zl_file *file) {
 }
 
 zl_status zl_file_read(const zl_file *file, int64_t offset, int64_t size, void *bytes) {
+  if (zl_gate_fails(ZL_GATE_READ)) return zl_path_fail("read", file->path);
   for (int64_t done = 0; done < size;) {
     const ssize_t count = pread(file->descriptor, (char *)bytes + done, size - done, offset + done);
     if (count == 0)
@@ -86,6 +88,7 @@ zl_status zl_file_read(const zl_file *file, int64_t offset, int64_t size, void *
 }
 
 zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const void *bytes) {
+  if (zl_gate_fails(ZL_GATE_WRITE)) return zl_path_fail("write", file->path);
   for (int64_t done = 0; done < size;) {
     const ssize_t count =
         pwrite(file->descriptor, (const char *)bytes + done, size - done, offset + done);
@@ -98,13 +101,15 @@ zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const
 zl_status zl_path_sync(const char *path) {
   const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return zl_path_fail("write", path);
-  const zl_status status = fsync(descriptor) == 0 ? ZL_OK : zl_path_fail("write", path);
+  const bool synced = !zl_gate_fails(ZL_GATE_FSYNC) && fsync(descriptor) == 0;
+  const zl_status status = synced ? ZL_OK : zl_path_fail("write", path);
   close(descriptor);
   return status;
 }
 
 zl_status zl_path_rename(const char *from, const char *to) {
-  return rename(from, to) == 0 ? ZL_OK : zl_path_fail("write", to);
+  const bool renamed = !zl_gate_fails(ZL_GATE_RENAME) && rename(from, to) == 0;
+  return renamed ? ZL_OK : zl_path_fail("write", to);
 }
 
 zl_status zl_path_checksum(const char *path, int64_t samples, uint64_t *checksum) {

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/fault.h"
 #include "cpu/heap.h"
 #include "cpu/stream.h"
 
@@ -28,6 +29,7 @@ typedef struct transfer_task {
 } transfer_task;
 
 static int move_bytes(int descriptor, bool write, char *address, int64_t offset, int64_t bytes) {
+  if (zl_gate_fails(write ? ZL_GATE_WRITE : ZL_GATE_READ)) return errno;
   for (int64_t done = 0; done < bytes;) {
     const size_t count = zl_min(bytes - done, ZL_GIB);
     const ssize_t moved = write ? pwrite(descriptor, address + done, count, offset + done)

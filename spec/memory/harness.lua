@@ -57,7 +57,7 @@ function harness.counted(fn, ...)
   return change
 end
 
-harness.sanitized = scratch.read("/proc/self/maps"):find("libasan", 1, true) ~= nil
+harness.sanitized = scratch.read("/proc/self/maps"):find("lib[at]san") ~= nil
 harness.late = (os.getenv("LUA_INIT") or ""):find("late = true", 1, true) ~= nil
 harness.why_no_sizes = "the sanitizer's own memory hides resident sizes"
 

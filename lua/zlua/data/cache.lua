@@ -40,11 +40,12 @@ end
 ---@param path string
 ---@return zlua.CacheSummary? summary nil unless the file is whole, and of this version
 function cache.verify(path)
-  local file = io.open(path, "rb")
-  if not file then return nil end
-  local size = file:seek("end", -summary_bytes - digest_bytes)
-  local text, digest = file:read(summary_bytes, digest_bytes)
-  file:close()
+  local size, text, digest
+  -- What cannot be read is made again, as what is damaged is.
+  pcall(files.using, path, "rb", function(file)
+    size = file:seek("end", -summary_bytes - digest_bytes)
+    text, digest = file:read(summary_bytes), file:read(digest_bytes)
+  end)
   local summary = size and text and digest == native.digest_text(text) and native.json_decode(text)
   local is_whole = summary
     and summary.version == version
@@ -53,18 +54,10 @@ function cache.verify(path)
   return is_whole and summary or nil
 end
 
--- Calls `fn` with a function that writes to the file, and closes it whatever happens.
 local function writing(path, mode, fn)
-  local file, problem = io.open(path, mode)
-  if not file then return files.refuse("cannot write %s", problem) end
-  local function check(ok, message)
-    if not ok then files.refuse("cannot write %s: %s", path, message) end
-  end
-  local ok, result = pcall(fn, function(bytes) check(file:write(bytes)) end)
-  local closed, message = file:close()
-  if not ok then error(result, 0) end
-  check(closed, message)
-  return result
+  return files.using(path, mode, function(file)
+    return fn(function(bytes) file:write(bytes) end)
+  end)
 end
 
 local function write(path, index_path, key, make)
@@ -75,9 +68,11 @@ local function write(path, index_path, key, make)
       to_file(bytes)
     end
     counts = writing(index_path, "wb", function(to_index) return make(to_body, to_index) end)
-    for bytes in io.lines(index_path, 2 ^ 16) do
-      to_body(bytes)
-    end
+    files.using(index_path, "rb", function(index)
+      for bytes in function() return index:read(2 ^ 16) end do
+        to_body(bytes)
+      end
+    end)
   end)
   local text = files.need(native.json_encode {
     version = version,
@@ -106,7 +101,7 @@ local function make_once(stem, key, write_to)
     if made_meanwhile then return made_meanwhile end
     write_to(unfinished, index)
     -- There is no fsync, since what a crash damages is made again.
-    files.need(os.rename(unfinished, stem .. ".tokens"))
+    files.need(native.rename(unfinished, stem .. ".tokens"))
     return find(stem, key) or files.refuse("%s.tokens was damaged as it was written", stem)
   end)
   os.remove(unfinished)

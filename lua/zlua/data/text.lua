@@ -9,15 +9,11 @@ local text = {}
 
 -- Gives `take` the text so far and whether that is all; it returns how many bytes it has used.
 local function stream(path, take)
-  local file, problem = io.open(path, "rb")
-  if not file then return files.refuse("cannot read %s", problem) end
-  local ok, failure = pcall(function()
+  files.using(path, "rb", function(file)
     local pending, held, is_first = "", "", true
     repeat
       -- Reading as much again keeps the time linear when nothing is taken.
-      local block, message =
-        file:read(math.max(block_bytes, math.min(#pending, longest - #pending)))
-      if message then files.refuse("cannot read %s: %s", path, message) end
+      local block = file:read(math.max(block_bytes, math.min(#pending, longest - #pending)))
       local is_last = block == nil
       block = held .. (block or "")
       if is_first then
@@ -32,8 +28,6 @@ local function stream(path, take)
       pending = pending:sub(take(pending, is_last) + 1)
     until is_last
   end)
-  file:close()
-  if not ok then error(failure, 0) end
 end
 
 ---Calls `fn` with each line that is not blank, and its number.

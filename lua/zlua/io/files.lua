@@ -128,9 +128,59 @@ end
 ---@return string[]
 function files.under(path) return collect(path, {}, {}) end
 
-local function open(path, mode, action)
-  local file, message = io.open(path, mode)
-  return files.need(file, ("cannot %s %s"):format(action, message))
+---One of Lua's files, behind the gates. Its methods refuse with the path and the system's error.
+---@class zlua.File
+---@field package path string
+---@field package action "read"|"write"
+---@field package stream file*
+local File = {}
+File.__index = File
+
+local function attempt(file, method, ...)
+  local result, failure = nil, native.gate_failure(file.action)
+  if not failure then
+    result, failure = file.stream[method](file.stream, ...)
+  end
+  if failure then files.refuse("cannot %s %s: %s", file.action, file.path, failure) end
+  return result
+end
+
+---@param amount integer|"*l" bytes, or a line
+---@return string? text nil at the end
+function File:read(amount) return attempt(self, "read", amount) end
+
+---@param whence "set"|"end"
+---@param offset integer?
+---@return integer? position nil if there is no such place
+function File:seek(whence, offset) return (self.stream:seek(whence, offset or 0)) end
+
+---@param text string
+function File:write(text) attempt(self, "write", text) end
+
+function File:flush() attempt(self, "flush") end
+
+---@param path string
+---@param mode "rb"|"wb"|"ab"
+---@return zlua.File
+function files.open(path, mode)
+  local action = mode == "rb" and "read" or "write"
+  local stream, message = io.open(path, mode)
+  if not stream then files.refuse("cannot %s %s", action, message) end
+  return setmetatable({ path = path, action = action, stream = stream }, File)
+end
+
+---Calls `fn` with the open file, and closes it whatever happens.
+---@param path string
+---@param mode "rb"|"wb"|"ab"
+---@param fn fun(file: zlua.File): ...
+---@return any result
+function files.using(path, mode, fn)
+  local file = files.open(path, mode)
+  local ok, result = pcall(fn, file)
+  local closed, message = file.stream:close() -- which writes what was buffered
+  if not ok then error(result, 0) end
+  if not closed then files.refuse("cannot %s %s: %s", file.action, path, message) end
+  return result
 end
 
 ---A whole file, without any byte-order mark.
@@ -138,15 +188,15 @@ end
 ---@param limit integer in bytes
 ---@return string
 function files.read_text(path, limit)
-  local file = open(path, "rb", "read")
-  local _, failure = file:read(0)
-  local size = file:seek("end") or 0
-  file:seek("set")
-  local text = size <= limit and file:read(size)
-  file:close()
-  if failure then files.refuse("cannot read %s: %s", path, failure) end
-  if size > limit then files.refuse("%s is past the limit of %s", path, native.size_text(limit)) end
-  return ((text or ""):gsub("^\239\187\191", ""))
+  return files.using(path, "rb", function(file)
+    file:read(0) -- a folder opens, but fails here
+    local size = file:seek("end") or 0
+    if size > limit then
+      files.refuse("%s is past the limit of %s", path, native.size_text(limit))
+    end
+    file:seek("set")
+    return ((file:read(size) or ""):gsub("^\239\187\191", ""))
+  end)
 end
 
 ---@param path string
@@ -162,13 +212,11 @@ end
 ---@param path string
 ---@param next_text fun(): string?
 function files.write_all(path, next_text)
-  local file = open(path, "wb", "write")
-  local failure
-  for text in next_text do
-    failure = failure or select(2, file:write(text))
-  end
-  local closed, message = file:close()
-  if failure or not closed then files.refuse("cannot write %s: %s", path, failure or message) end
+  files.using(path, "wb", function(file)
+    for text in next_text do
+      file:write(text)
+    end
+  end)
 end
 
 ---@param path string
@@ -187,14 +235,9 @@ end
 ---@param from string
 ---@param to string
 function files.copy(from, to)
-  local source = open(from, "rb", "read")
-  local text, failure
-  files.write_all(to, function()
-    text, failure = source:read(2 ^ 16)
-    return text
+  files.using(from, "rb", function(source)
+    files.write_all(to, function() return source:read(2 ^ 16) end)
   end)
-  source:close()
-  if failure then files.refuse("cannot read %s: %s", from, failure) end
 end
 
 return files

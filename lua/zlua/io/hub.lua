@@ -137,8 +137,7 @@ end
 
 local function rename(from, to)
   make_parent(to)
-  local moved, message = os.rename(from, to)
-  if not moved then files.refuse("cannot write %s: %s", to, message) end
+  files.need(native.rename(from, to))
 end
 
 local function marker_path(repository, name)

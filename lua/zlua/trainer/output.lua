@@ -12,7 +12,7 @@ local dying_seconds = 3 -- that a killed run's last process may need to let go o
 ---@field folder string
 ---@field path string of metrics.jsonl
 ---@field package lock zlua.FileLock
----@field package file file*
+---@field package file zlua.File
 local Output = {}
 Output.__index = Output
 
@@ -24,9 +24,8 @@ function Output:record(metrics)
       fields[#fields + 1] = ('"%s": %s'):format(key, native.json_encode(metrics[key]))
     end
   end
-  local _, failure = self.file:write("{" .. table.concat(fields, ", ") .. "}\n")
-  failure = failure or select(2, self.file:flush())
-  if failure then files.refuse("cannot write %s: %s", self.path, failure) end
+  self.file:write("{" .. table.concat(fields, ", ") .. "}\n")
+  self.file:flush()
 end
 
 function Output:sync()
@@ -36,16 +35,14 @@ end
 
 -- A killed run may have gone past its checkpoint, and ended inside a line.
 local function keep_steps(path, last)
-  local file, message = io.open(path, "rb")
-  local lines, kept =
-    files.need(file, ("cannot read %s"):format(message)):lines(), path .. ".partial"
-  files.write_all(kept, function()
-    local line = lines()
-    local step = line and (native.json_decode(line) or {}).step
-    return type(step) == "number" and step <= last and line .. "\n" or nil
+  local kept = path .. ".partial"
+  files.using(path, "rb", function(file)
+    files.write_all(kept, function()
+      local line = file:read("*l")
+      local step = line and (native.json_decode(line) or {}).step
+      return type(step) == "number" and step <= last and line .. "\n" or nil
+    end)
   end)
-  ---@cast file -nil
-  file:close()
   files.need(native.sync_path(kept))
   files.need(native.rename(kept, path))
 end
@@ -73,8 +70,7 @@ function output.claim(folder, resumed)
   refuse_earlier(folder, resumed)
   local path = folder .. "/metrics.jsonl"
   if files.exists(path) then keep_steps(path, resumed) end
-  local file, message = io.open(path, "ab")
-  file = files.need(file, ("cannot write %s"):format(message))
+  local file = files.open(path, "ab")
   return setmetatable({ folder = folder, path = path, lock = lock, file = file }, Output)
 end
 
