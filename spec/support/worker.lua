@@ -4,8 +4,8 @@ local folder, rank_count, file, filter = ...
 
 require "zlua"
 require "spec.support.assertions"
+local census = require "spec.support.census"
 local journal = require "spec.support.journal"
-local native = require "zlua.native"
 local system = require "system"
 
 local STRAGGLER_SECONDS = 10
@@ -13,32 +13,6 @@ local rank = tonumber(os.getenv("OMPI_COMM_WORLD_RANK") or 0)
 
 local function record(kind, test, message)
   journal.append(folder, rank, { kind = kind, test = test, message = message })
-end
-
--- Compiled traces hold on to objects, and each finalizer in a chain needs a collection.
-local function census()
-  jit.flush()
-  local counts = native.census()
-  repeat
-    local previous, changed = counts, false
-    collectgarbage()
-    collectgarbage()
-    counts = native.census()
-    for kind, count in pairs(counts) do
-      changed = changed or count ~= previous[kind]
-    end
-  until not changed
-  return counts
-end
-
-local function leaks_since(before)
-  local leaks = {}
-  for kind, count in pairs(census()) do
-    local growth = count - (before[kind] or 0)
-    if growth > 0 then leaks[#leaks + 1] = ("%s +%d"):format(kind, growth) end
-  end
-  table.sort(leaks)
-  return leaks[1] and "leaked: " .. table.concat(leaks, ", ")
 end
 
 local function has_finished(other_rank, test)
@@ -78,7 +52,7 @@ local function subscribe()
 
   local function stop()
     if not test then return end
-    local leaks = test.census and not test.failed and leaks_since(test.census)
+    local leaks = test.census and not test.failed and census.growth(test.census, census.take())
     if leaks then record("fail", test.name, leaks) end
     record("stop", test.name)
     if test.failed then end_job_unless_all_finish(test.name) end
@@ -109,7 +83,7 @@ local function subscribe()
     end
   )
   on({ "test", "start" }, function(element)
-    test = { name = unique_name(element), census = census() }
+    test = { name = unique_name(element), census = census.take() }
     record("start", test.name)
   end)
   on({ "test", "end" }, function(element)
