@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(zlua VERSION 0.1.0 LANGUAGES C)
 
 option(ZLUA_SANITIZE "Stop at the first address or undefined-behaviour error" OFF)
+option(ZLUA_SANITIZE_THREADS "Stop at the first data race" OFF)
 option(ZLUA_WERROR "Treat compiler warnings as errors" OFF)
 # nvcc is slow, so by default only a machine that can run its output waits for it.
 if(EXISTS /proc/driver/nvidia OR EXISTS /usr/lib/wsl/lib/libcuda.so.1)
@@ -30,6 +31,10 @@ if(ZLUA_SANITIZE)
     -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+endif()
+if(ZLUA_SANITIZE_THREADS)
+  list(APPEND host_options -fsanitize=thread -O1)
+  add_link_options(-fsanitize=thread)
 endif()
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C,CXX>:${host_options}>" $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>)

@@ -1,7 +1,7 @@
 find_library(SLEEF_LIBRARY sleef REQUIRED)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 
-if(ZLUA_SANITIZE)
+if(ZLUA_SANITIZE OR ZLUA_SANITIZE_THREADS)
   set(level -O1) # the unrolled loops take a minute to instrument at -O3
 else()
   set(level -O3)

@@ -23,7 +23,10 @@ local function parse_options()
   parser:option("-j --jobs", "How many files run at a time.", tostring(cores)):convert(tonumber)
   parser:option("--seconds", "The time limit for one run of a file.", "600"):convert(tonumber)
   parser:flag("--late", "Make CPU streams run late, to expose missing waits.")
-  parser:flag("--sanitize", "Build with the address and undefined-behaviour sanitizers.")
+  parser:mutex(
+    parser:flag("--sanitize", "Build with the address and undefined-behaviour sanitizers."),
+    parser:flag("--threads", "Build with the thread sanitizer.")
+  )
   local options = parser:parse()
   if options.jobs < 1 then parser:error("--jobs must be at least 1") end
   if #options.paths == 0 then options.paths = { command.root .. "/spec" } end
@@ -67,6 +70,9 @@ local function start(run, options)
     -- A status of their own keeps a sanitizer's report from passing for an expected error.
     ASAN_OPTIONS = "exitcode=99:allocator_may_return_null=1",
     UBSAN_OPTIONS = "exitcode=99:print_stacktrace=1",
+    TSAN_OPTIONS = ("exitcode=99:allocator_may_return_null=1:halt_on_error=1:suppressions='%s'"):format(
+      command.root .. "/spec/support/threads.supp"
+    ),
   }
   local worker = command.root .. "/spec/support/worker.lua"
   local words =
