@@ -125,6 +125,20 @@ for _, ranks in ipairs { false, 2 } do
       leave()
     end)
 
+    it("stops a loop that only gathers with the ranks in step", function()
+      start()
+      terminal:type("m = z.models.load 'tiny' z.shard(m, { blocks = 3 })\n", PROMPT)
+      terminal:type("ids = z.zeros(1, 4, { dtype = 'int64' })\n", PROMPT)
+      for round = 1, 5 do
+        local loop =
+          "for i = 1, 1e15 do z.no_grad(m, ids) if i == 2 then print('go' .. i) end end\n"
+        terminal:type(loop, "go2")
+        system.sleep(0.01 * round)
+        terminal:type(CTRL_C, "zlua: interrupted", PROMPT)
+      end
+      leave()
+    end)
+
     it("breaks into a call at the second Ctrl-C", function()
       start()
       terminal:type("z.memory.use({}, function() print('go' .. 1) while true do end end)\n", "go1")

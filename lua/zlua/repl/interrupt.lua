@@ -2,8 +2,8 @@
 -- the second stops it anywhere.
 --
 -- Ranks see Ctrl-C at different moments, and one may be waiting for another in a collective. So each
--- offers the number of collective calls that it has made, and goes on; all then stop after the first
--- call beyond the greatest offer.
+-- offers how far it has come, and goes on; all then stop after the first call that takes them beyond
+-- the greatest offer.
 local autograd = require "zlua.autograd"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
@@ -26,6 +26,14 @@ for _, fn in ipairs {
 end
 
 local calls = 0 -- collective ones, in this line
+
+local bytes_before = 0 -- sent before this line
+
+-- Grows as a line communicates, and is equal on ranks that are at the same place in it. Bytes sent
+-- also show a model's gathers, but a broadcast makes them unequal, so calls take over once there are any.
+local function progress()
+  return calls > 0 and 2 ^ 52 + calls or native.traffic().bytes_sent - bytes_before
+end
 
 local function count_calls(owner, ...)
   for _, name in ipairs { ... } do
@@ -64,14 +72,15 @@ local function interrupt(host)
   local offered, seen, stopping, forced, notice_time
 
   local function may_stop()
-    if not has_peers or calls == 0 then return true end
+    local now = has_peers and progress() or 0
+    if now == 0 then return true end
     if not offered then
-      host.offer(calls)
-      offered, seen = true, calls
+      host.offer(now)
+      offered, seen = true, now
     end
-    if calls == seen then return false end
-    seen = calls
-    return calls > (host.greatest(OFFER_SECONDS) or calls)
+    if now == seen then return false end
+    seen = now
+    return now > (host.greatest(OFFER_SECONDS) or now)
   end
 
   local function watcher(presses)
@@ -100,12 +109,13 @@ local function interrupt(host)
 
   -- Like xpcall of finish(chunk(identity)). `meet` then waits for the other ranks.
   return function(chunk, finish, handler, meet)
-    calls, offered, stopping, forced, notice_time = 0, false, false, false, nil
+    calls, bytes_before = 0, native.traffic().bytes_sent
+    offered, stopping, forced, notice_time = false, false, false, nil
     host.watch(watcher)
     local ok, result = xpcall(run_line, handler, chunk, finish)
     result = type(result) == "string" and result or "(the error has no message)"
     if has_peers then
-      if not offered then host.offer(calls) end
+      if not offered then host.offer(progress()) end
       meet(not ok and result or nil)
       host.greatest(math.huge)
     end
