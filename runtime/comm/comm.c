@@ -1,15 +1,18 @@
 #include "comm/comm.h"
 
 #include <pthread.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "backend/profile.h"
 #include "base/allocate.h"
 #include "comm/messages.h"
-#include "comm/uses.h"
+#include "comm/signature.h"
 #include "cpu/stream.h"
+
+// The ranks compare their uses this often even with no collective, and run at most two such checks
+// ahead, so the first difference is always among the recent ones.
+enum { USES_PER_CHECK = ZL_RECENT_USES / 3 };
 
 struct zl_group {
   zl_group *next;
@@ -18,17 +21,8 @@ struct zl_group {
   zl_ranks ranks;
   int64_t collectives;
   zl_uses uses; // guarded by the zl_comm's mutex against the stream's task
+  zl_event uses_checked;
 };
-
-// Ranks must agree on all that comes before `place`.
-typedef struct signature {
-  int64_t number, use_count, bytes;
-  uint64_t use_hash;
-  int32_t first, stride, size, kind, root;
-  char device[8];
-  char purpose[116];
-  char place[ZL_PLACE_SIZE];
-} signature;
 
 struct zl_comm {
   zl_backend *backend;
@@ -38,13 +32,13 @@ struct zl_comm {
   zl_locator *locator;
   void *locator_context;
   pthread_mutex_t mutex;
-  signature *received; // these two belong to the stream's task
+  zl_signature *received; // these two belong to the stream's task
   zl_message_pair *pairs;
 };
 
 typedef struct check_task {
   zl_group *group;
-  signature own;
+  zl_signature own;
 } check_task;
 
 static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
@@ -54,66 +48,40 @@ static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
   zl_heartbeat_note_place(zl_mpi_heartbeat(comm->mpi), place);
 }
 
-static zl_text use_text(const zl_use *use) {
-  zl_text text = {"none"};
-  if (use) snprintf(text.chars, sizeof text.chars, "%s%s", use->name, use->place);
-  return text;
+static int rank_in_job(zl_ranks ranks, int rank) {
+  return ranks.first + rank * ranks.stride;
 }
 
-// Lists the lower rank first, so that both give the same message.
-static void describe(const int ranks[2], const signature *const wanted[2],
-                     const zl_uses *const uses[2]) {
-  zl_set_message("ranks disagree: rank %d wants to %s%s, and rank %d to %s%s", ranks[0],
-                 wanted[0]->purpose, wanted[0]->place, ranks[1], wanted[1]->purpose,
-                 wanted[1]->place);
-  const bool same_group = wanted[0]->first == wanted[1]->first &&
-                          wanted[0]->stride == wanted[1]->stride &&
-                          wanted[0]->size == wanted[1]->size;
-  if (!same_group) {
-    zl_set_message("%s, in different process groups", zl_message());
-  } else if (wanted[0]->use_hash != wanted[1]->use_hash) {
-    const zl_use *first[2];
-    zl_uses_first_difference(uses, (int64_t[]){wanted[0]->use_count, wanted[1]->use_count}, first);
-    if (first[0] || first[1]) {
-      zl_set_message(
-          "%s. The first parameter in which they differ: rank %d used %s, and rank %d used %s",
-          zl_message(), ranks[0], use_text(first[0]).chars, ranks[1], use_text(first[1]).chars);
-    } else {
-      zl_set_message("%s. They used different parameters more than %d uses ago", zl_message(),
-                     ZL_RECENT_USES);
-    }
-  } else if (!strcmp(wanted[0]->purpose, wanted[1]->purpose) &&
-             strcmp(wanted[0]->device, wanted[1]->device) != 0) {
-    zl_set_message("%s, on %s and on %s", zl_message(), wanted[0]->device, wanted[1]->device);
-  } else if (!strcmp(wanted[0]->purpose, wanted[1]->purpose)) {
-    zl_set_message("%s, with %lld and %lld bytes", zl_message(), (long long)wanted[0]->bytes,
-                   (long long)wanted[1]->bytes);
-  }
-}
-
-// A peer whose signature differs from ours has seen the same, so the two can compare notes.
-static zl_status explain(const check_task *task, int differing) {
+// Every rank of the group has seen the same signatures, so each knows whose uses to expect: the
+// first rank of each faction sends its own to all.
+static zl_status swap_uses(const check_task *task, zl_factions *factions, zl_uses *uses) {
   zl_comm *comm = task->group->comm;
-  zl_uses *uses = zl_allocate(1 + differing, sizeof *uses);
-  if (!uses) return ZL_NO_MEMORY;
-  pthread_mutex_lock(&comm->mutex);
-  uses[0] = task->group->uses;
-  pthread_mutex_unlock(&comm->mutex);
-  const signature *theirs = comm->pairs[0].receive;
-  for (int i = 0; i < differing; i++) {
-    comm->pairs[i] = (zl_message_pair){comm->pairs[i].peer, &uses[0], &uses[1 + i], sizeof *uses};
+  const zl_ranks ranks = task->group->ranks;
+  for (int rank = 0; rank < ranks.size; rank++)
+    comm->pairs[rank] = (zl_message_pair){rank_in_job(ranks, rank), .bytes = sizeof *uses};
+  for (int i = 0; i < factions->count; i++) {
+    const int sender = (factions->items[i].ranks[0] - ranks.first) / ranks.stride;
+    comm->pairs[sender].receive = &uses[i];
+    if (sender != ranks.rank) continue;
+    pthread_mutex_lock(&comm->mutex);
+    uses[i] = task->group->uses;
+    pthread_mutex_unlock(&comm->mutex);
+    for (int rank = 0; rank < ranks.size; rank++) comm->pairs[rank].send = &uses[i];
   }
-  if (zl_mpi_exchange(comm->mpi, comm->pairs, differing, NULL) == ZL_OK) {
-    const int own_rank = comm->world->ranks.rank;
-    const int own = own_rank > comm->pairs[0].peer;
-    int ranks[2] = {comm->pairs[0].peer, comm->pairs[0].peer};
-    const signature *wanted[2] = {theirs, theirs};
-    const zl_uses *used[2] = {&uses[1], &uses[1]};
-    ranks[own] = own_rank;
-    wanted[own] = &task->own;
-    used[own] = &uses[0];
-    describe(ranks, wanted, used);
+  comm->pairs[ranks.rank].bytes = 0;
+  return zl_mpi_exchange(comm->mpi, comm->pairs, ranks.size, NULL);
+}
+
+static zl_status explain(const check_task *task, zl_factions *factions) {
+  // A rank that is in another group's collective may have seen other signatures.
+  bool same_group = true;
+  for (int rank = 0; rank < task->group->ranks.size; rank++)
+    same_group &= zl_signatures_share_group(&task->group->comm->received[rank], &task->own);
+  zl_uses *uses = same_group ? zl_allocate(factions->count, sizeof *uses) : NULL;
+  if (uses && swap_uses(task, factions, uses) == ZL_OK) {
+    for (int i = 0; i < factions->count; i++) factions->items[i].uses = &uses[i];
   }
+  zl_factions_describe(factions);
   free(uses);
   return ZL_RANKS;
 }
@@ -122,50 +90,51 @@ static zl_status check(const void *payload) {
   const check_task *task = payload;
   zl_comm *comm = task->group->comm;
   const zl_ranks ranks = task->group->ranks;
-  int peers = 0;
   for (int rank = 0; rank < ranks.size; rank++) {
-    if (rank == ranks.rank) continue;
-    comm->pairs[peers++] = (zl_message_pair){ranks.first + rank * ranks.stride, &task->own,
-                                             &comm->received[rank], sizeof task->own};
+    comm->pairs[rank] = (zl_message_pair){rank_in_job(ranks, rank), &task->own,
+                                          &comm->received[rank], sizeof task->own};
   }
+  comm->pairs[ranks.rank].bytes = 0;
+  comm->received[ranks.rank] = task->own;
   char purpose[sizeof task->own.purpose + sizeof task->own.place];
   stpcpy(stpcpy(purpose, task->own.purpose), task->own.place);
-  ZL_TRY(zl_mpi_exchange(comm->mpi, comm->pairs, peers, purpose));
-  int differing = 0;
-  for (int i = 0; i < peers; i++) {
-    if (memcmp(comm->pairs[i].receive, &task->own, offsetof(signature, place)) != 0) {
-      comm->pairs[differing++] = comm->pairs[i];
-    }
-  }
-  return differing ? explain(task, differing) : ZL_OK;
+  ZL_TRY(zl_mpi_exchange(comm->mpi, comm->pairs, ranks.size, purpose));
+  zl_factions factions = {0};
+  for (int rank = 0; rank < ranks.size; rank++)
+    zl_factions_add(&factions, rank_in_job(ranks, rank), &comm->received[rank]);
+  return factions.count > 1 ? explain(task, &factions) : ZL_OK;
 }
 
 static bool has_peers(const zl_group *group) {
   return group->ranks.size > 1 && !group->backend->dry;
 }
 
+static zl_status submit_check(zl_group *group, const zl_backend *backend,
+                              const zl_collective *collective, const char *purpose) {
+  check_task task = {.group = group};
+  task.own = (zl_signature){
+      .number = group->collectives++,
+      .use_count = group->uses.count,
+      .bytes = collective->bytes,
+      .use_hash = zl_uses_hash(&group->uses),
+      .first = group->ranks.first,
+      .stride = group->ranks.stride,
+      .size = group->ranks.size,
+      .kind = (int32_t)collective->kind,
+      .root = collective->root,
+  };
+  snprintf(task.own.purpose, sizeof task.own.purpose, "%s", purpose);
+  snprintf(task.own.device, sizeof task.own.device, "%s", backend->name);
+  locate(group->comm, task.own.place);
+  return zl_host_stream_submit(group->backend->collectives, check, &task, sizeof task);
+}
+
 zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
                           const char *purpose) {
   if (has_peers(group) && !backend->dry) {
-    check_task task = {.group = group};
-    task.own = (signature){
-        .number = group->collectives++,
-        .use_count = group->uses.count,
-        .bytes = collective->bytes,
-        .use_hash = zl_uses_hash(&group->uses),
-        .first = group->ranks.first,
-        .stride = group->ranks.stride,
-        .size = group->ranks.size,
-        .kind = (int32_t)collective->kind,
-        .root = collective->root,
-    };
-    snprintf(task.own.purpose, sizeof task.own.purpose, "%s", purpose);
-    snprintf(task.own.device, sizeof task.own.device, "%s", backend->name);
-    locate(group->comm, task.own.place);
-    zl_stream *checks = group->backend->collectives;
-    ZL_TRY(zl_host_stream_submit(checks, check, &task, sizeof task));
+    ZL_TRY(submit_check(group, backend, collective, purpose));
     // NCCL would hang on a mismatch. This waits for the other ranks' hosts, not for any device.
-    if (backend != group->backend) ZL_TRY(zl_stream_synchronize(checks));
+    if (backend != group->backend) ZL_TRY(zl_stream_synchronize(group->backend->collectives));
   }
   return backend->transport->submit(backend->transport, group->ranks, collective);
 }
@@ -186,13 +155,18 @@ zl_status zl_group_gather_values(zl_group *group, const void *send, void *receiv
   return ZL_OK;
 }
 
-void zl_group_note_use(zl_group *group, uint64_t identity, const char *name) {
-  if (!has_peers(group)) return;
+zl_status zl_group_note_use(zl_group *group, uint64_t identity, const char *name) {
+  if (!has_peers(group)) return ZL_OK;
   char place[ZL_PLACE_SIZE];
   locate(group->comm, place);
   pthread_mutex_lock(&group->comm->mutex);
   zl_uses_add(&group->uses, identity, name, place);
   pthread_mutex_unlock(&group->comm->mutex);
+  if (group->uses.count % USES_PER_CHECK != 0) return ZL_OK;
+  ZL_TRY(zl_event_synchronize(group->uses_checked));
+  ZL_TRY(submit_check(group, group->backend, &(zl_collective){0}, "go on using parameters"));
+  group->uses_checked = group->backend->collectives->record(group->backend->collectives);
+  return ZL_OK;
 }
 
 zl_ranks zl_group_ranks(const zl_group *group) {

@@ -40,8 +40,9 @@ zl_status zl_comm_leave(zl_comm *comm);
 
 zl_ranks zl_group_ranks(const zl_group *group);
 
-// Notes that this rank used a parameter, which `identity` stands for on every rank.
-void zl_group_note_use(zl_group *group, uint64_t identity, const char *name);
+// Notes that this rank used a parameter, which `identity` stands for on every rank. Every so
+// many uses make a collective.
+zl_status zl_group_note_use(zl_group *group, uint64_t identity, const char *name);
 
 // Submits a collective whose buffers are pinned on that back end's collectives stream. `purpose`
 // completes "rank 0 wants to ...", and must be the same on all ranks.

@@ -8,31 +8,32 @@
 
 #include "base/allocate.h"
 #include "base/clock.h"
+#include "base/sizes.h"
 #include "base/team.h"
 #include "comm/uses.h"
 
 // Time is counted in ticks, not read from a clock, so a job that was suspended has waited no
 // longer.
 static const double tick_seconds = 0.05;
-enum { TICKS_BETWEEN_QUESTIONS = 5 };
+enum { TICKS_BETWEEN_QUESTIONS = 5, HOST_SIZE = 64 };
 
 typedef struct answer {
-  int awaited; // the rank that it waits for, or -1
-  int depth;   // of the chain of ranks from it on, each waiting for the next to arrive
-  char host[64];
+  int awaited;                     // the rank that it waits for, or -1
+  int64_t label;                   // see follow_labels
   char doing[ZL_PLACE_SIZE + 120]; // its purpose if it waits, and else its last place
 } answer;
 
 typedef struct peer {
   answer heard, told;
   MPI_Request telling;
-  bool is_asked;
+  bool is_asked, has_answered;
   int64_t asked_at;
 } peer;
 
 struct zl_heartbeat {
   MPI_Comm communicator;
   int rank, size;
+  char (*hosts)[HOST_SIZE]; // of each rank
   pthread_t thread;
   bool has_thread;
   pthread_mutex_t mutex; // guards all that follows
@@ -45,9 +46,10 @@ struct zl_heartbeat {
   void *context;
   answer own;
   char place[ZL_PLACE_SIZE];
-  bool awaits_arrival, speaks;
+  bool speaks;
+  int64_t made_label, pending_label;
   int64_t waiting_since;
-  double reported; // how long the wait was when it was last reported
+  int64_t reported; // how long the wait was when it was last reported
   char failure[ZL_MESSAGE_SIZE / 2];
   peer peers[];
 };
@@ -80,9 +82,8 @@ static void tell(zl_heartbeat *self, int rank) {
 
 static void hear(zl_heartbeat *self, int rank) {
   self->peers[rank].is_asked = false;
+  self->peers[rank].has_answered = true;
   self->unanswered--;
-  if (rank == self->own.awaited && self->awaits_arrival)
-    self->own.depth = self->peers[rank].heard.depth + 1;
 }
 
 static void ask(zl_heartbeat *self, int rank) {
@@ -98,19 +99,21 @@ static void ask(zl_heartbeat *self, int rank) {
 
 // These leave their text as this thread's message.
 static void name_rank(const zl_heartbeat *self, const char *before, int rank) {
-  const char *host = self->peers[rank].heard.host;
-  const bool is_remote = host[0] && strcmp(host, self->own.host) != 0;
+  const char *host = self->hosts[rank];
+  const bool is_remote = strcmp(host, self->hosts[self->rank]) != 0;
   zl_set_message("%srank %d%s%.64s", before, rank, is_remote ? " on " : "", is_remote ? host : "");
 }
 
-static void describe_wait(const zl_heartbeat *self, double seconds) {
+static void describe_wait(const zl_heartbeat *self) {
+  const double seconds = (double)(self->now - self->waiting_since) * tick_seconds;
   const answer *theirs = &self->peers[self->own.awaited].heard;
   zl_set_message("rank %d has waited %.0f s to %s, for ", self->rank, seconds, self->own.doing);
   name_rank(self, zl_message(), self->own.awaited);
-  if (theirs->host[0] && theirs->awaited >= 0) {
+  if (!self->peers[self->own.awaited].has_answered) return;
+  if (theirs->awaited >= 0) {
     zl_set_message("%s, which is waiting for rank %d to %.200s", zl_message(), theirs->awaited,
                    theirs->doing);
-  } else if (theirs->host[0]) {
+  } else {
     zl_set_message("%s, which is alive and busy%s%.200s", zl_message(),
                    theirs->doing[0] ? "; it was last seen" : "", theirs->doing);
   }
@@ -136,19 +139,18 @@ static void judge_silence(zl_heartbeat *self) {
   }
 }
 
+static void give_up(zl_heartbeat *self, const char *reason) {
+  describe_wait(self);
+  snprintf(self->failure, sizeof self->failure, "%s: %.900s", reason, zl_message());
+}
+
 static void judge_wait(zl_heartbeat *self) {
-  const double seconds = (double)(self->now - self->waiting_since) * tick_seconds;
-  // Only a circle makes a chain longer than the job.
-  const bool is_circle = self->own.depth > self->size;
-  if (is_circle || has_passed(self, ZL_TIMEOUT, self->waiting_since)) {
-    describe_wait(self, seconds);
-    snprintf(self->failure, sizeof self->failure, "%s: %.900s",
-             is_circle ? "ranks disagree, and wait for each other in a circle" : "timed out",
-             zl_message());
+  if (has_passed(self, ZL_TIMEOUT, self->waiting_since)) {
+    give_up(self, "timed out");
   } else if (self->speaks && has_passed(self, ZL_PATIENCE, self->waiting_since) &&
-             seconds >= 2 * self->reported) {
-    self->reported = seconds;
-    describe_wait(self, seconds);
+             self->now - self->waiting_since >= 2 * self->reported) {
+    self->reported = self->now - self->waiting_since;
+    describe_wait(self);
     notify(self, false);
   }
 }
@@ -180,7 +182,7 @@ static void *beat(void *argument) {
 zl_status zl_heartbeat_open(const void *communicator, zl_heartbeat **heartbeat) {
   int size = 0;
   MPI_Comm_size(*(const MPI_Comm *)communicator, &size);
-  zl_heartbeat *self = zl_allocate(1, sizeof *self + size * sizeof(peer));
+  zl_heartbeat *self = zl_allocate(1, sizeof *self + size * (sizeof(peer) + HOST_SIZE));
   if (!self) return ZL_NO_MEMORY;
   *self = (zl_heartbeat){
       .communicator = *(const MPI_Comm *)communicator,
@@ -193,9 +195,13 @@ zl_status zl_heartbeat_open(const void *communicator, zl_heartbeat **heartbeat) 
       .own.awaited = -1,
   };
   MPI_Comm_rank(self->communicator, &self->rank);
-  gethostname(self->own.host, sizeof self->own.host - 1);
   for (int rank = 0; rank < size; rank++) self->peers[rank].telling = MPI_REQUEST_NULL;
   *heartbeat = self;
+  self->hosts = (void *)&self->peers[size];
+  gethostname(self->hosts[self->rank], HOST_SIZE - 1);
+  if (MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, self->hosts, HOST_SIZE, MPI_BYTE,
+                    self->communicator))
+    return zl_fail(ZL_RANKS, "MPI failed to gather the names of the hosts");
   const int error = zl_thread_start(&self->thread, beat, self);
   self->has_thread = error == 0;
   return error ? zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : ZL_OK;
@@ -250,6 +256,22 @@ void zl_heartbeat_note_place(zl_heartbeat *self, const char *place) {
   pthread_mutex_unlock(&self->mutex);
 }
 
+// Mitchell and Merritt's search for a circle. A rank that starts to wait makes a label that is its
+// own and greater than its last, and takes over any greater one from the rank that it awaits. Its
+// own comes back only round a circle. A label counts from the call after the one that saw it: by
+// then a test has shown that its sender had not arrived when it answered.
+static void follow_labels(zl_heartbeat *self, bool is_new_wait) {
+  if (is_new_wait) {
+    self->own.label = self->made_label =
+        (self->own.label / self->size + 1) * self->size + self->rank;
+  } else if (self->pending_label == self->made_label && !self->failure[0]) {
+    give_up(self, "ranks disagree, and wait for each other in a circle");
+  } else {
+    self->own.label = zl_max(self->own.label, self->pending_label);
+  }
+  self->pending_label = self->peers[self->own.awaited].heard.label;
+}
+
 zl_status zl_heartbeat_wait(zl_heartbeat *self, const zl_wait *wait) {
   if (!self) return ZL_OK;
   pthread_mutex_lock(&self->mutex);
@@ -257,12 +279,13 @@ zl_status zl_heartbeat_wait(zl_heartbeat *self, const zl_wait *wait) {
     self->waiting_since = self->now;
     self->reported = 0;
   }
-  if (self->own.awaited != wait->peer) self->own.depth = 0;
+  const bool is_new_wait = self->own.awaited != wait->peer;
   self->own.awaited = wait->peer;
-  self->awaits_arrival = wait->purpose != NULL;
   self->speaks = wait->speaks;
   snprintf(self->own.doing, sizeof self->own.doing, "%s",
            wait->purpose ? wait->purpose : "finish a transfer");
+  // Two ranks in the middle of a transfer wait for each other, and are not stuck.
+  if (wait->purpose) follow_labels(self, is_new_wait);
   const zl_status status = self->failure[0] ? zl_fail(ZL_RANKS, "%s", self->failure) : ZL_OK;
   pthread_mutex_unlock(&self->mutex);
   return status;
@@ -272,6 +295,5 @@ void zl_heartbeat_end_wait(zl_heartbeat *self) {
   if (!self) return;
   pthread_mutex_lock(&self->mutex);
   self->own.awaited = -1;
-  self->own.depth = 0;
   pthread_mutex_unlock(&self->mutex);
 }

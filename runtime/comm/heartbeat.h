@@ -26,20 +26,21 @@ typedef struct zl_wait {
 
 typedef void zl_listener(void *context, const char *text, int is_fatal);
 
-// `communicator` points to an MPI_Comm.
+// Collective. `communicator` points to an MPI_Comm.
 zl_status zl_heartbeat_open(const void *communicator, zl_heartbeat **heartbeat);
-void zl_heartbeat_close(zl_heartbeat *heartbeat);
+void zl_heartbeat_close(zl_heartbeat *self);
 
 // The two steps of leaving: the first waits for the last answers, and the second stops giving any.
-void zl_heartbeat_stop_asking(zl_heartbeat *heartbeat);
-void zl_heartbeat_stop(zl_heartbeat *heartbeat);
+void zl_heartbeat_stop_asking(zl_heartbeat *self);
+void zl_heartbeat_stop(zl_heartbeat *self);
 
-void zl_heartbeat_listen(zl_heartbeat *heartbeat, zl_listener *listener, void *context);
+void zl_heartbeat_listen(zl_heartbeat *self, zl_listener *listener, void *context);
 // 0 seconds is never.
-void zl_heartbeat_set_limit(zl_heartbeat *heartbeat, zl_wait_limit limit, double seconds);
+void zl_heartbeat_set_limit(zl_heartbeat *self, zl_wait_limit limit, double seconds);
 // Where this rank's program is, as " at train.lua:12".
-void zl_heartbeat_note_place(zl_heartbeat *heartbeat, const char *place);
+void zl_heartbeat_note_place(zl_heartbeat *self, const char *place);
 
-// Called again and again during a wait. Fails once it is hopeless.
-zl_status zl_heartbeat_wait(zl_heartbeat *heartbeat, const zl_wait *wait);
-void zl_heartbeat_end_wait(zl_heartbeat *heartbeat);
+// Called again and again during a wait, each time after finding it unfinished. Fails once it is
+// hopeless.
+zl_status zl_heartbeat_wait(zl_heartbeat *self, const zl_wait *wait);
+void zl_heartbeat_end_wait(zl_heartbeat *self);

@@ -64,20 +64,21 @@ static void cancel(zl_mpi *mpi) {
   }
 }
 
-// Tells the heartbeat the lowest rank that is still awaited. Of those that wait for it, the lowest
+// Tells the heartbeat the lowest rank that is still awaited. Of those that have arrived, the lowest
 // speaks for all.
 static zl_status report_wait(zl_mpi *mpi, const char *purpose) {
-  zl_wait wait = {.peer = mpi->world.size, .purpose = purpose};
-  int lowest = mpi->world.rank;
-  for (int64_t i = 0; i < mpi->requests.count; i++) {
-    int done = 0;
-    MPI_Request_get_status(mpi->requests.items[i], &done, MPI_STATUS_IGNORE);
-    if (!done) wait.peer = (int)zl_min(wait.peer, mpi->peers.items[i]);
+  zl_wait wait = {.peer = mpi->world.size, .purpose = purpose, .speaks = true};
+  for (int64_t i = 0; i < mpi->requests.count;) {
+    const int peer = mpi->peers.items[i];
+    bool has_arrived = true;
+    for (; i < mpi->requests.count && mpi->peers.items[i] == peer; i++) {
+      int done = 0;
+      MPI_Request_get_status(mpi->requests.items[i], &done, MPI_STATUS_IGNORE);
+      has_arrived &= done != 0;
+    }
+    if (!has_arrived) wait.peer = (int)zl_min(wait.peer, peer);
+    if (has_arrived && peer < mpi->world.rank) wait.speaks = false;
   }
-  for (int64_t i = 0; i < mpi->peers.count; i++) {
-    if (mpi->peers.items[i] < wait.peer) lowest = (int)zl_min(lowest, mpi->peers.items[i]);
-  }
-  wait.speaks = lowest == mpi->world.rank;
   return wait.peer < mpi->world.size ? zl_heartbeat_wait(mpi->heartbeat, &wait) : ZL_OK;
 }
 

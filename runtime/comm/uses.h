@@ -19,8 +19,3 @@ typedef struct zl_uses {
 
 uint64_t zl_uses_hash(const zl_uses *uses);
 void zl_uses_add(zl_uses *uses, uint64_t identity, const char *name, const char *place);
-
-// Finds the first use in which two ranks differ, looking at the first `counts` of each. One side
-// is NULL if that rank made no such use; both are if the difference is too long ago.
-void zl_uses_first_difference(const zl_uses *const uses[2], const int64_t counts[2],
-                              const zl_use *difference[2]);
