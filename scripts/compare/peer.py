@@ -68,7 +68,8 @@ def check_inference(ours: dict, model: Module, folder: Path) -> Iterator[Check]:
 def check_training(
     ours: dict, model: Module, samples: torch.Tensor, metrics: list[dict]
 ) -> Iterator[Check]:
-    parameters = list(model.parameters())
+    # In float32, PyTorch's own gradient norms for GPT-2 drift by 1e-3 within ten steps.
+    parameters = list(model.double().parameters())
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
@@ -78,9 +79,7 @@ def check_training(
     for step in range(ours["steps"]):
         loss = loss_of(model, samples[step % len(samples)])
         loss.backward()
-        # In float32, the norm of a vocabulary's matrix loses its third or fourth digit.
-        norm = torch.stack([p.grad.double().norm() for p in parameters]).norm().float()
-        torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(abs(metrics[step]["loss"] - loss.item()))
