@@ -152,6 +152,8 @@ describe("z.models.load", function()
     refuses({ ["model.safetensors.index.json"] = "{}" }, "has no weight_map")
     refuses({ ["model.safetensors"] = make.safetensors("{}", "x") }, "is not a safetensors file")
     assert.fails(function() z.models.load(scratch.folder()) end, "config.json: No such file")
+    local run = scratch.folder { ["model/config.json"] = "{}" }
+    assert.fails(function() z.models.load(run) end, "did you mean " .. run .. "/model?")
     assert.fails(
       function() z.models.load("gpt3") end,
       "(gpt2, gpt2-medium, gpt2-xl, smollm2-135m, tiny)"

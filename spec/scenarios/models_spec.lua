@@ -81,7 +81,7 @@ describe("a Llama", function()
     local function train(interrupt)
       z.seed(1)
       local model, group = fixtures.build(case, { dropout = 0.1 })
-      local step, steps = fixtures.trainer(model, group, 1), {}
+      local step, steps = fixtures.trainer(model, group, 2), {}
       for i = 1, 6 do
         steps[i] = step()
         if i == 3 and interrupt then interrupt(model) end

@@ -20,6 +20,12 @@ local function has_local(self, name) return fetch_local(self, name) ~= nil end
 local function need(self, name)
   local path, doubt = self:fetch(name)
   if doubt then files.refuse("%s", doubt) end
+  -- The folder of a run is easily given in place of the one inside it.
+  for _, inner in ipairs(path and {} or { "model", "adapter" }) do
+    if has_local(self, inner .. "/" .. name) then
+      files.refuse("%s has no %s; did you mean %s/%s?", self.name, name, self.folder, inner)
+    end
+  end
   return path or self.folder .. "/" .. name
 end
 
