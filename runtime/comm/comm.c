@@ -1,7 +1,6 @@
 #include "comm/comm.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "backend/profile.h"
@@ -42,9 +41,9 @@ typedef struct check_task {
 } check_task;
 
 static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
-  char line[ZL_PLACE_SIZE - 4] = "";
-  if (comm->locator) comm->locator(comm->locator_context, line, sizeof line);
-  snprintf(place, ZL_PLACE_SIZE, "%s%s", line[0] ? " at " : "", line);
+  char *line = stpcpy(place, " at ");
+  if (comm->locator) comm->locator(comm->locator_context, line, (int)(place + ZL_PLACE_SIZE - line));
+  if (!line[0]) place[0] = '\0';
   zl_heartbeat_note_place(zl_mpi_heartbeat(comm->mpi), place);
 }
 
@@ -123,8 +122,8 @@ static zl_status submit_check(zl_group *group, const zl_backend *backend,
       .kind = (int32_t)collective->kind,
       .root = collective->root,
   };
-  snprintf(task.own.purpose, sizeof task.own.purpose, "%s", purpose);
-  snprintf(task.own.device, sizeof task.own.device, "%s", backend->name);
+  zl_copy_text(task.own.purpose, sizeof task.own.purpose, purpose);
+  zl_copy_text(task.own.device, sizeof task.own.device, backend->name);
   locate(group->comm, task.own.place);
   return zl_host_stream_submit(group->backend->collectives, check, &task, sizeof task);
 }

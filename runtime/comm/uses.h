@@ -17,5 +17,8 @@ typedef struct zl_uses {
   zl_use recent[ZL_RECENT_USES]; // use n is at n % ZL_RECENT_USES
 } zl_uses;
 
+// Cuts the text to fit. snprintf would be much of the cost of a check.
+void zl_copy_text(char *into, int64_t size, const char *text);
+
 uint64_t zl_uses_hash(const zl_uses *uses);
 void zl_uses_add(zl_uses *uses, uint64_t identity, const char *name, const char *place);
