@@ -129,21 +129,6 @@ function harness.run(case, sizes, layout, passes)
   return result
 end
 
--- The central difference of the sum whose gradient `run` gives, for one element of one input.
-function harness.slope(case, sizes, slot, element)
-  local step, difference = 2 ^ -9, 0
-  for sign = -1, 1, 2 do
-    local inputs = harness.inputs(case, sizes)
-    inputs[slot]:detach():view(-1)[element]:add_(sign * step)
-    for i, output in ipairs(harness.forward(case, sizes, inputs)) do
-      for j, value in ipairs(output:requires_grad() and record_of(output) or {}) do
-        difference = difference + sign * value * kinds.c.value(fraction(j, GRADIENT_SLOT + i - 1))
-      end
-    end
-  end
-  return difference / (2 * step)
-end
-
 -- A long record stands in the fixture as its norm and its product with a fixed vector.
 local function digest(record)
   local squares, product = 0, 0

@@ -40,13 +40,10 @@ end
 local function check_slopes(case)
   -- A tie has no slope, and a detached value hides one.
   if case.inputs:find "t%[" or case.code:find "detach" then return end
-  for _, record in ipairs(run(case, small)) do
-    local slopes = { title = record.title, input = record.input }
-    for element = 1, record.input and #record or 0 do
-      slopes[element] = harness.slope(case, small, record.input, element)
-    end
-    if record.input then assert.close(slopes, record, 5e-3) end
-  end
+  local result = run(case, small)
+  if not result[#result].input then return end
+  local function forward(...) return harness.forward(case, small, { ... }) end
+  assert.gradients(forward, harness.inputs(case, small), { elements = 1000 })
 end
 
 -- Where PyTorch refuses an empty input, zlua may refuse it or have an answer.

@@ -5,6 +5,8 @@
 --                                              in every element; the default tolerance is 1e-5
 --   assert.same_bits(a, b)                     equal, with 0 apart from -0 and NaN equal to NaN
 --   assert.fails(fn, text)                     fn raises an error that contains the plain text
+--   assert.gradients(fn, inputs, options)      backward agrees with finite differences
+local gradients = require "zlua.testing.gradients"
 local luassert = require "luassert"
 
 local function is_tensor(value) return type(value) == "userdata" and value.totable ~= nil end
@@ -84,4 +86,9 @@ register("fails", function(fn, text)
   local message = tostring(raised)
   local found = message:find(text, 1, true) ~= nil
   return found, ("looked for '%s' in the error: %s"):format(text, message)
+end)
+
+register("gradients", function(...)
+  local description = gradients(...)
+  return not description, description or "the gradients agree"
 end)

@@ -1,15 +1,12 @@
--- Runs one spec file under busted on one rank, checks each test for leaks, and keeps a journal.
--- Arguments: the journals' folder, the number of ranks, the file, and a name filter.
-local folder, rank_count, file, filter = ...
-
-require "zlua"
-require "spec.support.assertions"
-local census = require "spec.support.census"
-local journal = require "spec.support.journal"
+-- Runs one spec file under busted on one rank, and keeps a journal.
+require "zlua.testing.assertions"
+local journal = require "zlua.testing.journal"
+local native = require "zlua.native"
 local system = require "system"
 
 local STRAGGLER_SECONDS = 10
-local rank = tonumber(os.getenv("OMPI_COMM_WORLD_RANK") or 0)
+local rank, rank_count = native.process_group():rank(), native.process_group():size()
+local folder ---@type string
 
 local function record(kind, test, message)
   journal.append(folder, rank, { kind = kind, test = test, message = message })
@@ -24,16 +21,16 @@ end
 
 -- After a failure the other ranks may be waiting in a collective that this one never reached.
 local function end_job_unless_all_finish(test)
-  local deadline = system.monotime() + STRAGGLER_SECONDS
+  local deadline = native.seconds() + STRAGGLER_SECONDS
   for other_rank = 0, rank_count - 1 do
     while not has_finished(other_rank, test) do
-      if system.monotime() > deadline then os.exit(1) end
+      if native.seconds() > deadline then os.exit(1) end
       system.sleep(0.02)
     end
   end
 end
 
-local function subscribe()
+local function subscribe(census)
   local busted = require "busted"
   local uses = {}
   local test -- the one in progress: { name, census, failed }
@@ -83,7 +80,7 @@ local function subscribe()
     end
   )
   on({ "test", "start" }, function(element)
-    test = { name = unique_name(element), census = census.take() }
+    test = { name = unique_name(element), census = census and census.take() }
     record("start", test.name)
   end)
   on({ "test", "end" }, function(element)
@@ -101,7 +98,19 @@ local function subscribe()
   end)
 end
 
-package.loaded["busted.outputHandlers.journal"] = function() return { subscribe = subscribe } end
-_G.arg = { "--output=journal", "--pattern=.", file }
-if filter ~= "" then table.insert(arg, 1, "--filter=" .. filter:gsub("%p", "%%%0")) end
-require("busted.runner") { standalone = false }
+---@param journals string their folder
+---@param file string
+---@param filter string text that a test's name must contain
+---@param census_name string? a module that counts live objects, to check each test for leaks
+return function(journals, file, filter, census_name)
+  folder = journals
+  local census = census_name and require(census_name)
+  package.loaded["busted.outputHandlers.journal"] = function()
+    return { subscribe = function() subscribe(census) end }
+  end
+  local beside = file:match("^(.*)/") or "."
+  package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, beside, beside)
+  _G.arg = { "--output=journal", "--pattern=.", file:find("^%-") and "./" .. file or file }
+  if filter ~= "" then table.insert(arg, 1, "--filter=" .. filter:gsub("%p", "%%%0")) end
+  require("busted.runner") { standalone = false }
+end

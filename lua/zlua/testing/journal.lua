@@ -7,12 +7,20 @@ local journal = {}
 
 local function path_of(folder, rank) return ("%s/rank-%d.jsonl"):format(folder, rank) end
 
+---@alias zlua.JournalEvent { kind: string, test: string?, message: string? }
+
+---@param folder string
+---@param rank integer
+---@param event zlua.JournalEvent
 function journal.append(folder, rank, event)
   local file = assert(io.open(path_of(folder, rank), "a"))
   assert(file:write(json.encode(event), "\n"))
   file:close()
 end
 
+---@param folder string
+---@param rank integer
+---@return zlua.JournalEvent[]
 function journal.read(folder, rank)
   local events = {}
   local file = io.open(path_of(folder, rank))
