@@ -72,6 +72,8 @@ void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk) {
   zl_tensor *replica =
       whole ? chunk->weights
             : zl_chunk_temporary(scope, chunk, "replica of", ZL_KIND_PARAMETER, chunk->dtype);
+  // Frozen weights go to the disk once, as shards. Each replica would be written anew.
+  if (replica && !whole && !chunk->trains) zl_buffer_spare(replica->storage->buffer);
   if (!whole || chunk->weights_stale) {
     zl_collect(scope, group->process_group, ZL_ALL_GATHER,
                zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_share(chunk)), replica, 0,

@@ -59,6 +59,7 @@ struct zl_chunk {
   zl_dtype given_dtype; // what its parameters had before they were placed
   int64_t size, used;   // in elements; the size is a multiple of the ranks
   bool fused;
+  bool trains; // some member required a gradient when it was placed
   ZL_ARRAY(zl_member *) members;
 
   zl_tensor *weights;

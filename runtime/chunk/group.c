@@ -192,6 +192,7 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   const int64_t slab_elements = zl_slabs_of(scope->runtime, &tensor->shape).elements;
   const int64_t first = slab * slab_elements;
   member.count = zl_min(slab_elements, zl_tensor_count(tensor) - first);
+  chunk->trains |= tensor->requires_grad;
   if (tensor->requires_grad) zl_master_ensure(scope, chunk);
   zl_master_invalidate(chunk);
   zl_member_fill(scope, &member, chunk->weights, ZL_STAGE_OF_WEIGHTS, tensor, first);

@@ -30,7 +30,7 @@ struct zl_buffer {
   int64_t references, pins;
   char *name;
   int64_t identity; // its id, or that of the buffer that it backs
-  bool temporary, withheld;
+  bool temporary, withheld, spared;
   zl_tier home; // ZL_TIER_COUNT until the policy has been asked
 
   bool born, leaving, prefetched;

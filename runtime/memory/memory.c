@@ -125,6 +125,10 @@ void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary) {
   buffer->temporary = temporary;
 }
 
+void zl_buffer_spare(zl_buffer *buffer) {
+  buffer->spared = true;
+}
+
 void zl_buffer_withhold(zl_buffer *buffer, bool withheld) {
   buffer->withheld = withheld;
 }

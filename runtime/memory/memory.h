@@ -113,6 +113,8 @@ void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary);
 zl_tier zl_buffer_tier(const zl_buffer *buffer);
 // Starts copying it from a device to RAM, for a host that will read it.
 zl_status zl_buffer_write_back(zl_buffer *buffer);
+// Offers it to the policy only when nothing else can make room.
+void zl_buffer_spare(zl_buffer *buffer);
 // While it is withheld, it is not prefetched.
 void zl_buffer_withhold(zl_buffer *buffer, bool withheld);
 bool zl_buffer_is_pinned(const zl_buffer *buffer);

@@ -7,7 +7,7 @@
 enum { FARTHEST_USE = 128, MOST_UPCOMING = 64 };
 static const int64_t most_bytes_ahead = 256 * ZL_MIB;
 
-// Small buffers free little for the cost of a transfer, so they are offered only as a last resort.
+// Small buffers free little for the cost of a transfer, so they are offered only after the rest.
 enum { SMALL_BYTES = 16384, MOST_SMALL_CANDIDATES = 256 };
 
 static zl_buffer *buffer_of(zl_candidate *candidate) {
@@ -32,16 +32,22 @@ static zl_request request_for(zl_memory *memory, int64_t bytes) {
   };
 }
 
-static zl_status list_candidates(zl_memory *memory, bool small) {
+typedef enum resort { FIRST_RESORT, SMALL_RESORT, LAST_RESORT } resort;
+
+static resort resort_of(const zl_buffer *buffer) {
+  return buffer->spared ? LAST_RESORT : buffer->seen.bytes < SMALL_BYTES ? SMALL_RESORT : FIRST_RESORT;
+}
+
+static zl_status list_candidates(zl_memory *memory, resort wanted) {
   memory->candidates.count = 0;
   for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) {
     if (!buffer->address || buffer->pins > 0 || buffer->leaving ||
-        (buffer->seen.bytes < SMALL_BYTES) != small)
+        resort_of(buffer) != wanted)
       continue;
     ZL_TRY(ZL_RESERVE(memory->candidates, 1));
     zl_history_next_use(&memory->history, buffer);
     ZL_PUSH(memory->candidates) = &buffer->seen;
-    if (small && memory->candidates.count == MOST_SMALL_CANDIDATES) break;
+    if (wanted == SMALL_RESORT && memory->candidates.count == MOST_SMALL_CANDIDATES) break;
   }
   return ZL_OK;
 }
@@ -58,8 +64,10 @@ static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
   if (can_reclaim(memory))
     memory->reclaimer(memory->reclaimer_context, memory->stats.capacity / 32);
   while (zl_free_bytes(memory) + memory->leaving < bytes && memory->policy) {
-    ZL_TRY(list_candidates(memory, false));
-    if (memory->candidates.count == 0 && horizon == 0) ZL_TRY(list_candidates(memory, true));
+    ZL_TRY(list_candidates(memory, FIRST_RESORT));
+    for (resort next = SMALL_RESORT; next <= LAST_RESORT && horizon == 0; next++) {
+      if (memory->candidates.count == 0) ZL_TRY(list_candidates(memory, next));
+    }
     if (memory->candidates.count == 0) break;
     const zl_request request = request_for(memory, bytes);
     int choice = -1;

@@ -12,6 +12,7 @@ local report = require "zlua.memory.report"
 local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
 local small_job, steps_of_small_job = 512 * MiB, 8
+local disk_dislike = 1.25 -- how much longer a step may take, to keep off the disk altogether
 local worthwhile = 0.97 -- of the time, for a layout to replace an earlier and simpler one
 
 ---@class zlua.Layout
@@ -71,6 +72,8 @@ local function run_within(job, layout)
   return ok and trial or nil, trial
 end
 
+local function cost(trial) return trial.stats.seconds * (trial.stats.spill_file > 0 and disk_dislike or 1) end
+
 local function search(job, first)
   local deadline = native.seconds() + search_seconds
   local best, failure = run_within(job, first.layout)
@@ -80,23 +83,33 @@ local function search(job, first)
       return false
     end
     local trial = run_within(job, with(layout, key, value))
-    if trial and (not best or trial.stats.seconds < worthwhile * best.stats.seconds) then
+    if trial and (not best or cost(trial) < worthwhile * cost(best)) then
       best = trial
     end
-    return trial and best == trial
+    return trial and best == trial, trial
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
   local parts = first.recomputable
+  -- If recomputing every part would keep off the disk, so should a share of them.
+  local _, lean = nil, nil
+  if job.spills and not job.offloads then _, lean = consider("recompute", parts) end
+  if lean and lean.stats.spill_file == 0 then
+    local most, least = first.stats.ram.peak, lean.stats.ram.peak
+    local share = (most - job.capacity) / math.max(most - least, 1)
+    consider("recompute", math.min(parts, math.ceil(parts * share) + 1))
+  end
   for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do
-    if is_tight() or best and best.layout.recompute > 0 then
+    local is_tried = lean and fraction == 1
+    if not is_tried and (is_tight() or best and best.layout.recompute > 0) then
       consider("recompute", math.ceil(parts * fraction))
     end
   end
   -- Blocks save gathers, and take the room of optimizer state that must then spill.
   if job.ranks > 1 and first.chunks > 0 then
+    local room = job.gpu_capacity or job.capacity - (job.spills and first.stats.peak_pinned or 0)
     for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
       local fits = blocks == 3
-        or blocks > 3 and blocks * first.chunk_size < (job.gpu_capacity or job.capacity)
+        or blocks > 3 and blocks * first.chunk_size < room
       if fits and blocks ~= first.blocks then consider("blocks", blocks) end
     end
   end
