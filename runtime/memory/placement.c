@@ -35,14 +35,15 @@ static zl_request request_for(zl_memory *memory, int64_t bytes) {
 typedef enum resort { FIRST_RESORT, SMALL_RESORT, LAST_RESORT } resort;
 
 static resort resort_of(const zl_buffer *buffer) {
-  return buffer->spared ? LAST_RESORT : buffer->seen.bytes < SMALL_BYTES ? SMALL_RESORT : FIRST_RESORT;
+  return buffer->spared                     ? LAST_RESORT
+         : buffer->seen.bytes < SMALL_BYTES ? SMALL_RESORT
+                                            : FIRST_RESORT;
 }
 
 static zl_status list_candidates(zl_memory *memory, resort wanted) {
   memory->candidates.count = 0;
   for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) {
-    if (!buffer->address || buffer->pins > 0 || buffer->leaving ||
-        resort_of(buffer) != wanted)
+    if (!buffer->address || buffer->pins > 0 || buffer->leaving || resort_of(buffer) != wanted)
       continue;
     ZL_TRY(ZL_RESERVE(memory->candidates, 1));
     zl_history_next_use(&memory->history, buffer);

@@ -72,7 +72,9 @@ local function run_within(job, layout)
   return ok and trial or nil, trial
 end
 
-local function cost(trial) return trial.stats.seconds * (trial.stats.spill_file > 0 and disk_dislike or 1) end
+local function cost(trial)
+  return trial.stats.seconds * (trial.stats.spill_file > 0 and disk_dislike or 1)
+end
 
 local function search(job, first)
   local deadline = native.seconds() + search_seconds
@@ -83,16 +85,16 @@ local function search(job, first)
       return false
     end
     local trial = run_within(job, with(layout, key, value))
-    if trial and (not best or cost(trial) < worthwhile * cost(best)) then
-      best = trial
-    end
+    if trial and (not best or cost(trial) < worthwhile * cost(best)) then best = trial end
     return trial and best == trial, trial
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
   local parts = first.recomputable
   -- If recomputing every part would keep off the disk, so should a share of them.
   local _, lean = nil, nil
-  if job.spills and not job.offloads then _, lean = consider("recompute", parts) end
+  if job.spills and not job.offloads then
+    _, lean = consider("recompute", parts)
+  end
   if lean and lean.stats.spill_file == 0 then
     local most, least = first.stats.ram.peak, lean.stats.ram.peak
     local share = (most - job.capacity) / math.max(most - least, 1)
@@ -108,8 +110,7 @@ local function search(job, first)
   if job.ranks > 1 and first.chunks > 0 then
     local room = job.gpu_capacity or job.capacity - (job.spills and first.stats.peak_pinned or 0)
     for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
-      local fits = blocks == 3
-        or blocks > 3 and blocks * first.chunk_size < room
+      local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < room
       if fits and blocks ~= first.blocks then consider("blocks", blocks) end
     end
   end
