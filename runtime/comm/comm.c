@@ -42,7 +42,8 @@ typedef struct check_task {
 
 static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
   char *line = stpcpy(place, " at ");
-  if (comm->locator) comm->locator(comm->locator_context, line, (int)(place + ZL_PLACE_SIZE - line));
+  if (comm->locator)
+    comm->locator(comm->locator_context, line, (int)(place + ZL_PLACE_SIZE - line));
   if (!line[0]) place[0] = '\0';
   zl_heartbeat_note_place(zl_mpi_heartbeat(comm->mpi), place);
 }
