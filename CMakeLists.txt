@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
-project(zlua VERSION 0.1.0 LANGUAGES C)
+file(STRINGS runtime/include/zlua.h version REGEX "define ZL_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(zlua VERSION ${version} LANGUAGES C
+  DESCRIPTION "Trains models whose state does not fit in memory")
 
 option(ZLUA_SANITIZE "Stop at the first address or undefined-behaviour error" OFF)
 option(ZLUA_SANITIZE_THREADS "Stop at the first data race" OFF)
@@ -14,6 +17,7 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -47,6 +51,7 @@ pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(UNICODE REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc)
 pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded on first use
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 include(cmake/embed_lua.cmake)
 file(GLOB_RECURSE lua_modules CONFIGURE_DEPENDS lua/zlua/*.lua)
@@ -54,13 +59,17 @@ embed_lua(embedded_modules.c ${PROJECT_SOURCE_DIR}/lua ${lua_modules})
 
 file(GLOB library_sources CONFIGURE_DEPENDS runtime/*/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/runtime/cli/[^/]*$")
-add_library(libzlua SHARED ${library_sources} embedded_modules.c)
-set_target_properties(libzlua PROPERTIES OUTPUT_NAME zlua)
-target_link_libraries(libzlua PRIVATE
-  MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::JANSSON PkgConfig::XXHASH m)
-target_include_directories(libzlua SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
-target_link_libraries(libzlua PRIVATE PkgConfig::UNICODE)
+list(FILTER library_sources EXCLUDE REGEX "/runtime/base/shipped.c$")
+add_library(zlua_runtime OBJECT ${library_sources} embedded_modules.c)
+# The file names in assertions do not give away where the checkout was.
+set(relative_names -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+target_compile_options(zlua_runtime PRIVATE ${relative_names})
+target_include_directories(zlua_runtime SYSTEM PRIVATE
+  ${LUAJIT_INCLUDE_DIRS} ${CURL_INCLUDE_DIRS} ${DLPACK_INCLUDE_DIR})
+target_link_libraries(zlua_runtime PUBLIC
+  MPI::MPI_C Threads::Threads PkgConfig::JANSSON PkgConfig::XXHASH PkgConfig::UNICODE m)
 add_subdirectory(runtime/cpu)
+include(cmake/libraries.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
 file(GLOB lua_types CONFIGURE_DEPENDS lua/types/*.lua)
@@ -68,12 +77,15 @@ embed_lua(help_sources.c ${PROJECT_SOURCE_DIR}/lua ${lua_modules} ${lua_types})
 pkg_check_modules(EDIT REQUIRED libedit) # only its headers, like libcurl
 add_executable(zlua ${cli_sources} help_sources.c)
 target_include_directories(zlua SYSTEM PRIVATE ${EDIT_INCLUDE_DIRS})
-target_compile_definitions(zlua PRIVATE ZLUA_SCRIPT_FOLDER="${PROJECT_SOURCE_DIR}/scripts")
+target_compile_options(zlua PRIVATE ${relative_names})
 target_link_libraries(zlua PRIVATE
   libzlua MPI::MPI_C Threads::Threads PkgConfig::LUAJIT PkgConfig::XXHASH ${CMAKE_DL_LIBS})
 
 include(cmake/find_cuda.cmake)
 add_custom_target(spec_support) # what only the specs need
+if(EXISTS ${PROJECT_SOURCE_DIR}/spec/embed/CMakeLists.txt)
+  add_subdirectory(spec/embed EXCLUDE_FROM_ALL)
+endif()
 if(cuda_missing)
   message(STATUS "The CUDA back end and its emulator are skipped: they need ${cuda_missing}")
 else()
@@ -84,3 +96,5 @@ else()
     add_dependencies(spec_support ${emulator})
   endif()
 endif()
+
+include(cmake/install.cmake)

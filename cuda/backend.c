@@ -158,6 +158,7 @@ static zl_status start(const zl_module_host *host, cuda_backend *cuda) {
       .host_memory = &cuda->host_arena.allocator,
       .uploads = &cuda->streams[UPLOADS].stream,
       .downloads = &cuda->streams[DOWNLOADS].stream,
+      .index = cuda->device.index,
       .reserve = RESERVE_BYTES,
       .copy = copy,
       .launch = launch_kernel,

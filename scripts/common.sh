@@ -9,7 +9,7 @@ build_packages=(
   gcc libc6-dev cmake ninja-build pkg-config
   libluajit-5.1-dev lua-argparse libopenmpi-dev openmpi-bin
   libsleef-dev librandom123-dev libxxhash-dev libjansson-dev libcurl4-openssl-dev
-  libpcre2-dev libutf8proc-dev libedit-dev
+  libpcre2-dev libutf8proc-dev libdlpack-dev libedit-dev
 )
 
 die() {

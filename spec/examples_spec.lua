@@ -83,7 +83,7 @@ end
 describe("the example", function()
   local names = {}
   for name in lfs.dir(folder) do
-    if not name:find("^%.") then names[#names + 1] = name end
+    if name:find("%.lua$") then names[#names + 1] = name end
   end
   table.sort(names)
 

@@ -63,6 +63,7 @@ struct zl_backend {
   zl_allocator
       *host_memory; // for the RAM tier: pinned, and page-aligned from ZL_HEAP_SMALL bytes up
   zl_stream *uploads, *downloads;
+  int index;         // of its device, as the driver counts them
   int64_t reserve;   // bytes of its tier that it holds for itself, which a budget must cover
   int64_t available; // bytes of its tier that were free when it opened, the reserve included
   // Submits a copy to one of those two streams, between `memory` and `host_memory`.

@@ -1,17 +1,14 @@
 #include "backend/module.h"
 
 #include <dlfcn.h>
-
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/shipped.h"
+
 void zl_module_path(const char *name, char *path, size_t size) {
-  static const char marker = 0;
-  Dl_info library = {0};
-  const char *own = dladdr(&marker, &library) ? library.dli_fname : "";
-  const char *slash = strrchr(own, '/');
-  snprintf(path, size, "%.*szlua_%s.so", slash ? (int)(slash - own + 1) : 0, own, name);
+  snprintf(path, size, "%s/zlua_%s.so", zl_library_folder(), name);
 }
 
 // The library stays loaded: CUDA's cannot safely be unloaded.

@@ -113,6 +113,7 @@ zl_binding *zl_enter(lua_State *L) {
              binding->runtime->advisor);
   if (collection_is_due(binding)) zl_collect_garbage(binding);
   release_finalized(binding);
+  zl_raise_if(L, zl_exports_collect(binding->exports));
   return binding;
 }
 
@@ -143,7 +144,7 @@ static int finalize_binding(lua_State *L) {
   if (!binding->runtime) return 0;
   binding->L = L;
   release_finalized(binding);
-  zl_runtime_close(binding->runtime);
+  zl_exports_close(binding->exports);
   free(binding->finalized.items);
   *binding = (zl_binding){0};
   return 0;
@@ -156,32 +157,35 @@ zl_binding *zl_find_binding(lua_State *L) {
   return binding;
 }
 
-static const char host_key[] = "zlua.host";
-
-void zl_set_host(lua_State *L, const zl_host *host) {
-  *(zl_host *)lua_newuserdata(L, sizeof *host) = *host;
-  lua_setfield(L, LUA_REGISTRYINDEX, host_key);
+static zl_status open_runtime(zl_binding *binding) {
+  zl_runtime *runtime = NULL;
+  ZL_TRY(zl_runtime_open(binding->host.communicator, &runtime));
+  const zl_status status = zl_exports_open(runtime, &binding->exports);
+  if (status != ZL_OK) {
+    zl_runtime_stop(runtime);
+    zl_runtime_close(runtime);
+    return status;
+  }
+  binding->runtime = runtime;
+  zl_comm_set_locator(runtime->comm, locate, binding);
+  zl_memory_set_reclaimer(runtime->ram, reclaim, binding);
+  zl_memory_set_reclaimer(runtime->dry_ram, reclaim, binding);
+  zl_heartbeat_listen(zl_comm_heartbeat(runtime->comm), binding->host.notify,
+                      binding->host.context);
+  return ZL_OK;
 }
 
-void zl_push_binding(lua_State *L) {
+void zl_push_binding(lua_State *L, const zl_host *host) {
   if (!zl_find_binding(L)) {
     lua_pushboolean(L, false);
     const int error = luaL_ref(L, LUA_REGISTRYINDEX);
     zl_binding *binding = lua_newuserdata(L, sizeof *binding);
-    *binding = (zl_binding){.L = L, .error = error};
+    *binding = (zl_binding){.L = L, .host = *host, .error = error};
     lua_createtable(L, 0, 1);
     lua_pushcfunction(L, finalize_binding);
     lua_setfield(L, -2, "__gc");
     lua_setmetatable(L, -2);
-    zl_raise_if(L, zl_runtime_open(&binding->runtime));
-    zl_comm_set_locator(binding->runtime->comm, locate, binding);
-    zl_memory_set_reclaimer(binding->runtime->ram, reclaim, binding);
-    zl_memory_set_reclaimer(binding->runtime->dry_ram, reclaim, binding);
-    lua_getfield(L, LUA_REGISTRYINDEX, host_key);
-    if (lua_isuserdata(L, -1)) binding->host = *(zl_host *)lua_touserdata(L, -1);
-    lua_pop(L, 1);
-    zl_heartbeat_listen(zl_comm_heartbeat(binding->runtime->comm), binding->host.notify,
-                        binding->host.context);
+    zl_raise_if(L, open_runtime(binding));
     lua_setfield(L, LUA_REGISTRYINDEX, binding_key);
   }
   lua_getfield(L, LUA_REGISTRYINDEX, binding_key);

@@ -7,6 +7,7 @@
 #include <lauxlib.h>
 #include <lua.h>
 
+#include "tensor/exchange.h"
 #include "tensor/tensor.h"
 #include "zlua.h"
 
@@ -26,9 +27,12 @@ typedef struct zl_binding {
   zl_runtime *runtime; // NULL once the state is closing
   lua_State *L;        // for callbacks; set again just before the runtime is called, since any
                        // allocation may run a finalizer that enters from another coroutine
+  zl_exports *exports; // owns the runtime, which it may have to keep after the state has gone
   zl_host host;
-  int depth; // of calls from the runtime back into Lua
-  int error; // a registry slot for a callback's error
+  bool owns_state, has_left;
+  int host_calls; // now running
+  int depth;      // of calls from the runtime back into Lua
+  int error;      // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
   int64_t uncollected; // native bytes handed to Lua since its last full collection
   int64_t live_heap;   // the bytes of Lua's own that it left
@@ -37,8 +41,8 @@ typedef struct zl_binding {
 
 extern const zl_type zl_tensor_type, zl_group_type;
 
-// Pushes the state's binding, opening the runtime if this is the first time.
-void zl_push_binding(lua_State *L);
+// Pushes the state's binding, opening the runtime for that host if this is the first time.
+void zl_push_binding(lua_State *L, const zl_host *host);
 // NULL if zlua was never opened in this state.
 zl_binding *zl_find_binding(lua_State *L);
 
@@ -103,3 +107,4 @@ void zl_open_chunk(lua_State *L);
 void zl_open_optimizer(lua_State *L);
 void zl_open_profile(lua_State *L);
 void zl_open_io(lua_State *L);
+void zl_open_host(lua_State *L);

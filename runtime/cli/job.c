@@ -62,6 +62,10 @@ void cli_job_start(void) {
   }
 }
 
+const void *cli_job_communicator(void) {
+  return job.started ? &job.comm : NULL;
+}
+
 int cli_job_rank(void) {
   return job.rank;
 }
@@ -143,8 +147,7 @@ static void close_state(lua_State *L) {
 }
 
 void cli_job_finish(lua_State *L) {
-  const char *disagreement = zl_leave(L);
-  if (disagreement) cli_job_fail(L, EXIT_FAILURE, disagreement);
+  if (zl_close(L)) cli_job_fail(L, EXIT_FAILURE, zl_last_error());
   close_state(L);
   if (job.started) {
     fflush(NULL);
@@ -244,9 +247,14 @@ static _Noreturn void *fail_later(void *message) {
   _exit(EXIT_FAILURE);
 }
 
-void cli_job_notify(void *context, const char *text, int is_fatal) {
+void cli_job_notify(void *context, const char *text, int kind) {
   (void)context;
-  if (!is_fatal) {
+  if (kind == ZL_NOTICE_PROGRESS) {
+    if (getenv("ZLUA_TERMINAL") || *text)
+      fprintf(stderr, getenv("ZLUA_TERMINAL") ? "\r\033[K%s" : "%s\n", text);
+    return;
+  }
+  if (kind != ZL_NOTICE_FATAL) {
     if (!job.failing) fprintf(stderr, "zlua: %s\n", text);
     return;
   }

@@ -7,6 +7,8 @@
 
 void cli_job_start(void);
 int cli_job_rank(void);
+// For zl_host.
+const void *cli_job_communicator(void);
 
 // Replaces the string on top of each rank's stack with the root's.
 void cli_job_share(lua_State *L, int root);
@@ -24,7 +26,7 @@ _Noreturn void cli_job_fail(lua_State *L, int status, const char *message);
 
 // For zl_host. Prints the text, or if it is fatal, ends the job with it unless the main thread
 // does so within a few seconds.
-void cli_job_notify(void *context, const char *text, int is_fatal);
+void cli_job_notify(void *context, const char *text, int kind);
 
 // Finishes or fails by `status`. Returns only to a finalizer that runs while L is being closed,
 // whose status is kept for the end.

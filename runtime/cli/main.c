@@ -50,24 +50,27 @@ static int exit_job(lua_State *L) {
 
 static void open_libraries(lua_State *L) {
   luaL_openlibs(L);
-  zl_set_host(
-      L, &(zl_host){.owns_process = true, .notify = cli_job_notify, .wants_stop = cli_wants_stop});
   lua_getglobal(L, "os");
   lua_pushcfunction(L, exit_job);
   lua_setfield(L, -2, "exit");
-  lua_getglobal(L, "package");
-  lua_getfield(L, -1, "preload");
-  lua_pushcfunction(L, luaopen_zlua);
-  lua_setfield(L, -2, "zlua");
-  lua_pop(L, 3);
+  lua_pop(L, 1);
+  const zl_host host = {.size = sizeof host,
+                        .communicator = cli_job_communicator(),
+                        .owns_process = true,
+                        .notify = cli_job_notify,
+                        .wants_stop = cli_wants_stop};
+  if (!zl_open(L, &host)) cli_job_fail(L, EXIT_FAILURE, zl_last_error());
 }
 
 // Returns the path of the script called `name`, which the stack keeps alive.
 static const char *find_script(lua_State *L, const char *name) {
-  if (name[0] == '/' || access(name, F_OK) == 0) return name;
-  const char *shipped = lua_pushfstring(L, "%s/%s", ZLUA_SCRIPT_FOLDER, name);
   const char *extension = strrchr(name, '.');
-  return extension && strcmp(extension, ".lua") == 0 && access(shipped, F_OK) == 0 ? shipped : name;
+  if (name[0] == '/' || access(name, F_OK) == 0 || !extension || strcmp(extension, ".lua") != 0)
+    return name;
+  check(L, luaL_loadstring(L, "return require('zlua.native').shipped('scripts/' .. ...)"));
+  lua_pushstring(L, name);
+  check(L, cli_call(L, 1, 1));
+  return lua_isnil(L, -1) ? name : lua_tostring(L, -1);
 }
 
 static void search_beside(lua_State *L, const char *script) {
@@ -123,7 +126,6 @@ static bool is_command(const char *name) {
 
 // Exits with the status that the command returns.
 static void run_command(lua_State *L, const cli_options *options) {
-  require_module(L, "zlua");
   lua_pushcfunction(L, exit_job);
   lua_getglobal(L, "require");
   lua_pushfstring(L, "zlua.commands.%s", options->argv[options->script]);
@@ -144,6 +146,9 @@ static int run(lua_State *L) {
   bool has_work = has_script || options->has_statement || options->interactive;
 
   open_libraries(L);
+  if (options->wants_version) {
+    run_text(L, "os.exit(require 'zlua.commands.doctor' { '--brief' })", "=--version");
+  }
   const char *script = NULL;
   bool has_command = has_script && is_command(options->argv[options->script]);
   if (has_script && !has_command && !options->script_is_stdin) {
@@ -151,8 +156,6 @@ static int run(lua_State *L) {
     search_beside(L, script);
   }
   set_arg(L, options, script);
-  // Opening is collective, so it cannot be left to a script that requires zlua on some ranks only.
-  if (invoked->origin.is_rank) require_module(L, "zlua");
   run_lua_init(L);
   for (int i = 0; i < options->action_count; i++) {
     const cli_action *action = &options->actions[i];
@@ -164,10 +167,7 @@ static int run(lua_State *L) {
   }
   if (has_command) run_command(L, options);
   if (has_script || (!has_work && !invoked->origin.has_user)) run_script(L, options, script);
-  if (options->interactive || (!has_work && invoked->origin.has_user)) {
-    require_module(L, "zlua");
-    cli_repl(L);
-  }
+  if (options->interactive || (!has_work && invoked->origin.has_user)) cli_repl(L);
   return 0;
 }
 

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "zlua.h"
-
 enum { USAGE_STATUS = 2, OPTION_HELP = 256, OPTION_VERSION };
 
 static const char help[] =
@@ -23,7 +21,7 @@ static const char help[] =
     "  -i          open the prompt after the script\n"
     "  -           read the script from standard input\n"
     "  --          end the options\n"
-    "  --version   print the version\n"
+    "  --version   print the version, and what zlua finds on this machine\n"
     "  --help      print this text\n";
 
 static int parse_ranks(const char *text) {
@@ -67,8 +65,8 @@ void cli_parse_options(cli_options *options, int argc, char **argv) {
         fputs(help, stdout);
         exit(EXIT_SUCCESS);
       case OPTION_VERSION:
-        puts("zlua " ZL_VERSION);
-        exit(EXIT_SUCCESS);
+        options->wants_version = true;
+        break;
       case ':':
         errx(USAGE_STATUS, "option '%s' needs a value; see 'zlua --help'", word);
       default:

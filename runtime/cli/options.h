@@ -17,10 +17,11 @@ typedef struct cli_options {
   int ranks;  // from -n, or 0
   bool script_is_stdin;
   bool interactive;
+  bool wants_version;
   bool has_statement;
   int action_count;
   cli_action *actions; // in order; lasts as long as the process
 } cli_options;
 
-// Exits after --help and --version, and on a mistake.
+// Exits after --help, and on a mistake.
 void cli_parse_options(cli_options *options, int argc, char **argv);

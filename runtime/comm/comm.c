@@ -209,8 +209,8 @@ zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size) {
                  : ZL_OK;
 }
 
-static zl_status join(zl_comm *comm) {
-  ZL_TRY(zl_mpi_open(comm->backend, &comm->mpi));
+static zl_status join(zl_comm *comm, const void *communicator) {
+  ZL_TRY(zl_mpi_open(comm->backend, communicator, &comm->mpi));
   comm->backend->threads = zl_mpi_cores(comm->mpi).threads;
   const int size = zl_mpi_world(comm->mpi).size;
   comm->received = zl_allocate(size, sizeof *comm->received);
@@ -220,12 +220,12 @@ static zl_status join(zl_comm *comm) {
              : ZL_NO_MEMORY;
 }
 
-zl_status zl_comm_open(zl_backend *backend, zl_comm **comm) {
+zl_status zl_comm_open(zl_backend *backend, const void *communicator, zl_comm **comm) {
   zl_comm *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   opened->backend = backend;
   pthread_mutex_init(&opened->mutex, NULL);
-  const zl_status status = join(opened);
+  const zl_status status = join(opened, communicator);
   if (status == ZL_OK) {
     *comm = opened;
   } else {

@@ -17,8 +17,8 @@ typedef struct zl_group zl_group;
 // Writes where the user's program is, as "train.lua:12".
 typedef void zl_locator(void *context, char *text, int size);
 
-// Collective. Sets the back end's transport and thread count.
-zl_status zl_comm_open(zl_backend *backend, zl_comm **comm);
+// Collective. Sets the back end's transport and thread count. `communicator` is as for zl_mpi_open.
+zl_status zl_comm_open(zl_backend *backend, const void *communicator, zl_comm **comm);
 // Call after the back end has stopped.
 void zl_comm_close(zl_comm *comm);
 

@@ -185,13 +185,15 @@ static zl_status share_cores(zl_mpi *mpi, const cpu_set_t *mask) {
   return status;
 }
 
-static zl_status join(zl_mpi *mpi) {
+static zl_status join(zl_mpi *mpi, const MPI_Comm *given) {
   const cpu_set_t mask = zl_cores_allowed();
-  if (!mpi_is_running()) {
+  if (!given) {
     mpi->cores = zl_cores_share(&mask, 1, 0);
     mpi->cores.idle = 0; // with no launcher, a narrow mask is the user's own choice
     return ZL_OK;
   }
+  if (!mpi_is_running() || *given == MPI_COMM_NULL)
+    return zl_fail(ZL_INVALID, "the communicator is MPI_COMM_NULL, or MPI is not running");
   int level = 0;
   MPI_Query_thread(&level);
   if (level < MPI_THREAD_MULTIPLE) {
@@ -199,7 +201,7 @@ static zl_status join(zl_mpi *mpi) {
                    "zlua communicates from a thread of its own; start MPI with "
                    "MPI_Init_thread and MPI_THREAD_MULTIPLE");
   }
-  ZL_TRY(checked(MPI_Comm_dup(MPI_COMM_WORLD, &mpi->communicator)));
+  ZL_TRY(checked(MPI_Comm_dup(*given, &mpi->communicator)));
   MPI_Comm_set_errhandler(mpi->communicator, MPI_ERRORS_RETURN);
   MPI_Comm_size(mpi->communicator, &mpi->world.size);
   MPI_Comm_rank(mpi->communicator, &mpi->world.rank);
@@ -208,7 +210,7 @@ static zl_status join(zl_mpi *mpi) {
   return mpi->world.size > 1 ? zl_heartbeat_open(&mpi->communicator, &mpi->heartbeat) : ZL_OK;
 }
 
-zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
+zl_status zl_mpi_open(zl_backend *backend, const void *communicator, zl_mpi **mpi) {
   zl_mpi *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   *opened = (zl_mpi){
@@ -217,7 +219,7 @@ zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi) {
       .world = {.stride = 1, .size = 1},
       .backend = backend,
   };
-  const zl_status status = join(opened);
+  const zl_status status = join(opened, communicator);
   if (status != ZL_OK) {
     zl_mpi_close(opened);
     return status;

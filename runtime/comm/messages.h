@@ -15,9 +15,9 @@ typedef struct zl_message_pair {
   int64_t bytes;
 } zl_message_pair;
 
-// Collective. Joins MPI_COMM_WORLD if the host program has started MPI, and is otherwise a job of
-// one rank. Becomes the back end's transport.
-zl_status zl_mpi_open(zl_backend *backend, zl_mpi **mpi);
+// Collective. Duplicates the MPI_Comm that `communicator` points to; NULL is a job of one rank,
+// which never calls MPI. Becomes the back end's transport.
+zl_status zl_mpi_open(zl_backend *backend, const void *communicator, zl_mpi **mpi);
 // Call after the back end has stopped.
 void zl_mpi_close(zl_mpi *mpi);
 

@@ -16,7 +16,7 @@ function(add_kernels table instruction_set)
   target_compile_options(${table} PRIVATE 
     ${level} -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
   target_include_directories(${table} SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
-  target_sources(libzlua PRIVATE $<TARGET_OBJECTS:${table}>)
+  target_sources(zlua_runtime INTERFACE $<TARGET_OBJECTS:${table}>)
 endfunction()
 
 add_kernels(zl_cpu_kernels_portable portable)
@@ -26,4 +26,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
-target_link_libraries(libzlua PRIVATE ${SLEEF_LIBRARY})
+target_link_libraries(zlua_runtime PUBLIC ${SLEEF_LIBRARY})

@@ -21,11 +21,15 @@ zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations
   return ZL_OK;
 }
 
-void zl_memory_close(zl_memory *memory) {
+void zl_memory_stop(zl_memory *memory) {
   if (!memory) return;
   zl_moves_abandon(memory);
-  if (memory->lower) memory->lower->upper = NULL;
   if (memory->backend->tier == ZL_TIER_RAM) zl_memory_set_policy(memory, NULL);
+}
+
+void zl_memory_close(zl_memory *memory) {
+  if (!memory) return;
+  if (memory->lower) memory->lower->upper = NULL;
   zl_history_close(&memory->history);
   free(memory->disk_gaps.ranges.items);
   free(memory->candidates.items);

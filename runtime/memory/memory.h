@@ -65,7 +65,9 @@ typedef void zl_reclaimer(void *context, int64_t worth);
 // Borrows all three.
 zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations *iterations,
                          zl_memory **memory);
-// Call after the back end and the disk have stopped, with no buffer alive.
+// Call after the back end and the disk have stopped. Pins can still be undone, on the host's lane.
+void zl_memory_stop(zl_memory *memory);
+// Call after that, with no buffer alive.
 void zl_memory_close(zl_memory *memory);
 
 // Puts a device's manager on top of RAM's, or takes it off. Neither may hold any bytes. The upper

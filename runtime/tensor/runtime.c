@@ -3,10 +3,10 @@
 #include "base/process.h"
 #include "cpu/backend.h"
 
-static zl_status start(zl_runtime *runtime) {
+static zl_status start(zl_runtime *runtime, const void *communicator) {
   ZL_TRY(zl_cpu_open(&runtime->host));
   runtime->host->profile = &runtime->profile;
-  ZL_TRY(zl_comm_open(runtime->host, &runtime->comm));
+  ZL_TRY(zl_comm_open(runtime->host, communicator, &runtime->comm));
   runtime->random.replica = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
   ZL_TRY(zl_spill_open(&runtime->disk));
   ZL_TRY(zl_memory_open(runtime->host, runtime->disk, &runtime->iterations, &runtime->ram));
@@ -19,35 +19,41 @@ static zl_status start(zl_runtime *runtime) {
   return zl_memory_open(&dry->device, &dry->disk, &runtime->iterations, &runtime->dry_memory);
 }
 
-zl_status zl_runtime_open(zl_runtime **runtime) {
+zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime) {
   zl_runtime *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   pthread_mutex_init(&opened->profile.mutex, NULL);
   opened->recording = true;
   opened->loss_scale = 65536;
   opened->slab_elements = ZL_SLAB_ELEMENTS;
-  const zl_status status = start(opened);
+  const zl_status status = start(opened, communicator);
   if (status == ZL_OK) {
     *runtime = opened;
   } else {
+    zl_runtime_stop(opened);
     zl_runtime_close(opened);
   }
   return status;
 }
 
-void zl_runtime_close(zl_runtime *runtime) {
+void zl_runtime_stop(zl_runtime *runtime) {
   zl_spill_close(runtime->disk);
-  zl_backend *const backends[] = {runtime->device, runtime->host};
-  zl_memory *const memories[] = {runtime->device_memory, runtime->ram, runtime->dry_memory,
-                                 runtime->dry_ram};
-  for (int i = 0; i < ZL_COUNT(backends); i++) {
-    if (backends[i]) backends[i]->stop(backends[i]);
-  }
-  for (int i = 0; i < ZL_COUNT(memories); i++) zl_memory_close(memories[i]);
+  if (runtime->device) runtime->device->stop(runtime->device);
+  if (runtime->host) runtime->host->stop(runtime->host);
+  zl_memory_stop(runtime->device_memory);
+  zl_memory_stop(runtime->ram);
+  zl_memory_stop(runtime->dry_memory);
+  zl_memory_stop(runtime->dry_ram);
   zl_comm_close(runtime->comm);
-  for (int i = 0; i < ZL_COUNT(backends); i++) {
-    if (backends[i]) backends[i]->close(backends[i]);
-  }
+}
+
+void zl_runtime_close(zl_runtime *runtime) {
+  zl_memory_close(runtime->device_memory);
+  zl_memory_close(runtime->ram);
+  zl_memory_close(runtime->dry_memory);
+  zl_memory_close(runtime->dry_ram);
+  if (runtime->device) runtime->device->close(runtime->device);
+  if (runtime->host) runtime->host->close(runtime->host);
   zl_profile_clear(&runtime->profile);
   free(runtime->temporaries.items);
   free(runtime);

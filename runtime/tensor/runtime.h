@@ -85,9 +85,11 @@ struct zl_runtime {
   int64_t live_tensors, live_nodes;
 };
 
-// Collective.
-zl_status zl_runtime_open(zl_runtime **runtime);
-// Call with no tensor alive.
+// Collective. `communicator` is as for zl_mpi_open.
+zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime);
+// Ends its work and its use of MPI. Call with no tensor alive. Pinned buffers keep their bytes.
+void zl_runtime_stop(zl_runtime *runtime);
+// Call after that, with no buffer alive.
 void zl_runtime_close(zl_runtime *runtime);
 
 // "cpu" or "cuda", while no tensor is alive.

@@ -7,7 +7,7 @@ end
 
 describe("the command line", function()
   it("prints the version and the help", function()
-    assert.matches("^zlua %d+%.%d+%.%d+\n$", command.zlua({ "--version" }).stdout)
+    assert.matches("^zlua %d+%.%d+%.%d+\n", command.zlua({ "--version" }).stdout)
     local help = command.zlua { "--help" }
     assert.equal(0, help.status)
     assert.matches("^usage: zlua.*%-n RANKS", help.stdout)

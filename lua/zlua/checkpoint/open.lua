@@ -165,7 +165,7 @@ return function(folder)
   local found = store.find(folder)
   if not found then return nil end
   for _, reason in ipairs(native.process_group():rank() == 0 and found.skipped or {}) do
-    io.stderr:write("zlua: skipping the damaged ", reason, "\n")
+    native.notify("skipping the damaged " .. reason)
   end
   local manifest = files.read_json(found.path .. "/" .. store.manifest_name, store.manifest_limit)
   if manifest.version ~= newest_version then

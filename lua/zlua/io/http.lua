@@ -96,30 +96,29 @@ function http.retry(what, try)
     if not reply.is_passing or failures == most_tries then return reply end
     local asked = tonumber((reply.headers["retry-after"] or ""):match("^%d+$"))
     local seconds = math.min(asked or (2 ^ (failures - 1)), longest_wait)
-    io.stderr:write(("%s: %s; trying again in %d s\n"):format(what, reply.failure, seconds))
+    native.notify(("%s: %s; trying again in %d s"):format(what, reply.failure, seconds))
     native.sleep(seconds)
   end
 end
 
 http.least_shown = 2 ^ 20 -- smaller files come without a word
 local redraw_seconds, longest_silence = 0.1, 20
-local erase_line = "\r\27[K"
 
 -- Returns a function to call with the bytes so far, and with nothing to take the bar away.
 local function progress(name, size)
   local width = tonumber(os.getenv("ZLUA_TERMINAL") or "")
   local shown = -math.huge
   return function(done)
-    if not done then return width and io.stderr:write(erase_line) end
+    if not done then return native.notify("", true) end
     local now, fraction = native.seconds(), done / size
     if done < size and now - shown < (width and redraw_seconds or longest_silence) then return end
     shown = now
     local text = ("downloading %s: %d%% of %s"):format(name, 100 * fraction, native.size_text(size))
-    if not width then return io.stderr:write(text .. "\n") end
+    if not width then return native.notify(text, true) end
     local room = math.min(30, width - #text - 4)
     local filled = math.floor(room * fraction)
     local bar = room >= 5 and ("[%s%s] "):format(("="):rep(filled), (" "):rep(room - filled)) or ""
-    io.stderr:write(erase_line .. (bar .. text):sub(1 - width))
+    native.notify((bar .. text):sub(1 - width), true)
   end
 end
 

@@ -244,7 +244,7 @@ function Repository:fetch(name)
     local about = self.known[name] --[[@as table]]
     with_lock(self, about.etag, function()
       if about.size < http.least_shown or native.process_group():rank() ~= 0 then return end
-      io.stderr:write(("waiting for another process to download %s/%s\n"):format(self.id, name))
+      native.notify(("waiting for another process to download %s/%s"):format(self.id, name))
     end, store, self, name, about)
   end
   -- Only now is there a snapshot for the ref to name. The cache may be read-only.
@@ -284,7 +284,7 @@ local function resolve(repository, name)
     or ("%s gave no commit id for %s; is it a Hugging Face Hub?"):format(repository.endpoint, name)
   if not cached then files.refuse("%s", why) end
   if native.process_group():rank() == 0 then
-    io.stderr:write(("using the cached copy of %s: %s\n"):format(name, why))
+    native.notify(("using the cached copy of %s: %s"):format(name, why))
   end
   repository.offline = "the Hub could not be asked: " .. why
   pin(repository, cached)

@@ -1,0 +1,138 @@
+-- `zlua doctor`: what zlua finds on this machine, and whether it works. `zlua --version` is the
+-- first half alone.
+local columns = require "zlua.columns"
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+local z = require "zlua"
+
+local usage = [[
+usage: zlua doctor [--brief]
+
+Reports what zlua finds on this machine, and tries it. The status is 1 if something does not work.
+  --brief   only report, as 'zlua --version' does]]
+
+local function without_place(problem) return (tostring(problem):gsub("^[^\n]-:%d+: ", "")) end
+
+local function count(number, noun)
+  return ("%d %s%s"):format(number, noun, number == 1 and "" or "s")
+end
+
+local function back_ends()
+  return files.exists(native.cuda_module()) and "cpu, cuda" or "cpu (cuda was not built)"
+end
+
+local function threads()
+  local machine = z.machine()
+  local idle = machine.idle_cores > 0
+    and (", with %s idle"):format(count(machine.idle_cores, "core"))
+  return machine.threads .. " a rank" .. (idle or "")
+end
+
+local function mpi() return ("%s, %s"):format(native.mpi_version(), count(z.dist.size(), "rank")) end
+
+local function gpus()
+  local cards = #(native.list_folder("/proc/driver/nvidia/gpus") or {})
+  local driver = cards > 0 and ("; the driver has " .. count(cards, "GPU")) or ""
+  local ok, problem = pcall(z.set_device, "cuda")
+  if not ok then
+    return "none: " .. without_place(problem):gsub("^cannot compute on cuda: ", "") .. driver
+  end
+  local budget = z.memory.format(z.memory.stats().gpu.budget)
+  return ("%s, with a budget of %s%s"):format(z.machine().gpu, budget, driver)
+end
+
+local function spill_disk()
+  local folder, free = native.spill_space()
+  return ("%s, with %s free"):format(folder, z.memory.format(free))
+end
+
+local function shipped(name)
+  return function() return native.shipped(name) or error("the folder is not installed", 0) end
+end
+
+local function arithmetic()
+  local product = z.tensor({ { 1, 2 } }):matmul(z.tensor { { 3 }, { 4 } }):item()
+  if product ~= 11 then error(("a matrix product gave %g, not 11"):format(product), 0) end
+  return "works on " .. z.machine().device
+end
+
+local function ranks()
+  if z.dist.size() > 1 then return ("%d answer"):format(z.dist.all_reduce(1)) end
+  if os.getenv("OMPI_COMM_WORLD_SIZE") then return "not tried, since this is a job of one" end
+  local first = 0
+  while arg[first - 1] do
+    first = first - 1
+  end
+  local program = arg[first]:gsub("'", [['\'']])
+  local job = [[local z = require "zlua" z.set_device("cpu") print(z.dist.all_reduce(1))]]
+  local pipe =
+    assert(io.popen(("timeout 60 '%s' -n 2 -e '%s' 2>&1 </dev/null"):format(program, job)))
+  local output = pipe:read("*a")
+  pipe:close()
+  if output:find("2\r?\n2\r?\n$") then return "'zlua -n 2' works" end
+  error("'zlua -n 2' fails: " .. (output:match("[^-%s][^\n]*") or "it never answered"), 0)
+end
+
+local function flags()
+  if pcall(require, "argparse") then return "argparse is there" end
+  error("train.lua needs argparse: install lua-argparse, or put the rock on LUA_PATH", 0)
+end
+
+local function downloads()
+  local digest, problem = native.file_sha256("/proc/self/exe") -- this loads libcurl
+  return digest and "libcurl is there" or error(problem, 0)
+end
+
+local facts = {
+  { "back ends", back_ends },
+  { "vector instructions", function() return z.machine().instruction_set end },
+  { "threads", threads },
+  { "MPI", mpi },
+  { "GPUs", gpus },
+  { "RAM budget", function() return z.memory.format(z.memory.stats().budget) .. " by default" end },
+  { "spill disk", spill_disk },
+  { "scripts", shipped("scripts") },
+  { "editor library", shipped("lua") },
+}
+
+local trials = {
+  { "arithmetic", arithmetic },
+  { "ranks", ranks },
+  { "flags", flags },
+  { "downloads", downloads },
+}
+
+-- Returns how many failed.
+local function add_rows(rows, subjects)
+  local problems = 0
+  for _, subject in ipairs(subjects) do
+    local ok, text = pcall(subject[2])
+    rows[#rows + 1] = { subject[1], ok and text or "PROBLEM: " .. without_place(text) }
+    problems = problems + (ok and 0 or 1)
+  end
+  return problems
+end
+
+---@param arguments string[]
+---@return integer status
+local function doctor(arguments)
+  local function say(text)
+    if z.dist.rank() == 0 then print(text) end
+  end
+  local is_brief = arguments[1] == "--brief"
+  if #arguments > (is_brief and 1 or 0) then
+    local wants_help = arguments[1] == "--help" or arguments[1] == "-h"
+    if not wants_help then files.refuse("doctor: unknown argument; see 'zlua doctor --help'") end
+    say(usage)
+    return 0
+  end
+  local rows = {}
+  local problems = add_rows(rows, facts) + (is_brief and 0 or add_rows(rows, trials))
+  say(("zlua %s\n%s"):format(z.version, columns(rows)))
+  if is_brief then return 0 end
+  problems = z.dist.all_reduce(problems)
+  say(problems == 0 and "No problems found." or count(problems, "problem") .. " found.")
+  return problems == 0 and 0 or 1
+end
+
+return doctor
