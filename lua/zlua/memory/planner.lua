@@ -77,7 +77,7 @@ local function cost(trial)
 end
 
 local function search(job, first)
-  local deadline = native.seconds() + search_seconds
+  local deadline = math.huge -- until the layouts that keep off the disk have been tried
   local best, failure = run_within(job, first.layout)
   local function consider(key, value)
     local layout = best and best.layout or first.layout
@@ -100,6 +100,7 @@ local function search(job, first)
     local share = (most - job.capacity) / math.max(most - least, 1)
     consider("recompute", math.min(parts, math.ceil(parts * share) + 1))
   end
+  deadline = native.seconds() + search_seconds
   for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do
     local is_tried = lean and fraction == 1
     if not is_tried and (is_tight() or best and best.layout.recompute > 0) then
