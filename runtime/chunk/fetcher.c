@@ -110,8 +110,10 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
   zl_member *member = &parameter->members[slab];
   zl_chunk *chunk = member->chunk;
   // At stage 0 a use never leads to a collective, so one rank may run the model by itself.
-  if (group->stage > 0)
-    zl_group_note_use(group->process_group, parameter->identity + slab, parameter->name.chars);
+  if (group->stage > 0) {
+    zl_check(scope, zl_group_note_use(group->process_group, parameter->identity + slab,
+                                      parameter->name.chars));
+  }
   bool moved = false;
   if (group->scheduler) zl_check(scope, zl_trace_use(&group->trace, chunk->id, &moved));
   member->pins++;

@@ -3,6 +3,7 @@
 #include "dist/rules.h"
 
 #include <string.h>
+#include <xxhash.h>
 
 #include "dist/collectives.h"
 #include "dist/transform.h"
@@ -16,6 +17,17 @@ typedef struct tiled_call {
   int count;
   zl_spec spec; // of the first tiled input
 } tiled_call;
+
+// Collectives will mix the ranks' results, so they must come from tiles of one parameter.
+static void note_weights(zl_scope *scope, const tiled_call *call) {
+  for (int i = 0; i < call->count; i++) {
+    const zl_tensor *input = call->inputs[i];
+    const char *name =
+        zl_tensor_is_tiled(input) && input->role == ZL_PARAMETER ? input->storage->name : NULL;
+    if (name)
+      zl_check(scope, zl_group_note_use(call->spec.group, XXH3_64bits(name, strlen(name)), name));
+  }
+}
 
 static zl_tensor *refuse(zl_scope *scope, const tiled_call *call, const char *reason) {
   zl_refuse(scope, "%s: %s (%s); redistribute it first, or work on t:tile()", call->op->name,
@@ -232,6 +244,7 @@ static zl_tensor *run_by_columns(zl_scope *scope, tiled_call *call, int rank) {
 }
 
 static zl_tensor *linear(zl_scope *scope, tiled_call *call) {
+  note_weights(scope, call);
   zl_tensor **x = &call->inputs[0];
   zl_tensor *bias = call->inputs[2];
   const zl_spec *weight = &call->inputs[1]->spec;
@@ -266,6 +279,7 @@ static bool is_cut_by_vocabulary(const tiled_call *call) {
 }
 
 static zl_tensor *embedding(zl_scope *scope, tiled_call *call) {
+  note_weights(scope, call);
   if (is_cut_along(call, call->inputs[1], 1) && !zl_tensor_is_tiled(call->inputs[0]))
     return run_by_columns(scope, call, call->inputs[0]->shape.rank + 1);
   if (!is_cut_by_vocabulary(call))
@@ -312,6 +326,7 @@ static zl_tensor *merge_stats(zl_scope *scope, const zl_attributes *attributes, 
 
 // The logits are never gathered: only three figures a row are.
 static zl_tensor *head(zl_scope *scope, tiled_call *call) {
+  note_weights(scope, call);
   if (!is_cut_by_vocabulary(call) || zl_tensor_is_tiled(call->inputs[2]))
     return refuse(scope, call, "only the weight may be sharded, by its vocabulary");
   describe_tile(call, &call->spec);

@@ -43,6 +43,20 @@ local function over_parameters(assert_stops)
     end)
   end
 
+  for _, sharding in ipairs { "nothing sharded", "z.shard" } do
+    it("different heads under tensor parallelism, with " .. sharding, function()
+      local source = [[z.dist.distribute(heads, { a = "row", b = "row" }); %s
+        if rank == 0 then print(heads.a(x)) end
+        if rank == 1 then print(heads.b(x)) end]]
+      assert_stops(
+        2,
+        source:format(sharding == "z.shard" and "z.shard(heads)" or ""),
+        "ranks disagree",
+        "rank 0 used a%.weight at %S*snippet.lua:3, and rank 1 used b%.weight at %S*snippet.lua:4"
+      )
+    end)
+  end
+
   it("three heads on four ranks", function()
     local source = [[z.shard(heads, { chunk_size = 65536 }); local y = heads.c(x)
       if rank % 3 == 0 then y = heads.a(y) end

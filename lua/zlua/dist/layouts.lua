@@ -242,8 +242,9 @@ function layouts.distribute(model, layout, group)
   end
   if size == 1 then return end
   layouts.share_random_state(group)
-  for _, parameter in model:named_parameters() do
+  for name, parameter in model:named_parameters() do
     if not parameter:spec():is_shard() and not native.is_sharded(parameter) then
+      native.set_name(parameter, name)
       layouts.synchronize(parameter, group)
     end
     native.convert(parameter, nil, chosen[parameter])
