@@ -74,12 +74,12 @@ static zl_tensor *pointwise(zl_scope *scope, tiled_call *call) {
     int spanned = 0;
     for (int d = 0; d < spec.count; d++)
       spanned += wanted.dims[d] >= 0 && shape->size[wanted.dims[d]] == whole.size[spec.dims[d]];
-    if (zl_tensor_is_tiled(*input)
-            ? !zl_spec_equal(&(*input)->spec, &wanted) || spanned < spec.count
-            : spanned > 0 && spanned < spec.count) {
+    const bool is_tiled = (*input)->spec.count > 0;
+    if (is_tiled ? !zl_spec_equal(&(*input)->spec, &wanted) || spanned < spec.count
+                 : spanned > 0 && spanned < spec.count) {
       return refuse(scope, call, "an operand is laid out differently from one that is sharded");
     }
-    if (!zl_tensor_is_tiled(*input))
+    if (!is_tiled)
       *input = spanned ? zl_redistribute(scope, *input, wanted)
                        : zl_share_with(scope, spec.group, *input);
   }

@@ -102,7 +102,7 @@ static inline bool zl_tensor_is_tiled(const zl_tensor *tensor) {
 }
 
 static inline const zl_shape *zl_whole_shape(const zl_tensor *tensor) {
-  return zl_tensor_is_tiled(tensor) ? &tensor->spec.whole : &tensor->shape;
+  return tensor->spec.count > 0 ? &tensor->spec.whole : &tensor->shape;
 }
 
 // Gives a leaf the storage, layout and spec of another, which gets the leaf's.
