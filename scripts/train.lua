@@ -51,9 +51,9 @@ parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR
 parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lua file.", "belady")
 parser:flag("--plan", "Print the plan, and train nothing.")
 parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
-parser:flag("--profile", "Say where the time of a step goes.")
+parser:flag("--profile", "Say where the time of a step goes, and write a Perfetto trace.")
 parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
-parser:option("--out", "A folder for metrics.jsonl, checkpoints and the trained model.")
+parser:option("--out", "A folder for metrics, a report, checkpoints and the trained model.")
 parser
   :option("--out-dtype", "Of the exported weights.", "float32")
   :choices { "float32", "bfloat16", "float16" }
@@ -174,11 +174,13 @@ local plan = z.memory.plan(setup, {
 if args.plan then return z.dist.rank() == 0 and print(plan) end
 z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
+args.seq, args.lr, args.chunk_size = seq, rates.lr, plan.layout.chunk_size -- for the report
 local report = z.trainer.Report {
   steps = steps,
   out = args.out,
   resumed = args.resume and done or nil,
   profile = args.profile,
+  settings = args,
 }
 local train = setup(plan.layout)
 local job = { model = model, optimizer = optimizer, data = data, state = { schedule = rates } }

@@ -267,7 +267,7 @@ function native.stop_profile() end
 ---@param number integer
 ---@return "compute"|"stall"|"reads"|"writes"|"collectives"|"place"|nil lane
 ---@return string name an op, a buffer or a collective's purpose
----@return string? detail "product", what a stall waited for, or a tier; a buffer that is gone has none
+---@return string? detail "product", what a stall waited for, or the tier that bytes enter, or if negative leave
 ---@return number begin as `z.seconds` counts
 ---@return number end
 ---@return integer bytes

@@ -13,7 +13,7 @@ typedef enum zl_profile_lane {
   ZL_PROFILE_READS,
   ZL_PROFILE_WRITES,
   ZL_PROFILE_COLLECTIVES,
-  ZL_PROFILE_PLACE, // an instant, at which the named buffer is in the tier that `detail` names
+  ZL_PROFILE_PLACE, // an instant, at which bytes enter the tier `detail`, or if negative leave
   ZL_PROFILE_LANE_COUNT,
 } zl_profile_lane;
 

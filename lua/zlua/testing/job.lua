@@ -47,7 +47,7 @@ local function environment(env)
   return job.quote(removed) .. " " .. job.quote(set)
 end
 
----@class zlua.Job
+---@class zlua.ChildJob
 ---@field name string
 ---@field folder string
 ---@field seconds number
@@ -68,10 +68,10 @@ function Job:signal(name)
   os.execute(job.quote { "kill", "-s", name, process })
 end
 
----@alias zlua.JobResult { status: integer, stdout: string, stderr: string, timed_out: true? }
+---@alias zlua.ChildJobResult { status: integer, stdout: string, stderr: string, timed_out: true? }
 
 ---Waits for the end. A signal gives the status 128 + its number.
----@return zlua.JobResult
+---@return zlua.ChildJobResult
 function Job:result()
   local status = tonumber(self.pipe:read("*a"))
   self.pipe:close()
@@ -86,7 +86,7 @@ function Job:result()
 end
 
 ---Like `result`, but raises if the time ran out.
----@return zlua.JobResult
+---@return zlua.ChildJobResult
 function Job:wait()
   local result = self:result()
   if not result.timed_out then return result end
@@ -94,7 +94,7 @@ function Job:wait()
   error(message:format(self.name, self.seconds, result.stdout, result.stderr), 0)
 end
 
----@class zlua.JobOptions
+---@class zlua.ChildJobOptions
 ---@field folder string an empty one, for the job's streams
 ---@field seconds number
 ---@field cwd string?
@@ -103,8 +103,8 @@ end
 ---@field shell (fun(line: string): string[])? the words that run a line of shell
 
 ---@param words any[]
----@param options zlua.JobOptions
----@return zlua.Job
+---@param options zlua.ChildJobOptions
+---@return zlua.ChildJob
 function job.start(words, options)
   local function file(name) return job.quote(options.folder .. "/" .. name) end
   for name, text in pairs { stdin = options.stdin or "", stdout = "", stderr = "" } do

@@ -5,6 +5,9 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 local Profile = require "zlua.profile"
 local output = require "zlua.trainer.output"
+local perfetto = require "zlua.pictures.perfetto"
+local pictures = require "zlua.pictures"
+local records = require "zlua.pictures.records"
 
 local most_lines, longest_silence, redraw_seconds = 20, 10, 0.1
 local warming_steps = 3 -- under a budget, a step repeats the one before only after these
@@ -15,7 +18,11 @@ local erase_line = "\r\27[K"
 ---@field package width number? of the terminal
 ---@field package resumed integer the steps that were done before
 ---@field package output zlua.Output? on rank 0
----@field package profile zlua.Profile?
+---@field package pictures zlua.Pictures? likewise, until they cannot be written
+---@field package profile zlua.Profile
+---@field package trace zlua.PerfettoTrace? if every step is profiled
+---@field package recording zlua.Recording? a step whose records have not been read
+---@field package has_begun boolean
 ---@field package started number
 ---@field package shown number when progress was last shown
 ---@field package has_bar boolean
@@ -32,7 +39,30 @@ end
 ---Prints a line.
 ---@param format string
 ---@param ... any
-function Report:say(format, ...) show(self, format:format(...), false) end
+function Report:say(format, ...)
+  local text, lines = format:format(...), self.pictures and self.pictures.lines
+  if lines and not self.has_begun and #lines < most_lines then lines[#lines + 1] = text end
+  show(self, text, false)
+end
+
+-- A picture is not worth a run, whose checkpoint may be about to be saved.
+local function draw(report, method, ...)
+  if not report.pictures then return end
+  local ok, failure = pcall(report.pictures[method], report.pictures, ...)
+  if ok then return end
+  report.pictures = nil
+  report:say("the run goes on without its pictures: %s", tostring(failure))
+end
+
+-- This comes after the step's own time has been taken.
+local function read_records(report)
+  local recording = report.recording
+  if not recording then return end
+  report.recording = nil
+  if report.profile.runs == 1 then draw(report, "add_step", recording) end
+  if report.trace and report.trace.steps < perfetto.most_steps then report.trace:add(recording) end
+  records.release()
+end
 
 local function duration(seconds)
   seconds = math.floor(seconds + 0.5)
@@ -71,11 +101,15 @@ end
 ---@field tokens_per_second number
 ---@field val_loss number?
 
----Records a step that has ended.
+---Records a step that has ended. Collective with `profile`.
 ---@param metrics zlua.Metrics
 function Report:step(metrics)
   metrics = check.options(metrics, "report:step", unpack(output.keys))
+  check.integer(metrics.step, "report:step", "step", 1)
+  self.has_begun = true
   if self.output then self.output:record(metrics) end
+  read_records(self)
+  draw(self, "record", metrics)
   local step, now = metrics.step, native.seconds()
   local is_due = step == self.resumed + 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
@@ -95,21 +129,59 @@ function Report:step(metrics)
   self.shown = now
 end
 
----Calls `train(step)`. A profile leaves out the first steps, which warm up, if the run has more.
+local function record_step(report, step, train)
+  local dropped = report.profile.dropped
+  local recording = {
+    step = step,
+    stats = native.memory_stats(),
+    is_steady = step > report.resumed + warming_steps,
+  }
+  local function note_end(...)
+    recording.ended = native.seconds()
+    return ...
+  end
+  local function keep(...)
+    report.recording, recording.is_cut = recording, report.profile.dropped > dropped
+    return ...
+  end
+  return keep(report.profile:run(function()
+    recording.began = native.seconds()
+    return note_end(train(step))
+  end))
+end
+
+---Calls `train(step)`. The first steps warm up, if the run has more. The next is profiled for the
+---page, and with `profile` so are all the rest.
 ---@param step integer
 ---@param train fun(step: integer): ...
 ---@return any ...
 function Report:run(step, train)
+  self.has_begun = true
+  read_records(self)
   local is_warm = step > math.min(self.resumed + warming_steps, self.steps - 1)
-  if self.profile and is_warm then return self.profile:run(train, step) end
+  local is_wanted = self.trace or self.pictures and self.profile.runs == 0
+  if is_warm and is_wanted then return record_step(self, step, train) end
   return train(step)
 end
 
----Call it after the run's last step.
+local function plural(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
+
+---Call it after the run's last step. Collective with `profile`.
 function Report:finish()
-  if self.profile and self.profile.runs > 0 then
+  read_records(self)
+  local trace = self.trace
+  if trace and self.profile.runs > 0 then
     self:say("\nrank 0's steps:\n%s\n", tostring(self.profile))
+    if self.profile.dropped > 0 then self:say("there was room to record only part of a step") end
+    if trace.failure then
+      self:say("cannot write %s: %s", trace.path, trace.failure)
+    else
+      local steps = plural(trace.steps, "step") .. (trace.is_cut and ", cut short to fit," or "")
+      self:say("a Perfetto trace of %s is in %s", steps, trace.path)
+    end
   end
+  draw(self, "write")
+  if self.pictures then self:say("the report is in %s", self.pictures.path) end
 end
 
 ---Collective. Returns once the steps so far are on the disk, as they must be before a checkpoint is.
@@ -117,28 +189,38 @@ function Report:sync()
   files.on_first_rank(function() return self.output and self.output:sync() end)
 end
 
-local function plural(count, noun) return ("%d %s%s"):format(count, noun, count == 1 and "" or "s") end
-
 ---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
 ---With `resumed`, the steps done so far, it takes over an earlier run's folder and drops later metrics.
----@param options { steps: integer, out: string?, resumed: integer?, profile: boolean? }
+---@param options { steps: integer, out: string?, resumed: integer?, profile: boolean?, settings: table? }
 ---@return zlua.Report
 return function(options)
   local caller = "z.trainer.Report"
-  options = check.options(options, caller, "steps", "out", "resumed", "profile")
-  local out = options.out
+  options = check.options(options, caller, "steps", "out", "resumed", "profile", "settings")
+  local out, settings = options.out, options.settings or {}
+  local profiles = check.boolean(options.profile, caller, "profile", false)
+  check.that(type(settings) == "table", settings, caller, "settings", "a table")
   check.that(out == nil or type(out) == "string" and out ~= "", out, caller, "out", "a path")
   local report = setmetatable({
     steps = check.integer(options.steps, caller, "steps", 0),
     width = tonumber(os.getenv("ZLUA_TERMINAL") or ""),
     resumed = check.integer(options.resumed or 0, caller, "resumed", 0),
-    profile = check.boolean(options.profile, caller, "profile", false) and Profile() or nil,
+    profile = Profile(),
+    has_begun = false,
     has_bar = false,
     shown = 0,
   }, Report)
   if out then
-    files.on_first_rank(function() report.output = output.claim(out, options.resumed) end)
+    files.on_first_rank(function()
+      report.output = output.claim(out, options.resumed)
+      report.pictures = pictures.open(report.output, {
+        steps = report.steps,
+        resumed = report.resumed,
+        settings = settings,
+        profile = report.profile,
+      })
+    end)
   end
+  report.trace = profiles and perfetto.open(out) or nil
   local machine = native.machine()
   local ranks, threads = plural(dist.size(), "rank"), plural(machine.threads, "thread")
   report:say(
