@@ -203,7 +203,7 @@ end
 ---@param limit integer? in bytes, 1 MiB by default
 ---@return table
 function files.read_json(path, limit)
-  local value, message = native.json_decode(files.read_text(path, limit or 2 ^ 20))
+  local value, message = native.json_decode(files.read_text(path, limit or (2 ^ 20)))
   if not value then files.refuse("%s is not a JSON object: %s", path, message) end
   return value --[[@as table]]
 end
