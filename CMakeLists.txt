@@ -69,6 +69,7 @@ target_include_directories(zlua_runtime SYSTEM PRIVATE
 target_link_libraries(zlua_runtime PUBLIC
   MPI::MPI_C Threads::Threads PkgConfig::JANSSON PkgConfig::XXHASH PkgConfig::UNICODE m)
 add_subdirectory(runtime/cpu)
+add_subdirectory(scripts/bench EXCLUDE_FROM_ALL)
 include(cmake/libraries.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)

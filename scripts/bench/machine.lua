@@ -1,4 +1,5 @@
--- Names the machine and the programs, and measures the two rates that bound a step.
+-- Names the machine and the programs, and measures the rates that bound a step.
+local files = require "zlua.io.files"
 local native = require "zlua.native"
 local shell = require "scripts.bench.shell"
 local z = require "zlua"
@@ -6,21 +7,23 @@ local z = require "zlua"
 local machine = {}
 
 local versions = [[
-from importlib.metadata import version
-print(f"PyTorch {version('torch')}, transformers {version('transformers')}")]]
+from importlib.metadata import distributions
+found = {package.name: package.version for package in distributions()}
+names = {"torch": "PyTorch", "transformers": "transformers", "deepspeed": "DeepSpeed"}
+print(", ".join(f"{name} {found[key]}" for key, name in names.items() if key in found))]]
 
 ---@param paths bench.Paths
 ---@return string
 function machine.describe(paths)
   local cpu = native.machine()
   local is_clone, commit = shell.try { "git", "-C", paths.root, "describe", "--always", "--dirty" }
-  return ("%s, %d threads (%s), %.0f GiB of memory. zlua%s, %s."):format(
+  return ("%s, %d threads (%s), %.0f GiB of memory. zlua%s%s."):format(
     shell.run { "lscpu" }:match("Model name:%s*([^\n]*)"),
     cpu.threads,
     cpu.instruction_set,
     shell.run { "cat", "/proc/meminfo" }:match("MemTotal:%s*(%d+)") / 2 ^ 20,
     is_clone and " " .. commit or "",
-    shell.run { paths.python, "-c", versions }
+    paths.python and ", " .. shell.run { paths.python, "-c", versions } or ""
   )
 end
 
@@ -48,13 +51,13 @@ local function copy_rate(from, to, flag)
 end
 
 ---@class bench.Rates each a second
----@field flops number
----@field read number
----@field written number
+---@field fma number the peak, in FLOP
+---@field flops number of one large product
+---@field memory number bytes read plus bytes written
+---@field read number? from the disk
+---@field written number?
 
----@param paths bench.Paths
----@return bench.Rates
-function machine.rates(paths)
+local function disk_rates(paths)
   -- A virtual disk may skip zeros, and /dev/urandom is slower than a disk, so noise is kept in a
   -- file, which the page cache holds.
   local noise, probe = paths.scratch .. "/noise", paths.scratch .. "/probe"
@@ -62,7 +65,20 @@ function machine.rates(paths)
   local written = copy_rate(noise, probe, "oflag=direct")
   local read = copy_rate(probe, "/dev/null", "iflag=direct")
   shell.run { "rm", noise, probe }
-  return { flops = product_rate(), read = read, written = written }
+  return read, written
+end
+
+---@param paths bench.Paths
+---@param with_disk boolean? which takes several seconds
+---@return bench.Rates
+function machine.rates(paths, with_disk)
+  local program = paths.root .. "/build/scripts/bench/bench_limits"
+  local rates = files.need(native.json_decode(shell.run { program, native.machine().threads }))
+  rates.flops = product_rate()
+  if with_disk then
+    rates.read, rates.written = disk_rates(paths)
+  end
+  return rates
 end
 
 return machine

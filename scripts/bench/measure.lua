@@ -1,98 +1,159 @@
--- Makes the inputs that zlua and PyTorch share, and runs one set-up on them.
-local files = require "zlua.io.files"
+-- Runs one set-up once.
+local inputs = require "scripts.bench.inputs"
 local native = require "zlua.native"
+local product_arguments = require "scripts.bench.products"
 local shell = require "scripts.bench.shell"
 
 ---@class bench.Paths
 ---@field root string the repository
 ---@field scratch string
----@field python string
+---@field cache string what the peers compile, which is kept
+---@field python string? if a peer runs
 
 local measure = {}
+
+-- Freed memory is never given back, large blocks come from the heap too, and it has huge pages.
+local tuned_allocator = "GLIBC_TUNABLES="
+  .. table.concat({
+    "glibc.malloc.trim_threshold=0x10000000000",
+    "glibc.malloc.mmap_threshold=0x10000000000",
+    "glibc.malloc.mmap_max=0",
+    "glibc.malloc.hugetlb=1",
+  }, ":")
+
+local function append(words, ...)
+  for _, word in ipairs { ... } do
+    words[#words + 1] = word
+  end
+  return words
+end
 
 local function zlua(paths, ranks)
   local program, script = paths.root .. "/build/zlua", paths.root .. "/scripts/train.lua"
   return ranks == 1 and { program, script } or { program, "-n", ranks, script }
 end
 
-local function inputs(paths, work)
-  local folder = paths.scratch .. "/" .. work.model
-  local tokens = ("%s/%dx%d.bin"):format(folder, work.batch, work.seq)
-  return folder, tokens
-end
-
----Exports the preset's random weights, and draws tokens by Zipf's law. That gives the model
----something to learn, so a wrong update shows in the next loss.
----@param paths bench.Paths
----@param work bench.Work
-function measure.prepare(paths, work)
-  local folder, tokens = inputs(paths, work)
-  if not files.exists(folder) then
-    local flags = { "--model", work.model, "--device", "cpu", "--steps", 0, "--out", folder }
-    local exported, output = shell.try(zlua(paths, 1), flags)
-    if not exported then files.refuse("cannot export %s:\n%s", work.model, output) end
-  end
-  local vocabulary = files.read_json(folder .. "/model/config.json").vocab_size
-  local steps = 0
-  for _, setup in ipairs(work.setups) do
-    steps = math.max(steps, setup.untimed + work.timed)
-  end
-  math.randomseed(1)
-  local bytes = {}
-  for i = 1, steps * work.batch * work.seq + 1 do
-    local id = math.floor(vocabulary ^ math.random()) - 1
-    bytes[i] = string.char(id % 256, math.floor(id / 256))
-  end
-  shell.write(tokens, table.concat(bytes))
-end
-
-local function command(paths, work, setup)
-  local words
-  local function add(...)
-    for _, word in ipairs { ... } do
-      words[#words + 1] = word
-    end
-  end
-  if setup.program == "zlua" then
-    words = zlua(paths, setup.ranks)
-    add("--no-shuffle", "--schedule", "constant", "--stage", 3)
-    add("--micro-batch", work.batch / setup.ranks)
-  else
-    words = { "env", "HF_HUB_OFFLINE=1", paths.python, paths.root .. "/scripts/bench/peer.py" }
-    add("--ranks", setup.ranks)
-  end
-  local folder, tokens = inputs(paths, work)
-  add("--model", folder .. "/model", "--data", tokens, "--batch", work.batch, "--seq", work.seq)
-  add("--steps", setup.untimed + work.timed, "--lr", 1e-4, "--weight-decay", 0.1, "--clip", 1)
-  add("--device", work.device or "cpu", "--precision", work.precision or "fp32")
-  if setup.budget then add("--memory", setup.budget, "--spill-dir", paths.scratch) end
-  if setup.recompute then add("--recompute") end
-  return words
+local function pytorch(paths, setup)
+  local words = {
+    "env",
+    "HF_HUB_OFFLINE=1",
+    "HF_HUB_DISABLE_TELEMETRY=1",
+    "DS_ACCELERATOR=cpu",
+    "TORCHINDUCTOR_CACHE_DIR=" .. paths.cache .. "/inductor",
+    "TORCH_EXTENSIONS_DIR=" .. paths.cache .. "/extensions",
+    "TRITON_CACHE_DIR=" .. paths.cache .. "/triton",
+  }
+  if setup.tuned then append(words, tuned_allocator) end
+  append(words, paths.python, paths.root .. "/scripts/bench/peer.py")
+  return append(words, "--mode", setup.mode, "--ranks", setup.ranks)
 end
 
 ---@param paths bench.Paths
----@param work bench.Work
----@param setup bench.Setup
----@return bench.Run? run
+---@param words (string|number)[]
+---@return { output: string, seconds: number, peak: number }? outcome
 ---@return string? failure
-function measure.run(paths, work, setup)
-  local out, usage = paths.scratch .. "/out", paths.scratch .. "/usage.txt"
-  shell.run { "rm", "-rf", out }
+local function observe(paths, words)
+  local usage = paths.scratch .. "/usage.txt"
+  local started = native.seconds()
   -- Around a launcher, time gives the peak of the largest process under it.
-  local timer = { "/usr/bin/time", "-v", "-o", usage }
-  local succeeded, output = shell.try(timer, command(paths, work, setup), { "--out", out })
+  local succeeded, output = shell.try({ "/usr/bin/time", "-v", "-o", usage }, words)
+  local seconds = native.seconds() - started
   local account = shell.run { "cat", usage }
   if not succeeded then return nil, output .. "\n" .. account:match("[^\n]*") end
-
   local kibibytes = account:match("Maximum resident set size %(kbytes%): (%d+)")
-  local run = { losses = {}, seconds = {}, peak = 1024 * kibibytes }
+  return { output = output, seconds = seconds, peak = 1024 * kibibytes }
+end
+
+local function train(paths, work, setup)
+  local steps = setup.untimed + work.timed
+  local words
+  if setup.program == "zlua" then
+    words = append(zlua(paths, setup.ranks), "--no-shuffle", "--schedule", "constant", "--stage", 3)
+    append(words, "--micro-batch", work.batch / setup.ranks)
+  else
+    words = pytorch(paths, setup)
+  end
+  local out, tokens = paths.scratch .. "/out", inputs.tokens(paths, work, steps)
+  append(words, "--model", inputs.model(paths, work.model), "--data", tokens, "--out", out)
+  append(words, "--batch", work.batch, "--seq", work.seq, "--steps", steps)
+  append(words, "--lr", 1e-4, "--weight-decay", 0.1, "--clip", 1)
+  append(words, "--device", work.device or "cpu", "--precision", work.precision or "fp32")
+  if setup.budget then append(words, "--memory", setup.budget, "--spill-dir", paths.scratch) end
+  if setup.recompute then append(words, "--recompute") end
+
+  shell.run { "rm", "-rf", out }
+  local outcome, failure = observe(paths, words)
+  if not outcome then return nil, failure end
+  local run = { losses = {}, seconds = {}, peak = outcome.peak }
   for line in io.lines(out .. "/metrics.jsonl") do
     local metrics = native.json_decode(line)
     if not (metrics and metrics.loss) then return nil, "a step has no finite loss: " .. line end
     table.insert(run.losses, metrics.loss)
     if #run.losses > setup.untimed then table.insert(run.seconds, metrics.seconds) end
   end
+  shell.run { "rm", "-rf", out } -- or the disk would write the export during the next run
   return run
 end
+
+local function products(paths, work, setup)
+  local words = { paths.root .. "/build/scripts/bench/bench_products", native.machine().threads }
+  append(words, setup.untimed + work.timed, work.batch, work.seq)
+  append(words, unpack(product_arguments(inputs.config(paths, work.model))))
+  local outcome, failure = observe(paths, words)
+  if not outcome then return nil, failure end
+  local run, step = { losses = {}, seconds = {}, peak = outcome.peak }, 0
+  for line in outcome.output:gmatch("[^\n]+") do
+    local metrics = assert(native.json_decode(line))
+    step, run.flops = step + 1, metrics.flops
+    if step > setup.untimed then table.insert(run.seconds, metrics.seconds) end
+  end
+  return run
+end
+
+local function startup(paths, work, setup)
+  local run = { losses = {}, seconds = {}, peak = 0 }
+  for count = 1, setup.untimed + work.timed do
+    local outcome, failure = observe(paths, { paths.root .. "/build/zlua", "-e", 'require "zlua"' })
+    if not outcome then return nil, failure end
+    run.peak = math.max(run.peak, outcome.peak)
+    if count > setup.untimed then table.insert(run.seconds, outcome.seconds) end
+  end
+  return run
+end
+
+---@param profile string as `--profile` prints it
+---@return number? seconds in Lua and the runtime, for each kernel
+function measure.overhead(profile)
+  local milliseconds, kernels = profile:match("\nLua and the runtime +([%d.]+)"), 0
+  for count in profile:gmatch("%% +[%d.]+ +[%d.]+ +(%d+)") do
+    kernels = kernels + count
+  end
+  return milliseconds and kernels > 0 and milliseconds / 1000 / kernels or nil
+end
+
+-- A profile costs time, so the overhead comes from a second run.
+local function scaling(paths, work, setup)
+  local model = inputs.model(paths, setup.grows == "layers" and "tiny-deep" or work.model)
+  local tokens = inputs.tokens(paths, work, work.timed * (setup.grows == "data" and 10 or 1))
+  local words = append(zlua(paths, 1), "--model", model, "--data", tokens, "--device", "cpu")
+  append(words, "--batch", work.batch, "--seq", work.seq)
+  append(words, "--epochs", setup.grows == "steps" and 10 or 1)
+  local outcome, failure = observe(paths, words)
+  if not outcome then return nil, failure end
+  local succeeded, profile = shell.try(words, { "--profile" })
+  local overhead = succeeded and measure.overhead(profile)
+  if not overhead then return nil, profile .. "\nno overhead can be read from this profile" end
+  return { losses = {}, seconds = { outcome.seconds }, peak = outcome.peak, overhead = overhead }
+end
+
+local programs =
+  { zlua = train, pytorch = train, products = products, startup = startup, scaling = scaling }
+
+---@param paths bench.Paths
+---@param work bench.Work
+---@param setup bench.Setup
+---@return bench.Run? run
+---@return string? failure
+function measure.run(paths, work, setup) return programs[setup.program](paths, work, setup) end
 
 return measure

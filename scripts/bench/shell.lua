@@ -37,7 +37,8 @@ function shell.write(path, text)
   files.need(file:close())
 end
 
----Makes a Python environment, unless it already has the folder's requirements.txt.
+---Makes a Python environment, unless it already has the folder's requirements. Without the
+---optional ones, the peers that need them are reported as not run.
 ---@param venv string
 ---@param folder string
 ---@return string venv
@@ -49,6 +50,9 @@ function shell.make_venv(venv, folder)
     shell.run { venv .. "/bin/pip", "install", "--quiet", "-r", requirements }
     files.copy(requirements, venv .. "/requirements.txt")
   end
+  local optional = folder .. "/requirements-optional.txt"
+  local installed, output = shell.try { venv .. "/bin/pip", "install", "--quiet", "-r", optional }
+  if not installed then io.stderr:write("Cannot install ", optional, ":\n", output, "\n") end
   return venv
 end
 

@@ -1,28 +1,38 @@
 -- What is measured. A suite is a list of works, and a work is done by several set-ups.
 
 ---@class bench.Run
----@field losses number[] of every step
----@field seconds number[] of the timed steps
+---@field losses number[] of every step, if it trains
+---@field seconds number[] of the timed steps, or of whole commands
 ---@field peak number resident bytes of the largest rank
+---@field flops number? in a step, of the products alone
+---@field overhead number? seconds in Lua and the runtime for each kernel
 
 ---@class bench.Setup
 ---@field name string
----@field program "zlua"|"pytorch"
+---@field key string what --only calls it
+---@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"
 ---@field ranks integer
 ---@field budget number? in bytes
+---@field mode string? peer.py's
 ---@field recompute boolean?
+---@field tuned boolean? whether glibc's allocator is
+---@field optional boolean? whether it may fail without failing the benchmark
+---@field once boolean? whether one round will do, unless more are asked for
+---@field grows "layers"|"steps"|"data"|nil what a scaling run has ten times as much of
 ---@field untimed integer the steps before it is steady
 ---@field runs bench.Run[] one for each round so far
 ---@field failure string? what a run that failed printed
 
 ---@class bench.Work
----@field model string a preset
+---@field model string a preset, or one of the shapes in inputs.lua
 ---@field batch integer
 ---@field seq integer
+---@field title string? of a work that times whole commands
 ---@field device "cuda"? or else the CPU
 ---@field precision "fp32"|"bf16"|nil
 ---@field timed integer steps in a run
 ---@field setups bench.Setup[] times are given relative to the first on as many ranks
+---@field left_out bench.Setup[]? those that were not chosen
 
 local files = require "zlua.io.files"
 local native = require "zlua.native"
@@ -31,18 +41,81 @@ local function setup(name, program, fields)
   fields = fields or {}
   fields.name, fields.program, fields.runs = name, program, {}
   fields.ranks, fields.untimed = fields.ranks or 1, fields.untimed or 1
+  fields.key = fields.key or fields.mode or program
   return fields
 end
 
-local function step(options)
-  local function eager() return { setup("PyTorch eager", "pytorch"), setup("zlua", "zlua") } end
-  local all = eager()
-  all[3] = setup("PyTorch FSDP2", "pytorch", { ranks = 2 })
-  all[4] = setup("zlua, stage 3", "zlua", { ranks = 2 })
+-- Whatever keeps its pages needs two steps to get them all, since the optimizer's state is made
+-- only at the end of the first.
+local function zlua(name, ranks) return setup(name, "zlua", { ranks = ranks, untimed = 2 }) end
+
+local function tuned(name, fields)
+  fields.tuned, fields.untimed = true, 2
+  return setup(name, "pytorch", fields)
+end
+
+local function eager() return setup("PyTorch eager", "pytorch", { mode = "eager" }) end
+
+local function products() return setup("zlua's products alone", "products") end
+
+local function one_process()
   return {
-    { model = options.model, batch = 4, seq = 256, timed = options.steps, setups = all },
-    { model = "tiny", batch = 12, seq = 64, timed = 40 * options.steps, setups = eager() },
+    eager(),
+    tuned("PyTorch eager, tuned allocator", { mode = "eager", key = "tuned" }),
+    tuned("torch.compile, tuned allocator", { mode = "compile", optional = true }),
+    zlua("zlua"),
+    products(),
   }
+end
+
+local function work(model, batch, seq, timed, setups)
+  return { model = model, batch = batch, seq = seq, timed = timed, setups = setups }
+end
+
+local function step(options) return { work(options.model, 4, 256, options.steps, one_process()) } end
+
+local function llama(options)
+  local model = options.model == "tiny" and "tiny-llama" or "smollm2-135m"
+  return { work(model, 4, 256, options.steps, one_process()) }
+end
+
+local function long(options)
+  local model = options.model == "tiny" and "tiny-long" or options.model
+  return { work(model, 1, 1024, options.steps, { eager(), zlua("zlua"), products() }) }
+end
+
+local function ranks(options)
+  local setups = {
+    setup("FSDP2", "pytorch", { mode = "fsdp2", ranks = 2, once = true }),
+    tuned("FSDP2, tuned allocator", { mode = "fsdp2", ranks = 2 }),
+    zlua("zlua, stage 3", 2),
+    zlua("zlua, one process"),
+    tuned("DDP, tuned allocator", { mode = "ddp", ranks = 2, once = true }),
+    tuned(
+      "DeepSpeed ZeRO-3, tuned allocator",
+      { mode = "deepspeed", ranks = 2, once = true, optional = true }
+    ),
+  }
+  return { work(options.model, 4, 256, options.steps, setups) }
+end
+
+local function tiny(options) return { work("tiny", 12, 64, 60 * options.steps, one_process()) } end
+
+local function startup()
+  local setups = { setup("zlua", "startup", { key = "zlua" }) }
+  local only = work("tiny", 1, 1, 20, setups)
+  only.title = "`zlua -e 'require \"zlua\"'`"
+  return { only }
+end
+
+local function scaling()
+  local setups = { setup("as it is", "scaling", { key = "zlua" }) }
+  for _, grows in ipairs { "layers", "steps", "data" } do
+    table.insert(setups, setup("10 × the " .. grows, "scaling", { key = "zlua", grows = grows }))
+  end
+  local only = work("tiny", 2, 32, 50, setups)
+  only.title = "Whole runs of tiny: 4 layers, and one epoch of 50 steps of 2 × 32 tokens"
+  return { only }
 end
 
 -- The trace takes three steps to settle. The run with no budget takes them too, so that each loss
@@ -60,12 +133,17 @@ end
 
 local function budget(options)
   local curve = with_budgets(options.budgets)
-  curve[#curve + 1] = setup("PyTorch eager", "pytorch")
-  curve[#curve + 1] = setup("PyTorch, recomputing", "pytorch", { recompute = true })
-  local large = with_budgets { "1GiB" }
+  curve[#curve + 1] = eager()
+  curve[#curve + 1] = setup(
+    "PyTorch, recomputing",
+    "pytorch",
+    { mode = "eager", key = "recompute", recompute = true }
+  )
+  curve[#curve + 1] =
+    tuned("PyTorch, recomputing, tuned", { mode = "eager", key = "recompute", recompute = true })
   return {
-    { model = options.model, batch = 4, seq = 256, timed = options.steps, setups = curve },
-    { model = options.model, batch = 16, seq = 256, timed = options.steps, setups = large },
+    work(options.model, 4, 256, options.steps, curve),
+    work(options.model, 16, 256, options.steps, with_budgets { "1GiB" }),
   }
 end
 
@@ -80,7 +158,7 @@ local function gpu(options)
       precision = precision,
       timed = 10 * options.steps,
       setups = {
-        setup("PyTorch eager", "pytorch", { untimed = 3 }),
+        setup("PyTorch eager", "pytorch", { mode = "eager", untimed = 3 }),
         setup("zlua", "zlua", { untimed = 3 }),
       },
     }
@@ -88,9 +166,22 @@ local function gpu(options)
   return works
 end
 
----@type table<string, { rounds: integer, works: fun(options: table): bench.Work[] }>
+---@class bench.Suite
+---@field name string
+---@field rounds integer
+---@field steps integer
+---@field disk boolean? whether the disk's rates are measured
+---@field works fun(options: table): bench.Work[]
+
+---@type bench.Suite[]
 return {
-  step = { rounds = 2, works = step },
-  budget = { rounds = 1, works = budget },
-  gpu = { rounds = 2, works = gpu },
+  { name = "step", rounds = 2, steps = 2, works = step },
+  { name = "llama", rounds = 2, steps = 2, works = llama },
+  { name = "long", rounds = 2, steps = 2, works = long },
+  { name = "ranks", rounds = 2, steps = 2, works = ranks },
+  { name = "tiny", rounds = 2, steps = 2, works = tiny },
+  { name = "budget", rounds = 1, steps = 2, works = budget, disk = true },
+  { name = "startup", rounds = 1, steps = 1, works = startup },
+  { name = "scaling", rounds = 3, steps = 1, works = scaling },
+  { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true },
 }

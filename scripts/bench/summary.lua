@@ -2,8 +2,9 @@
 local summary = {}
 
 ---@class bench.Results
+---@field suite string
 ---@field machine string
----@field rates bench.Rates[] before the first round, and after each
+---@field rates bench.Rates[] before the first round, and after the last
 ---@field works bench.Work[]
 
 -- Rounding grows with each step, so only the first are held to the tolerance.
@@ -30,15 +31,16 @@ end
 ---@field most number
 ---@field count integer of timed steps
 ---@field peak number the largest of any round
+---@field overhead number? the median of the rounds
 
 ---@param work bench.Work
 ---@return bench.Row[] rows for the set-ups that have run and never failed
 function summary.rows(work)
   local rows = {}
   for _, setup in ipairs(work.setups) do
-    local seconds, peak = {}, 0
+    local seconds, overheads, peak = {}, {}, 0
     for _, run in ipairs(setup.runs) do
-      peak = math.max(peak, run.peak)
+      peak, overheads[#overheads + 1] = math.max(peak, run.peak), run.overhead
       for _, step in ipairs(run.seconds) do
         seconds[#seconds + 1] = step
       end
@@ -46,17 +48,19 @@ function summary.rows(work)
     if #seconds > 0 and not setup.failure then
       local row = { setup = setup, count = #seconds, peak = peak }
       row.seconds, row.least, row.most = summary.median(seconds)
+      if #overheads > 0 then row.overhead = summary.median(overheads) end
       rows[#rows + 1] = row
     end
   end
   return rows
 end
 
-local model_names = { gpt2 = "GPT-2 124M" }
+local model_names = { gpt2 = "GPT-2 124M", ["smollm2-135m"] = "SmolLM2-135M shape" }
 
 ---@param work bench.Work
 ---@return string
 function summary.title(work)
+  if work.title then return work.title end
   local where = work.device and (", on %s in %s"):format(work.device, work.precision) or ""
   return ("%s, %d × %d tokens%s"):format(
     model_names[work.model] or work.model,
@@ -74,21 +78,30 @@ local function largest_difference(losses, expected, steps)
   return largest
 end
 
+local function last_lines(text) return (text:match("[^\n]*\n?[^\n]*$"):gsub("\n", "; ")) end
+
 ---@param work bench.Work
 ---@return string[] problems
 ---@return number difference the largest between a run's losses and the first run's, relative
+---@return table<bench.Setup, boolean> faulty
 function summary.check(work)
-  local problems, difference = {}, 0
-  local first, first_zlua = nil, {}
+  local problems, difference, faulty = {}, 0, {}
+  local expected, first_zlua = {}, {}
   for _, setup in ipairs(work.setups) do
     local function complain(format, ...)
       problems[#problems + 1] = ("%s: %s"):format(setup.name, format:format(...))
+      faulty[setup] = true
     end
-    if setup.failure then complain("failed: %s", setup.failure:match("[^\n]*\n?[^\n]*$")) end
+    if setup.failure and not setup.optional then
+      complain("failed: %s", last_lines(setup.failure))
+    end
     if not setup.failure and #setup.runs == 0 then complain("did not run") end
     for _, run in ipairs(setup.runs) do
-      first = first or run
-      local own = largest_difference(run.losses, first.losses, compared_steps)
+      -- Runs differ in length, so each step's loss is that of the first run to get so far.
+      for step = #expected + 1, #run.losses do
+        expected[step] = run.losses[step]
+      end
+      local own = largest_difference(run.losses, expected, compared_steps)
       difference = math.max(difference, own)
       if own > tolerances[work.precision or "fp32"] then
         complain("its losses are off by %.1e, relative", own)
@@ -105,33 +118,41 @@ function summary.check(work)
       end
     end
   end
-  return problems, difference
+  return problems, difference, faulty
 end
 
-local function verdict(work)
-  local problems, difference = summary.check(work)
-  if #problems > 0 then
-    for i, problem in ipairs(problems) do
-      problems[i] = "- FAILED " .. problem:gsub("\n", "; ")
-    end
-    return table.concat(problems, "\n"), false
-  end
-  local has_peer, has_budget, zlua_runs, repeats = false, false, {}, false
-  local fewest_untimed = math.huge
+local function what_held(work, difference)
+  local steps, has_budget, zlua_runs, repeats = { zlua = 0, pytorch = 0 }, false, {}, false
   for _, setup in ipairs(work.setups) do
-    fewest_untimed = math.min(fewest_untimed, setup.untimed)
-    has_peer, has_budget = has_peer or setup.program ~= "zlua", has_budget or setup.budget ~= nil
+    has_budget = has_budget or setup.budget ~= nil
+    if steps[setup.program] and #setup.runs > 0 then
+      steps[setup.program] = math.max(steps[setup.program], #setup.runs[1].losses)
+    end
     if setup.program == "zlua" then
       zlua_runs[setup.ranks] = (zlua_runs[setup.ranks] or 0) + #setup.runs
       repeats = repeats or zlua_runs[setup.ranks] > 1
     end
   end
   local agreement = "Up to step %d, the losses agree to %.1e, relative. "
-  local steps = math.min(compared_steps, work.timed + fewest_untimed)
-  local text = (has_peer and agreement:format(steps, difference) or "")
+  local compared = math.min(compared_steps, steps.zlua, steps.pytorch)
+  local text = (compared > 0 and agreement:format(compared, difference) or "")
     .. (repeats and "zlua's runs on as many ranks gave the same losses bit for bit. " or "")
     .. (has_budget and "Every budget held. " or "")
-  return text:sub(1, -2), true
+  return text:sub(1, -2)
+end
+
+local function verdict(work)
+  local problems, difference = summary.check(work)
+  local lines = { #problems == 0 and what_held(work, difference) or nil }
+  for _, problem in ipairs(problems) do
+    lines[#lines + 1] = "- FAILED " .. problem
+  end
+  for _, setup in ipairs(work.setups) do
+    if setup.failure and setup.optional then
+      lines[#lines + 1] = ("- NOT RUN %s: %s"):format(setup.name, last_lines(setup.failure))
+    end
+  end
+  return table.concat(lines, "\n"), #problems == 0
 end
 
 local function table_of(work)
@@ -141,11 +162,14 @@ local function table_of(work)
     unit, scale, digits = "ms", 1000, "%.1f"
   end
   local function time(seconds) return digits:format(seconds * scale) end
+  local has_overhead = rows[1] and rows[1].overhead
+  local heading =
+    "| Set-up | Ranks | %s (%s) | Range | %s timed | Time ratio | Peak per rank (MiB) |"
+  local timed = work.title and "Run" or "Step"
   local lines = {
-    ("| Set-up | Ranks | Step (%s) | Range | Steps timed | Time ratio | Peak per rank (MiB) |"):format(
-      unit
-    ),
-    "|---|--:|--:|--:|--:|--:|--:|",
+    heading:format(timed, unit, timed .. "s")
+      .. (has_overhead and " Overhead per op (µs) |" or ""),
+    "|---|--:|--:|--:|--:|--:|--:|" .. (has_overhead and "--:|" or ""),
   }
   local baselines = {}
   for _, row in ipairs(rows) do
@@ -160,36 +184,74 @@ local function table_of(work)
       row.count,
       row.seconds / baselines[ranks],
       row.peak / 2 ^ 20
-    )
+    ) .. (has_overhead and (" %.1f |"):format(1e6 * row.overhead) or "")
   end
   return table.concat(lines, "\n")
 end
 
-local function rate(results, key, unit)
+local function median_rate(all_rates, key)
   local values = {}
-  for i, rates in ipairs(results.rates) do
-    values[i] = rates[key] / unit
+  for _, rates in ipairs(all_rates) do
+    values[#values + 1] = rates[key]
   end
-  return ("%.0f (%.0f to %.0f)"):format(summary.median(values))
+  if #values > 0 then return summary.median(values) end
+end
+
+local function products_note(work, all_rates)
+  for _, row in ipairs(summary.rows(work)) do
+    local flops = row.setup.runs[1].flops
+    if flops then
+      local rate = flops / row.seconds
+      local format = "The products are %.1f GFLOP, at %.0f GFLOP/s: %.0f%% of the FMA peak.\n"
+      return format:format(flops / 1e9, rate / 1e9, 100 * rate / median_rate(all_rates, "fma"))
+    end
+  end
+  return ""
+end
+
+local limits = {
+  { "fma", "FMA peak (GFLOP/s)", 1e9 },
+  { "flops", "One large matrix product (GFLOP/s)", 1e9 },
+  { "memory", "Memory, reads plus writes (GB/s)", 1e9 },
+  { "read", "Disk, direct reads (MB/s)", 1e6 },
+  { "written", "Disk, direct writes (MB/s)", 1e6 },
+}
+
+---@param all bench.Results[] of several suites
+---@return string markdown the machine and its limits
+function summary.machine(all)
+  local lines, all_rates, seen = {}, {}, {}
+  for _, results in ipairs(all) do
+    -- Results that are only redrawn may come from several runs.
+    if not seen[results.machine] then lines[#lines + 1] = results.machine .. "\n" end
+    seen[results.machine] = true
+    for _, rates in ipairs(results.rates) do
+      all_rates[#all_rates + 1] = rates
+    end
+  end
+  lines[#lines + 1] = "| Limit | Median | Range |\n|---|--:|--:|"
+  for _, limit in ipairs(limits) do
+    local key, name, unit = unpack(limit)
+    local median, least, most = median_rate(all_rates, key)
+    if median then
+      local format = "| %s | %.0f | %.0f to %.0f |"
+      lines[#lines + 1] = format:format(name, median / unit, least / unit, most / unit)
+    end
+  end
+  return table.concat(lines, "\n") .. "\n"
 end
 
 ---@param results bench.Results
 ---@return string markdown
 ---@return boolean passed
 function summary.markdown(results)
-  local parts = {
-    results.machine,
-    ("Matrix products: %s GFLOP/s. Direct I/O: reads %s MB/s, writes %s MB/s."):format(
-      rate(results, "flops", 1e9),
-      rate(results, "read", 1e6),
-      rate(results, "written", 1e6)
-    ),
-    "A step is the median over all rounds, and its ratio is to the first row on as many ranks.",
-  }
-  local all_passed = true
-  for _, work in ipairs(results.works) do
+  local parts, all_passed = {}, true
+  for i, work in ipairs(results.works) do
     local text, passed = verdict(work)
-    parts[#parts + 1] = ("### %s\n\n%s\n\n%s"):format(summary.title(work), table_of(work), text)
+    local notes = (products_note(work, results.rates) .. text):gsub("^%s+", "")
+    parts[i] = ("### %s: %s\n\n%s\n\n%s")
+      :format(results.suite, summary.title(work), table_of(work), notes)
+      :gsub("%s+$", "")
     all_passed = all_passed and passed
   end
   return table.concat(parts, "\n\n") .. "\n", all_passed

@@ -21,8 +21,7 @@ local function example()
 end
 
 local function markdown(work)
-  local rates = { { flops = 155e9, read = 750e6, written = 700e6 } }
-  return summary.markdown { machine = "A machine.", rates = rates, works = { work } }
+  return summary.markdown { suite = "budget", rates = { { fma = 200e9 } }, works = { work } }
 end
 
 describe("the benchmark's tables", function()
@@ -42,6 +41,37 @@ describe("the benchmark's tables", function()
     local work = example()
     work.setups[3].runs[1].losses[3] = 8.0004
     assert.matches("Up to step 3, the losses agree to 5.0e-05", markdown(work), 1, true)
+  end)
+
+  it("name an optional peer that failed, and still pass", function()
+    local work = example()
+    work.setups[3].optional, work.setups[3].runs, work.setups[3].failure = true, {}, "no compiler"
+    local text, passed = markdown(work)
+    assert.is_true(passed)
+    assert.matches("- NOT RUN PyTorch <eager>: no compiler", text, 1, true)
+    assert.not_matches("agree", text)
+  end)
+
+  it("compare the steps that the first run did not take", function()
+    local work = example()
+    work.setups[2].runs[1].losses[4], work.setups[3].runs[1].losses[4] = 7, 7.7
+    assert.matches("are off by 1.0e-01", markdown(work), 1, true)
+  end)
+
+  it("set the products beside the FMA peak", function()
+    local work = example()
+    work.setups[4] = setup("products", "products", 1, { { 4 } })
+    work.setups[4].runs[1].losses, work.setups[4].runs[1].flops = {}, 600e9
+    assert.matches("600.0 GFLOP, at 150 GFLOP/s: 75% of the FMA peak", markdown(work), 1, true)
+  end)
+
+  it("give each limit that any suite measured", function()
+    local text = summary.machine {
+      { machine = "A machine.", rates = { { fma = 190e9 }, { fma = 200e9 } } },
+      { machine = "A machine.", rates = { { fma = 230e9, read = 750e6 } } },
+    }
+    assert.matches("| FMA peak (GFLOP/s) | 200 | 190 to 230 |", text, 1, true)
+    assert.matches("| Disk, direct reads (MB/s) | 750 | 750 to 750 |", text, 1, true)
   end)
 
   local faults = {

@@ -1,0 +1,118 @@
+local command = require "spec.support.command"
+local measure = require "scripts.bench.measure"
+local product_arguments = require "scripts.bench.products"
+local suites = require "scripts.bench.suites"
+local targets = require "scripts.bench.targets"
+
+local MiB = 2 ^ 20
+
+-- A real suite's works, in which the set-ups have these seconds and peaks in MiB, by name.
+local function results_of(name, figures, model)
+  for _, suite in ipairs(suites) do
+    if suite.name == name then
+      local works = suite.works { model = model or "gpt2", steps = 1, budgets = { "512MiB" } }
+      for _, work in ipairs(works) do
+        for _, setup in ipairs(work.setups) do
+          local seconds, peak = unpack(figures[setup.name] or { 1, 1 })
+          setup.runs[1] = { losses = { 9 }, seconds = { seconds }, peak = peak * MiB, overhead = 1 }
+        end
+      end
+      return { works = works }, works[1].setups
+    end
+  end
+end
+
+local function step(model)
+  return results_of("step", {
+    ["PyTorch eager"] = { 6, 4000 },
+    ["PyTorch eager, tuned allocator"] = { 5, 5000 },
+    ["torch.compile, tuned allocator"] = { 4.4, 4500 },
+    zlua = { 4, 2000 },
+    ["zlua's products alone"] = { 3.2, 1000 },
+  }, model)
+end
+
+local function has(by_suite, text) assert.matches(text, targets(by_suite), 1, true) end
+
+describe("the benchmark's targets", function()
+  it("are met or missed by ratios to the best of the peers", function()
+    local all = { step = step() }
+    has(all, "as installed | at least 1.4× | 1.500× | met |")
+    has(all, "the fastest PyTorch | at least 1.15× | 1.100× | **missed** |")
+    has(all, "the leanest PyTorch | at most 0.7× | 0.500× | met |")
+    has(all, "products alone | at most 1.12× | 1.250× | **missed** |")
+  end)
+
+  it("compare two ranks with FSDP2 and with one process", function()
+    local figures = {
+      FSDP2 = { 10, 3000 },
+      ["FSDP2, tuned allocator"] = { 9, 4000 },
+      ["zlua, stage 3"] = { 5, 1800 },
+      ["zlua, one process"] = { 4, 2500 },
+    }
+    local all = { ranks = results_of("ranks", figures) }
+    has(all, "at least 1.7× | 1.800× | met |")
+    has(all, "at most 0.5× | 0.600× | **missed** |")
+    has(all, "at most 1.1× | 1.250× | **missed** |")
+  end)
+
+  it("hold a budget to its time and its peak", function()
+    local all = { budget = results_of("budget", { ["zlua in 512 MiB"] = { 1.5, 513 } }) }
+    has(all, "at most 512 MiB | 513.0 MiB | **missed** |")
+    has(all, "at most 2× | 1.500× | **failed** |")
+    has(all, "at most 256 MiB |  | not measured |")
+    has(all, "at most 1.35× | 1.000× | met |")
+  end)
+
+  it("each find their set-ups in the suites", function()
+    for _, name in ipairs { "step", "llama", "long", "ranks", "tiny", "startup", "scaling" } do
+      assert.not_matches("not measured", targets { [name] = results_of(name, {}) })
+    end
+  end)
+
+  it("say which peer they had to do without", function()
+    local results, setups = step()
+    setups[3].runs, setups[3].failure = {}, "no compiler"
+    has({ step = results }, "1.250× | met (without torch.compile, tuned allocator) |")
+  end)
+
+  it("are not met by wrong losses, or by another model", function()
+    local results, setups = step()
+    setups[4].runs[1].losses = { 8 }
+    has({ step = results }, "1.500× | **failed** |")
+    has({ step = step("tiny") }, "1.500× | another model |")
+  end)
+end)
+
+describe("the benchmark", function()
+  it("multiplies by each of a model's matrices once", function()
+    local gpt2 =
+      { model_type = "gpt2", n_embd = 768, n_head = 12, n_layer = 12, vocab_size = 50257 }
+    local smollm2 = {
+      hidden_size = 576,
+      intermediate_size = 1536,
+      head_dim = 64,
+      num_attention_heads = 9,
+      num_key_value_heads = 3,
+      num_hidden_layers = 30,
+      vocab_size = 49152,
+    }
+    -- The published counts of parameters, less positions, biases and norms.
+    local counts = { [gpt2] = 124439808 - 1024 * 768 - 158 * 768, [smollm2] = 134515008 - 61 * 576 }
+    for config, expected in pairs(counts) do
+      local words, elements = product_arguments(config), 0
+      for i = 5, #words, 3 do
+        elements = elements + words[i] * words[i + 1] * words[i + 2]
+      end
+      assert.equal(expected, elements)
+    end
+  end)
+
+  it("reads the overhead per op from --profile", function()
+    local profile = "all\n  add  1.00  10.0%  0.60  0.40  30\n  gelu  1.00  10.0%  0.50  0.50  10\n"
+      .. "  (matrix products among them)  1.00  10.0%\nLua and the runtime  2.00  20.0%\n"
+    assert.close(50, 1e6 * measure.overhead(profile))
+    local run = command.zlua { "train.lua", "--steps", 2, "--seq", 8, "--profile" }
+    assert.is_number(measure.overhead(run.stdout))
+  end)
+end)
