@@ -32,6 +32,16 @@ describe("zlua test", function()
     assert.equal(1, result.status)
   end)
 
+  it("ends its jobs and removes their files when it is stopped", function()
+    local source =
+      "it('a', function() os.execute('kill ' .. io.open('pid'):read()) while true do end end)"
+    local folder, temporary = scratch.folder { ["a.lua"] = source }, scratch.folder()
+    local words = { "sh", "-c", 'echo $$ >pid; exec "$0" test a.lua', command.executable }
+    local result = command.run(words, { cwd = folder, env = { TMPDIR = temporary } })
+    assert.same({ 130, "Interrupted after 0 passed, 0 failed\n" }, { result.status, result.stdout })
+    assert.equal("", command.run({ "ls", "-A", temporary }).stdout)
+  end)
+
   it("says what is wrong with its arguments, or that busted is missing", function()
     assert.matches("there is no absent.lua", test({}, "absent.lua").stderr)
     assert.matches("must be a whole number", test({}, "-n", 0).stderr)

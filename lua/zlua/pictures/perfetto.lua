@@ -6,7 +6,7 @@ local records = require "zlua.pictures.records"
 
 local perfetto = { most_steps = 3 }
 
-local most_bytes = 2 ^ 24 -- of one step's events, over all the ranks
+local shared_bytes, least_bytes = 2 ^ 24, 2 ^ 21 -- for a step's events: over all ranks, and for one
 local round_bytes, clock_rounds = 2 ^ 15, 16
 local opening, ending = '{"displayTimeUnit":"ms","traceEvents":[\n', "\n]}\n"
 
@@ -67,6 +67,12 @@ local function yield_events(trace, recording, origin)
   if trace.steps == 0 then yield("M", "process_name", '"args":{"name":"rank %d"}', rank) end
   local title = ("step %d%s"):format(recording.step, recording.is_cut and " (cut short)" or "")
   slice("steps", title, "step", recording.began, recording.ended, 0)
+  for lane, name, detail, from, to, bytes in records.intervals() do
+    if lane ~= "place" then
+      local title_of_slice = lane == "stall" and detail .. ": " .. name or name
+      slice(lane, title_of_slice, detail or lane, from, to, bytes)
+    end
+  end
   local shown = {}
   for time, level in records.levels() do
     for _, tier in ipairs(records.tiers) do
@@ -76,12 +82,6 @@ local function yield_events(trace, recording, origin)
         yield("C", tier .. " bytes:", '"ts":%.3f,"args":%s', at, text)
         shown[tier] = text
       end
-    end
-  end
-  for lane, name, detail, from, to, bytes in records.intervals() do
-    if lane ~= "place" then
-      local title_of_slice = lane == "stall" and detail .. ": " .. name or name
-      slice(lane, title_of_slice, detail or lane, from, to, bytes)
     end
   end
 end
@@ -127,7 +127,8 @@ function Trace:add(recording)
   local next_event = coroutine.wrap(
     function() yield_events(self, recording, self.origin + offset) end
   )
-  local room, is_done, is_cut = most_bytes / dist.size(), false, recording.is_cut
+  local room = math.max(shared_bytes / dist.size(), least_bytes)
+  local is_done, is_cut = false, recording.is_cut
   repeat
     local block, size = {}, 0
     while not is_done and size < round_bytes / dist.size() do

@@ -52,7 +52,7 @@ end
 ---@field folder string
 ---@field seconds number
 ---@field started number
----@field pipe file*
+---@field package pipe file*
 local Job = {}
 Job.__index = Job
 
@@ -65,7 +65,7 @@ function Job:stdout() return read(self.folder .. "/stdout") end
 ---@param name string
 function Job:signal(name)
   local process = read(self.folder .. "/pid"):match("%d+")
-  os.execute(job.quote { "kill", "-s", name, process })
+  os.execute(job.quote { "kill", "-s", name, process } .. " 2>/dev/null")
 end
 
 ---@alias zlua.ChildJobResult { status: integer, stdout: string, stderr: string, timed_out: true? }

@@ -169,13 +169,13 @@ local function report(run, totals)
 end
 
 local function run_all(waiting, running, totals, options)
-  while #waiting + #running > 0 do
+  while #waiting + #running > 0 and not native.wants_stop() do
     while #waiting > 0 and #running < options.jobs do
       start(waiting[1], options)
       running[#running + 1] = table.remove(waiting, 1)
     end
     system.sleep(0.02)
-    for i = #running, 1, -1 do
+    for i = native.wants_stop() and 0 or #running, 1, -1 do
       if running[i].job:finished() then report(table.remove(running, i), totals) end
     end
   end
@@ -188,10 +188,15 @@ function runner.run(options)
   local running, totals = {}, { passed = 0, failed = 0, skipped = 0 }
   local ok, failure = pcall(run_all, list_runs(options), running, totals, options)
   for _, run in ipairs(running) do
-    run.job.pipe:close() -- Ctrl-C has reached the jobs too
+    if not run.job:finished() then pcall(run.job.signal, run.job, "TERM") end
+    run.job:result()
     remove(run.folder)
   end
   if not ok then error(failure, 0) end
+  if native.wants_stop() then
+    print("Interrupted after " .. summary(totals))
+    return 130
+  end
   local nothing_ran = totals.passed + totals.failed + totals.skipped == 0
   if nothing_ran then print("No test matches.") end
   print(summary(totals))
