@@ -121,7 +121,11 @@ static int span(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   zl_function_argument(L, 3, "span", "the body");
   zl_callback *enter = zl_new_callback(L, 1);
-  zl_callback *leave = zl_new_callback(L, 2);
+  zl_callback *leave = zl_try_callback(L, 2);
+  if (!leave) {
+    zl_callback_release(enter);
+    zl_raise_if(L, ZL_NO_MEMORY);
+  }
   zl_scope scope = zl_begin(L);
   if (zl_span_begin(&scope, enter, leave)) {
     zl_check(&scope, zl_call_rest(L, 3));

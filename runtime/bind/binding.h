@@ -95,6 +95,8 @@ zl_status zl_call_rest(lua_State *L, int index);
 // A callback for the Lua function at `index`. The caller owns it, so nothing may raise before it is
 // handed on.
 zl_callback *zl_new_callback(lua_State *L, int index);
+// Likewise, but NULL if there is no memory, for a caller that already owns something.
+zl_callback *zl_try_callback(lua_State *L, int index);
 
 void zl_open_tensor(lua_State *L);
 void zl_open_ops(lua_State *L);

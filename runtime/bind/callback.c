@@ -88,18 +88,30 @@ static void release(zl_callback *callback) {
   free(callback);
 }
 
-void *zl_anchor(lua_State *L, size_t size, int *reference) {
+static void *try_anchor(lua_State *L, size_t size, int *reference) {
   *reference = luaL_ref(L, LUA_REGISTRYINDEX);
   void *owner = zl_allocate(1, size);
-  if (owner) return owner;
-  luaL_unref(L, LUA_REGISTRYINDEX, *reference);
-  zl_error(L, "%s", zl_message());
+  if (!owner) luaL_unref(L, LUA_REGISTRYINDEX, *reference);
+  return owner;
+}
+
+void *zl_anchor(lua_State *L, size_t size, int *reference) {
+  void *owner = try_anchor(L, size, reference);
+  if (!owner) zl_raise_if(L, ZL_NO_MEMORY);
+  return owner;
+}
+
+zl_callback *zl_try_callback(lua_State *L, int index) {
+  lua_pushvalue(L, index);
+  int function = 0;
+  lua_callback *self = try_anchor(L, sizeof *self, &function);
+  if (!self) return NULL;
+  *self = (lua_callback){{call_lua, release}, zl_look(L), function};
+  return &self->callback;
 }
 
 zl_callback *zl_new_callback(lua_State *L, int index) {
-  lua_pushvalue(L, index);
-  int function = 0;
-  lua_callback *self = zl_anchor(L, sizeof *self, &function);
-  *self = (lua_callback){{call_lua, release}, zl_look(L), function};
-  return &self->callback;
+  zl_callback *callback = zl_try_callback(L, index);
+  if (!callback) zl_raise_if(L, ZL_NO_MEMORY);
+  return callback;
 }

@@ -8,7 +8,7 @@ local z = require "zlua"
 local job = { steps = 2, gates = { "allocate", "read", "write", "fsync", "rename" } }
 
 local causes = {
-  allocate = { "out of memory for", "Cannot allocate memory" },
+  allocate = { "out of memory for", "no memory to check", "Cannot allocate memory" },
   read = { "cannot read .*: Input/output error" },
   write = { "cannot write .*: No space left on device" },
   fsync = { "cannot write .*: Input/output error" },

@@ -43,6 +43,18 @@ describe("a fault", function()
     return calls, not ok
   end
 
+  it("at any allocation of a module's backward hooks lets go of the module", function()
+    local layer, x = z.nn.Linear(2, 2), z.ones(2)
+    layer:hook { pre_backward = function() end }
+    local nth = 0
+    repeat
+      nth = nth + 1
+      native.arm_fault("allocate", nth)
+      pcall(layer, x)
+    until native.arm_fault() < nth
+    assert.is_true(nth > 3) -- the runner looks for the leak
+  end)
+
   for _, resumes in ipairs { false, true } do
     for _, gate in ipairs(job.gates) do
       it(
