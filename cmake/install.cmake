@@ -45,7 +45,6 @@ set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON) # and with it, the call to ldconfig
 # What no binary names: libraries that are loaded on first use, train.lua's parser, and mpirun.
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libcurl4 | libcurl4t64, libedit2, lua-argparse, openmpi-bin")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, lua-busted")

@@ -78,8 +78,11 @@ static int take(lua_State *L, void *lent) {
 
 DLManagedTensor *zl_take_tensor(lua_State *L, int index) {
   DLManagedTensor *lent = NULL;
-  if (index == 0) zl_host_fail("0 is not an index of the Lua stack");
-  if (index != 0 && zl_host_enter(L, take, &lent, index) == 0) return lent;
+  if (L && index > LUA_REGISTRYINDEX && (index == 0 || abs(index) > lua_gettop(L))) {
+    zl_host_fail("the Lua stack has no index %d", index);
+    return NULL;
+  }
+  if (zl_host_enter(L, take, &lent, index) == 0) return lent;
   delete_tensor(lent);
   return NULL;
 }

@@ -230,7 +230,7 @@ static void exports(void) {
   FAILS(!take(L, "5"), "must be a tensor");
   FAILS(!take(L, "z.init({ device = 'meta' }, function() return z.nn.Linear(1, 1) end).bias"),
         "meta");
-  FAILS(!zl_take_tensor(L, 0), "index");
+  for (int index = -1; index <= 1; index++) FAILS(!zl_take_tensor(L, index), "no index");
 
   DLManagedTensor *large = take(L, "z.ones(2 ^ 18)");
   EXPECT(zl_close(L) == 0 && floats_of(bias)[0] == 4 && floats_of(large)[1000] == 1);

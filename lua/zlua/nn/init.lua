@@ -1,6 +1,7 @@
 -- Modules, parameters and the layers that zlua ships.
 local native = require "zlua.native"
 
+---@class zlua.nn
 local nn = {
   Module = require("zlua.nn.module").Module,
   Parameter = require("zlua.context").Parameter,
