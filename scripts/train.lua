@@ -125,9 +125,13 @@ local schedule = z.optim.schedule[args.schedule](rates)
 
 -- The data comes first, because a resumed run keeps its micro-batch, which the plan depends on.
 local checkpoints = args.out and args.out .. "/checkpoints"
+if args.resume and not args.plan then z.trainer.reserve(args.out) end
 local checkpoint = args.resume and z.checkpoint.open(checkpoints)
 if checkpoint then checkpoint:restore { data = data } end
 local done, optimizer = data.step, nil
+if checkpoint and done > steps then
+  z.trainer.refuse("%s is after step %d, and this run has only %d", checkpoint.path, done, steps)
+end
 
 -- The planner calls this in dry runs, and then we do, with the layout that it chose.
 local function setup(layout)
@@ -151,7 +155,9 @@ local function setup(layout)
     { params = matrices, weight_decay = args.weight_decay },
     { params = vectors, weight_decay = 0 },
   }, { lr = rates.lr, clip = args.clip })
-  if checkpoint then checkpoint:restore { model = model, optimizer = optimizer } end
+  if checkpoint and not args.plan then
+    checkpoint:restore { model = model, optimizer = optimizer }
+  end
 
   local function train(step)
     local micro_batches, labelled = data:micro_batches(step, ranks.dp)
@@ -183,7 +189,12 @@ local report = z.trainer.Report {
   settings = args,
 }
 local train = setup(plan.layout)
-local job = { model = model, optimizer = optimizer, data = data, state = { schedule = rates } }
+local flags = { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout" }
+local settings = { steps = steps, lr = rates.lr }
+for _, flag in ipairs(flags) do
+  settings[flag] = settings[flag] or args[flag]
+end
+local job = { model = model, optimizer = optimizer, data = data, state = settings }
 local size, trained = 0, 0
 for _, parameter in model:named_parameters() do
   size = size + parameter:numel()
@@ -198,10 +209,10 @@ end
 
 if checkpoint then
   report:say("resuming after step %d, from %s", done, checkpoint.path)
-  for _, key in ipairs { "lr", "warmup", "steps" } do
-    local before = checkpoint.state.schedule[key]
-    if before ~= rates[key] then
-      report:say("the schedule's %s was %s, and is now %s", key, before, rates[key])
+  for _, flag in ipairs(flags) do
+    local before = (checkpoint.state or settings)[flag]
+    if before ~= settings[flag] then
+      report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before, settings[flag])
     end
   end
 end

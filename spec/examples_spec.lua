@@ -17,6 +17,16 @@ end
 -- Each gets the outputs on one rank and on two.
 local checks = {}
 
+checks["checkpoint.lua"] = function(one, two)
+  assert.equal(one, two)
+  assert.is_true(loss_at(one, 200) < 0.01, one)
+  local words = { folder .. "/checkpoint.lua", scratch.folder() }
+  assert.equal(one, command.zlua(words).stdout)
+  assert(os.rename(words[2] .. "/checkpoint-000002", words[2] .. "/aside")) -- back to step 100
+  assert.equal(one, command.zlua(words, { ranks = 2 }).stdout)
+  assert.is_nil(lfs.attributes(words[2] .. "/checkpoint-000003"))
+end
+
 checks["chunks.lua"] = function(...)
   for _, output in ipairs { ... } do
     contains(output, "layer 1 is free", "layer 2 is hold", "layer 3 is hold", "chunks: true")

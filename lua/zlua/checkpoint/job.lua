@@ -52,6 +52,7 @@ function job.survey(given, caller)
       "optimizer",
       "an optimizer or a list of them"
     )
+    each:follow_model()
     for _, parameter in ipairs(each.parameters) do
       if not parts.names[parameter] then
         check.fail(

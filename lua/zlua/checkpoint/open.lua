@@ -45,7 +45,7 @@ end
 local function show_shape(shape) return shape and "[" .. shape .. "]" or "absent" end
 
 local function check_model(self, model, parts)
-  local saved, shapes = self.manifest.model or files.refuse("%s holds no model", self.path), {}
+  local saved, shapes = files.need(self.manifest.model, self.path .. " holds no model"), {}
   local settings = job.settings(model)
   for key in pairs(settings) do -- a later release may know more of them
     if saved.settings[key] == nil then settings[key] = nil end
@@ -59,6 +59,19 @@ local function check_model(self, model, parts)
     changed(self, "model", "its frozen weights come from other files than they did")
   end
   for _, part in ipairs(parts.tensors) do
+    local half = model.weight_files
+      and native.is_sharded(part.tensor)
+      and shard.frozen_as(part.tensor)
+    if
+      half
+      and half ~= "float32"
+      and part.tensor:dtype() == "float32"
+      and not saved.frozen[part.name]
+    then
+      local format =
+        "%s was trained, and is now frozen as %s, which would round it; freeze it after loading"
+      changed(self, "model", format, part.name, half)
+    end
     if
       saved.frozen[part.name]
       and not (shard.stored_dtypes[part.tensor] and native.is_unwritten(part.tensor))
@@ -96,9 +109,13 @@ local function check_optimizers(self, parts)
   end
 end
 
+local function find(self, name)
+  return (files.need(self.stored[name], ("%s has no tensor %s"):format(self.path, name)))
+end
+
 -- The stored tensor as a meta one, cut as the target is.
 local function tile_for(self, name, target)
-  local stored = self.stored[name] or files.refuse("%s has no tensor %s", self.path, name)
+  local stored = find(self, name)
   local whole = weights.read(stored, target:shape(), "the model", {})
   if not target:spec():is_shard() then return whole end
   local tile = native.parameter(whole)
@@ -133,7 +150,7 @@ function Checkpoint:restore(given)
   if given.model then check_model(self, given.model, parts) end
   if given.optimizer then check_optimizers(self, parts) end
   if given.data then
-    given.data:restore(manifest.data or files.refuse("%s holds no data position", self.path))
+    given.data:restore((files.need(manifest.data, self.path .. " holds no data position")))
   end
   if not given.model or native.is_dry() then return end
   for _, part in ipairs(parts.tensors) do
@@ -179,8 +196,7 @@ return function(folder)
     end
   end
   self.state = values.decode(manifest.state, function(stand_in)
-    local stored = self.stored[stand_in.name]
-      or files.refuse("%s has no tensor %s", found.path, stand_in.name)
+    local stored = find(self, stand_in.name)
     local tensor = weights.read(stored, stored.shape, "", {})
     native.materialize(tensor)
     return tensor:to(stand_in.dtype)

@@ -57,13 +57,15 @@ local function describe_optimizer(optimizer, number, names, items)
   return { kind = kind, steps = steps, lr = optimizer.lr, skips = optimizer.skips }
 end
 
--- One list for all the ranks, unless they were seeded differently.
+-- One list for all the ranks, unless they were seeded or have drawn differently.
 local function random_states()
   local world, own = native.process_group(), native.random_state()
   local all, states, alike = native.gather_numbers(world, own, "save the random state"), {}, true
   for rank = 1, world:size() do
     states[rank] = { unpack(all, (rank - 1) * #own + 1, rank * #own) }
-    alike = alike and states[rank][1] == states[1][1]
+    for field = 1, #own do
+      alike = alike and states[rank][field] == states[1][field]
+    end
   end
   return alike and { states[1] } or states
 end

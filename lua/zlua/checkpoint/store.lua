@@ -7,6 +7,8 @@ local store = { manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
 
 local sums_name = "checksums.txt" -- as xxhsum writes it; no later version may change this file
 
+local damaged = {} -- the paths that `find` has passed over
+
 local function path_of(folder, number) return ("%s/checkpoint-%06d"):format(folder, number) end
 
 -- Newest first.
@@ -70,14 +72,22 @@ local function commit(folder, staging, manifest, lines)
   local path = path_of(folder, (list_numbers(folder)[1] or 0) + 1)
   files.need(native.rename(staging, path))
   files.need(native.sync_path(folder))
+  native.sync_path(folder .. "/..") -- the folder may be new; its parent need not be readable
+  damaged[path] = nil
   return path
 end
 
+-- One that is known to be damaged does not count among those kept.
 local function prune(folder, keep)
-  local numbers, doomed = list_numbers(folder), folder .. "/.removing"
-  for i = #numbers, keep + 1, -1 do
-    remove_leftover(doomed)
-    files.need(native.rename(path_of(folder, numbers[i]), doomed))
+  local doomed, kept = folder .. "/.removing", 0
+  for _, number in ipairs(list_numbers(folder)) do
+    local path = path_of(folder, number)
+    if kept >= keep then
+      remove_leftover(doomed)
+      files.need(native.rename(path, doomed))
+    elseif not damaged[path] then
+      kept = kept + 1
+    end
   end
   remove_leftover(doomed)
 end
@@ -139,7 +149,9 @@ end
 ---@return zlua.StoredCheckpoint?
 function store.find(folder)
   local listed = files.on_first_rank(function()
-    if files.exists(folder .. "/" .. sums_name) then return "itself" end
+    local is_one = folder:find("checkpoint%-%d%d%d%d%d%d+/*$")
+      or files.exists(folder .. "/" .. sums_name)
+    if is_one then return "itself" end
     local numbers = files.exists(folder) and list_numbers(folder) or {}
     return table.concat(numbers, " ", 1, math.min(#numbers, 300))
   end)
@@ -149,6 +161,7 @@ function store.find(folder)
     local ok, problem = pcall(files.on_every_rank, function() parts = verify(path) end)
     if ok then return { path = path, parts = parts, skipped = skipped } end
     if not files.is_refusal(problem) then error(problem, 0) end
+    damaged[path] = true
     skipped[#skipped + 1] = ("%s: %s"):format(path, problem)
   end
   if skipped[1] then

@@ -88,7 +88,7 @@ function files.lock(path, busy, seconds)
     if message ~= "busy" or native.seconds() >= deadline then
       files.refuse("%s", message == "busy" and busy or message)
     end
-    native.sleep(0.05)
+    native.sleep(1)
   end
 end
 

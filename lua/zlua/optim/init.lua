@@ -43,7 +43,9 @@ local function add(self, parameter, group)
   self.has[parameter], trained[parameter] = true, true
 end
 
-local function adopt_new_parameters(self)
+---Takes in the parameters that its model has gained, if it was made from one.
+function Optimizer:follow_model()
+  if not self.model then return end
   for name, parameter in self.model:named_parameters() do
     if not self.has[parameter] then
       if not native.is_sharded(parameter) then native.set_name(parameter, name) end
@@ -83,7 +85,7 @@ end
 function Optimizer:step(options)
   check.that(getmetatable(self) == Optimizer, self, "step", "self", "an optimizer")
   local lr = check.number(check.options(options, "step", "lr").lr or self.lr, "step", "lr", 0)
-  if self.model then adopt_new_parameters(self) end
+  self:follow_model()
   refuse_forgotten(self)
   local rates = {}
   for i, group in ipairs(self.groups) do
@@ -103,7 +105,7 @@ end
 ---Collective. Discards the gradients; `step` does so by itself.
 function Optimizer:zero_grad()
   check.that(getmetatable(self) == Optimizer, self, "zero_grad", "self", "an optimizer")
-  if self.model then adopt_new_parameters(self) end
+  self:follow_model()
   self.stepper:zero_grad()
 end
 
@@ -153,7 +155,7 @@ local function new(name, target, options, rule)
   for _, group in ipairs(groups) do
     add_group(self, group, options.weight_decay or rule.weight_decay)
   end
-  if self.model then adopt_new_parameters(self) end
+  self:follow_model()
   if not self.parameters[1] then check.fail("%s: there are no parameters to train", name) end
   return self
 end

@@ -7,5 +7,6 @@ return {
   printer = require("zlua.trainer.printer").new,
   refuse = require("zlua.io.files").refuse,
   Report = require "zlua.trainer.report",
+  reserve = require("zlua.trainer.output").reserve,
   sample = require "zlua.trainer.sample",
 }

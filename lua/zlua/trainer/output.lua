@@ -1,4 +1,5 @@
 -- A run's output folder, which it has to itself, and the metrics.jsonl in it.
+local check = require "zlua.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
@@ -60,13 +61,29 @@ local function refuse_earlier(folder, resumed)
   end
 end
 
+local function lock_folder(folder, seconds)
+  files.make_folder(folder)
+  local busy = ("another run is using %s; choose another folder"):format(folder)
+  return files.lock(folder .. "/.lock", busy, seconds)
+end
+
+local reserved = {} -- locks that wait for their claim
+
+---Collective. Keeps other runs out of a folder, so that a checkpoint read from it stays the newest.
+---@param folder string
+function output.reserve(folder)
+  check.that(type(folder) == "string" and folder ~= "", folder, "reserve", "the folder", "a path")
+  files.on_first_rank(
+    function() reserved[folder] = reserved[folder] or lock_folder(folder, dying_seconds) end
+  )
+end
+
 ---@param folder string
 ---@param resumed integer? the steps already done, if the folder may be an earlier run's
 ---@return zlua.Output
 function output.claim(folder, resumed)
-  files.make_folder(folder)
-  local busy = ("another run is using %s; choose another folder"):format(folder)
-  local lock = files.lock(folder .. "/.lock", busy, resumed and dying_seconds)
+  local lock = reserved[folder] or lock_folder(folder)
+  reserved[folder] = nil
   refuse_earlier(folder, resumed)
   local path = folder .. "/metrics.jsonl"
   if files.exists(path) then keep_steps(path, resumed) end

@@ -1,0 +1,158 @@
+local command = require "spec.support.command"
+local files = require "zlua.io.files"
+local native = require "zlua.native"
+local runs = require "spec.checkpoint.runs"
+local scratch = require "spec.support.scratch"
+local toy = require "spec.support.toy"
+local z = require "zlua"
+
+local function save(folder, number, options)
+  return z.checkpoint.save(folder, { state = { number, z.ones(3) } }, options)
+end
+
+-- The number in the checkpoint that loads, and what was said of others.
+local function load(folder)
+  local notify, said = native.notify, {}
+  native.notify = function(text) said[#said + 1] = text end
+  local ok, state = pcall(z.checkpoint.load, folder, {})
+  native.notify = notify
+  assert(ok, tostring(state))
+  return state[1], table.concat(said)
+end
+
+local function two_saves()
+  local folder = scratch.folder()
+  return folder, save(folder, 1), save(folder, 2)
+end
+
+describe("a folder of checkpoints", function()
+  it("keeps the newest two, or as many as asked, and leaves other files alone", function()
+    local folder = scratch.folder { ["notes.txt"] = "", ["checkpoint-best/a"] = "" }
+    for number = 1, 4 do
+      save(folder, number, { keep = 3 })
+    end
+    local others = " checkpoint-best notes.txt"
+    assert.equal(
+      ".lock checkpoint-000002 checkpoint-000003 checkpoint-000004" .. others,
+      runs.names_in(folder)
+    )
+    save(folder, 5)
+    assert.equal(".lock checkpoint-000004 checkpoint-000005" .. others, runs.names_in(folder))
+    assert.same({ 5, 4 }, { load(folder), (load(folder .. "/checkpoint-000004")) })
+  end)
+
+  it("orders them by number, past six digits too", function()
+    local folder = scratch.folder()
+    assert(os.rename(save(folder, 1), folder .. "/checkpoint-999999"))
+    save(folder, 2, { keep = 1 })
+    assert.equal(".lock checkpoint-1000000", runs.names_in(folder))
+  end)
+
+  it("has all of the new one on the disk before the old one goes", function()
+    local folder, calls = scratch.folder() .. "/all", {}
+    save(folder, 1)
+    local originals = { sync_path = native.sync_path, rename = native.rename }
+    for name, original in pairs(originals) do
+      native[name] = function(path, ...)
+        calls[#calls + 1] = name .. " " .. path:match("[^/]*$")
+        return original(path, ...)
+      end
+    end
+    local ok = pcall(save, folder, 2, { keep = 1 })
+    native.sync_path, native.rename = originals.sync_path, originals.rename
+    assert.is_true(ok)
+    assert.same({
+      "sync_path part-00001-of-00001.safetensors",
+      "sync_path manifest.json",
+      "sync_path checksums.txt",
+      "sync_path .partial",
+      "rename .partial",
+      "sync_path all",
+      "sync_path ..",
+      "rename checkpoint-000001",
+    }, calls)
+  end)
+
+  it("has one writer at a time", function()
+    local folder = two_saves()
+    local lock = files.lock(folder .. "/.lock", "")
+    assert.fails(function() save(folder, 3) end, "another job is saving")
+    lock:release()
+    assert.equal(2, (load(folder)))
+  end)
+
+  for _, name in ipairs { "part-00001-of-00001.safetensors", "manifest.json", "checksums.txt" } do
+    it("passes over one whose " .. name .. " has any byte flipped, is cut or is gone", function()
+      local folder, _, newest = two_saves()
+      local path = newest .. "/" .. name
+      local bytes = scratch.read(path)
+      local function assert_skipped()
+        local number, said = load(folder)
+        assert.equal(1, number)
+        assert.matches("skipping the damaged " .. newest, said, 1, true)
+      end
+      for position = 1, #bytes do
+        runs.flip(path, position)
+        assert_skipped()
+        scratch.write(path, bytes:sub(1, position - 1))
+        assert_skipped()
+        scratch.write(path, bytes)
+      end
+      assert.same({ 2, "" }, { load(folder) })
+      os.remove(path)
+      assert_skipped()
+      assert.fails(function() load(newest) end, name)
+    end)
+  end
+
+  it("does not start afresh when none is intact", function()
+    local folder, first, second = two_saves()
+    runs.flip(first .. "/manifest.json")
+    runs.flip(second .. "/manifest.json")
+    assert.fails(function() load(folder) end, "is intact")
+  end)
+
+  it("does not count a damaged one among those that it keeps", function()
+    local folder, first, second = two_saves()
+    runs.flip(second .. "/manifest.json")
+    load(folder)
+    save(folder, 3)
+    assert.equal(1, (load(first)))
+    save(folder, 4)
+    assert.equal(".lock checkpoint-000003 checkpoint-000004", runs.names_in(folder))
+  end)
+
+  it("refuses a later version, and does not go back to an older checkpoint", function()
+    local folder, _, newest = two_saves()
+    local path = scratch.write(newest .. "/manifest.json", '{"version": 2}')
+    scratch.write(newest .. "/checksums.txt", native.checksum(path) .. "  manifest.json\n")
+    assert.fails(function() load(folder) end, "has format version 2, and this zlua reads up to 1")
+  end)
+end)
+
+describe("the checkpoint of version 1", function()
+  -- make_checkpoint.lua says how it was made. AdamW's second step, worked by hand: the gradients 1
+  -- and 3 give the moments 0.39 and 0.009999, and so a move of 0.5 * 0.91778.
+  it("still resumes", function()
+    local model = toy.vectors(3, 2)
+    model.count = z.nn.Buffer(toy.integers { 0 })
+    z.shard(model)
+    local optimizer = z.optim.AdamW(model, { weight_decay = 0 })
+    local data =
+      z.data.Loader(command.root .. "/spec/fixtures/gpt2/tokens.bin", { seq = 16, batch = 2 })
+    local state = z.checkpoint.load(
+      command.root .. "/spec/fixtures/checkpoint-v1",
+      { model = model, optimizer = optimizer, data = data }
+    )
+    assert.same({ 1, 2 }, state.tensor:totable())
+    state.tensor = nil
+    assert.same({ best = math.huge, sparse = { [3] = "\255" } }, state)
+    assert.same({ 7, 1, 1 }, { model.count:item(), data.step, data.micro_batch })
+    local drawn = z.rand(2):totable()
+    z.mul(model.p1:sum(), 3):backward()
+    optimizer:step()
+    assert.close({ p1 = { 0.04111, 1.04111, 2.04111 }, p2 = { 3.5, 4.5 } }, toy.weights(model))
+    z.seed(11)
+    assert.same(z.rand(2):totable(), drawn)
+  end)
+end)
