@@ -370,6 +370,11 @@ static int count_entries(const char *path) {
 }
 
 static void threads(void) {
+#ifdef __SANITIZE_THREAD__
+  const int tasks = count_entries("/proc/self/task") + 1; // the sanitizer starts one of its own
+#else
+  const int tasks = count_entries("/proc/self/task");
+#endif
   const int files = count_entries("/proc/self/fd");
   struct sigaction before[NSIG] = {0};
   for (int i = 1; i < NSIG; i++) sigaction(i, NULL, &before[i]);
@@ -380,8 +385,8 @@ static void threads(void) {
     EXPECT(after.sa_handler == before[i].sa_handler);
   }
   // The system may list a thread for a moment after it has been joined.
-  for (int i = 0; i < 500 && count_entries("/proc/self/task") > 3; i++) usleep(10000);
-  EXPECT(count_entries("/proc/self/task") == 3 && count_entries("/proc/self/fd") == files);
+  for (int i = 0; i < 500 && count_entries("/proc/self/task") > tasks; i++) usleep(10000);
+  EXPECT(count_entries("/proc/self/task") == tasks && count_entries("/proc/self/fd") == files);
   int has_mpi = 0;
   MPI_Initialized(&has_mpi);
   EXPECT(!has_mpi);
