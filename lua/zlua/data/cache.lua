@@ -39,19 +39,21 @@ end
 
 ---@param path string
 ---@return zlua.CacheSummary? summary nil unless the file is whole, and of this version
+---@return any problem if it could not be read
 function cache.verify(path)
   local size, text, digest
   -- What cannot be read is made again, as what is damaged is.
-  pcall(files.using, path, "rb", function(file)
+  local is_read, problem = pcall(files.using, path, "rb", function(file)
     size = file:seek("end", -summary_bytes - digest_bytes)
     text, digest = file:read(summary_bytes), file:read(digest_bytes)
   end)
+  if not is_read then return nil, problem end
   local summary = size and text and digest == native.digest_text(text) and native.json_decode(text)
-  local is_whole = summary
-    and summary.version == version
-    and summary.words == size / word_bytes
-    and summary.body == native.digest_file(path, size)
-  return is_whole and summary or nil
+  if not summary or summary.version ~= version or summary.words ~= size / word_bytes then
+    return nil
+  end
+  local body, failure = native.digest_file(path, size)
+  return body and summary.body == body and summary or nil, failure
 end
 
 local function writing(path, mode, fn)
@@ -86,8 +88,8 @@ local function write(path, index_path, key, make)
 end
 
 local function find(stem, key)
-  local summary = cache.verify(stem .. ".tokens")
-  return summary and summary.key == key and summary or nil
+  local summary, problem = cache.verify(stem .. ".tokens")
+  return summary and summary.key == key and summary or nil, problem
 end
 
 -- `write_to` is given two temporary names. The lock makes them ours, and the next maker
@@ -102,7 +104,8 @@ local function make_once(stem, key, write_to)
     write_to(unfinished, index)
     -- There is no fsync, since what a crash damages is made again.
     files.need(native.rename(unfinished, stem .. ".tokens"))
-    return find(stem, key) or files.refuse("%s.tokens was damaged as it was written", stem)
+    local summary, failure = find(stem, key)
+    return summary or files.refuse("%s", failure or stem .. ".tokens was damaged as it was written")
   end)
   os.remove(unfinished)
   os.remove(index)
