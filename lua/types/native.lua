@@ -211,6 +211,7 @@
 ---@field discard fun(placeholder: zlua.Tensor)
 ---@field spend fun(seconds: number)
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, body: function, ...: any): ...: any
+---@field least_reserve fun(): integer
 ---@field set_gpu_budget fun(budget: integer|string)
 ---@field loss_scale fun(): scale: number, clean_steps: integer
 ---@field is_dry fun(): boolean

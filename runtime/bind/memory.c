@@ -80,6 +80,11 @@ static int memory_stats(lua_State *L) {
   return 1;
 }
 
+static int least_reserve(lua_State *L) {
+  lua_pushnumber(L, (double)zl_memory_least_reserve(zl_enter(L)->runtime->ram));
+  return 1;
+}
+
 // set_budget(bytes or nil for a fair share, reserve or nil for the usual one)
 static int set_budget(lua_State *L) {
   zl_binding *binding = zl_enter(L);
@@ -325,7 +330,8 @@ static int is_dry(lua_State *L) {
 
 void zl_open_memory(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"memory_stats", memory_stats},
-                                   {"set_budget", set_budget},
+                                   {"least_reserve", least_reserve},
+{"set_budget", set_budget},
                                    {"set_gpu_budget", set_gpu_budget},
                                    {"set_policy", set_policy},
                                    {"spill_space", spill_space},

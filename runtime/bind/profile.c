@@ -11,7 +11,7 @@ static const char *const lane_names[ZL_PROFILE_LANE_COUNT] = {
 
 static int start_profile(lua_State *L) {
   zl_runtime *runtime = zl_enter(L)->runtime;
-  if (runtime->profile.is_on) zl_error(L, "z.profile cannot run inside itself");
+  if (runtime->profile.is_on) zl_error(L, "profile:run cannot be called inside another");
   zl_profile_clear(&runtime->profile);
   runtime->profile.is_on = true;
   zl_memory_observe(runtime->memory);

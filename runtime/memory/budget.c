@@ -37,6 +37,11 @@ void zl_budget_refresh(zl_memory *memory) {
   memory->measured_at = zl_seconds();
 }
 
+int64_t zl_memory_least_reserve(const zl_memory *memory) {
+  malloc_trim(0);
+  return memory->measures_reserve ? measure_reserve(memory) : memory->stats.reserve;
+}
+
 static int64_t measure_least_reserve(const zl_memory *memory) {
   malloc_trim(0);
   trim(memory, 0);

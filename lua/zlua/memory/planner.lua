@@ -163,6 +163,9 @@ end
 local function survey(job)
   local first = try(job, with(job.fixed, "recompute", job.fixed.recompute or 0), dry.unlimited, 2)
   if job.gpu_budget then first = fit_gpu(job, first) end
+  -- Running the job's code, even dry, has made the process larger for good.
+  collectgarbage()
+  job.reserve = math.max(job.reserve, native.least_reserve())
   job.capacity = job.budget - job.reserve - growth(job, first)
   job.first = shrink_chunks(job, first, job.capacity)
   if job.first.stats.peak_pinned > job.capacity then

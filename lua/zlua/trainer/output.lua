@@ -40,8 +40,8 @@ local function keep_steps(path, last)
   files.using(path, "rb", function(file)
     files.write_all(kept, function()
       local line = file:read("*l")
-      local step = line and (native.json_decode(line) or {}).step
-      return type(step) == "number" and step <= last and line .. "\n" or nil
+      local step = line and tonumber(line:match('^{"step": (%d+),.*}\r?$') or "")
+      return step and step <= last and line .. "\n" or nil
     end)
   end)
   files.need(native.sync_path(kept))

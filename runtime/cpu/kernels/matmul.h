@@ -13,6 +13,7 @@ enum {
   BLOCK_DEPTH = 384,             // a packed block of b stays in the second-level cache
   BLOCK_COLUMNS = LANES == 16 ? 384 : 192,
   BAND_ROWS = 48,    // rows of a transposed a that are packed together
+  BAND_DEPTH = BLOCK_DEPTH + 8, // which keeps a band's patches out of each other's cache sets
   NEAR_STRIDE = 512, // operands with no longer stride are read where they lie
   FEW_ROWS = 8,      // up to this many rows are multiplied by a transposed b without packing it
   CACHE_LINE = 64,   // bytes
@@ -194,9 +195,28 @@ static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns)
   }
 }
 
+// Copies steps [first, end) of a, whose columns are contiguous, into [rows / PATCH_ROWS, BAND_DEPTH,
+// PATCH_ROWS]. What a patch needs of it then stays in the first-level cache while b streams through.
+static void pack_band(float *band, matrix a, int64_t rows, int64_t first, int64_t end) {
+  enum { AT_ONCE = 8 }; // one move; what it takes past a patch is overwritten by the next step
+  for (int64_t inner = first; inner < end; inner++) {
+    const float *from = a.data + inner * a.column_stride;
+    float *to = band + inner * PATCH_ROWS;
+    if (rows == BAND_ROWS) {
+      const int last = BAND_ROWS - PATCH_ROWS;
+      for (int row = 0; row < last; row += PATCH_ROWS)
+        memcpy(to + row * BAND_DEPTH, from + row, AT_ONCE * sizeof *to);
+      memcpy(to + last * BAND_DEPTH, from + last, PATCH_ROWS * sizeof *to);
+    } else {
+      for (int row = 0; row < rows; row++)
+        to[(row - row % PATCH_ROWS) * BAND_DEPTH + row % PATCH_ROWS] = from[row];
+    }
+  }
+}
+
 // Scratch for products. A task declares it once, since entering so large a frame can be slow.
 typedef struct packing {
-  ALIGNED float panels[(BLOCK_DEPTH + 1) * BLOCK_COLUMNS], band[BLOCK_DEPTH * BAND_ROWS];
+  ALIGNED float panels[(BLOCK_DEPTH + 1) * BLOCK_COLUMNS], bands[2][BAND_DEPTH * BAND_ROWS];
 } packing;
 
 // The `rows` rows of a block from `row` on, which `a` starts at. `panels` is b, if it is packed.
@@ -235,27 +255,30 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
                  block->columns % LANES != 0 ||
                  (block->b.row_stride > NEAR_STRIDE && block->rows > PATCH_ROWS);
   if (packs_b) pack_panels(scratch->panels, block->b, block->depth, block->columns);
-  bool far_a = packs_a || block->a.row_stride > NEAR_STRIDE;
-  int64_t band_rows = packs_a ? BAND_ROWS : PATCH_ROWS;
+  const int64_t depth = block->depth, share = divide_up(depth, BAND_ROWS / PATCH_ROWS);
+  if (packs_a) pack_band(scratch->bands[0], block->a, least(BAND_ROWS, block->rows), 0, depth);
   lookahead ahead[2] = {0};
-  for (int64_t first = 0; first < block->rows; first += band_rows) {
-    int64_t end = least(first + band_rows, block->rows), later = block->rows - end;
-    matrix a = matrix_from(block->a, first, 0);
-    if (packs_a) {
-      pack_rows(scratch->band, BAND_ROWS, transposed(a), block->depth, end - first);
-      a = float_matrix(scratch->band, 1, BAND_ROWS);
-    }
-    if (far_a && later > 0) {
-      ahead[0] = look_ahead(matrix_from(block->a, end, 0), least(band_rows, later), block->depth);
+  for (int64_t row = 0; row < block->rows; row += PATCH_ROWS) {
+    const int64_t band = row / BAND_ROWS, within = row % BAND_ROWS, later = block->rows - row - PATCH_ROWS;
+    // Each row of patches fetches, and then packs, a share of the next band. Its steps lie a stride
+    // apart, so a whole band of them would not stay in the cache's few sets that they fall in.
+    const int64_t next_rows = packs_a ? least(BAND_ROWS, block->rows - (band + 1) * BAND_ROWS) : 0;
+    const int64_t first = least(within / PATCH_ROWS * share, depth), end = least(first + share, depth);
+    const matrix next = matrix_from(block->a, next_rows > 0 ? (band + 1) * BAND_ROWS : 0, 0);
+    if (next_rows > 0 && first < end) {
+      ahead[0] = look_ahead(matrix_from(next, 0, first), next_rows, end - first);
+    } else if (!packs_a && block->a.row_stride > NEAR_STRIDE && later > 0) {
+      ahead[0] = look_ahead(matrix_from(block->a, row + PATCH_ROWS, 0), least(PATCH_ROWS, later), depth);
     }
     if (next_b.runs && later < rows_to_fetch_b) {
       ahead[1] = next_b;
       next_b.runs = 0;
     }
-    for (int64_t row = first; row < end; row += PATCH_ROWS) {
-      multiply_patch_row(block, row, least(PATCH_ROWS, end - row), matrix_from(a, row - first, 0),
-                         packs_b ? scratch->panels : NULL, ahead);
-    }
+    const matrix a = packs_a ? float_matrix(scratch->bands[band % 2] + within * BAND_DEPTH, 1, PATCH_ROWS)
+                             : matrix_from(block->a, row, 0);
+    multiply_patch_row(block, row, least(PATCH_ROWS, block->rows - row), a,
+                       packs_b ? scratch->panels : NULL, ahead);
+    if (next_rows > 0) pack_band(scratch->bands[(band + 1) % 2], next, next_rows, first, end);
   }
 }
 
@@ -437,7 +460,8 @@ static void run_matmul(const zl_launch *launch, zl_team *team) {
   int64_t tiles = size[0], best = INT64_MAX;
   for (int64_t across = 1; across <= threads; across++) {
     int64_t down = greatest(1, threads / (across * size[0]));
-    int64_t rows = divide_up(divide_up(size[1], down), PATCH_ROWS) * PATCH_ROWS;
+    int64_t unit = size[1] >= 8 * BAND_ROWS * down ? BAND_ROWS : PATCH_ROWS; // bands start on cache lines
+    int64_t rows = divide_up(divide_up(size[1], down), unit) * unit;
     int64_t columns = divide_up(divide_up(size[2], across), LANES) * LANES;
     int64_t count = size[0] * divide_up(size[1], rows) * divide_up(size[2], columns);
     int64_t time = divide_up(count, threads) * product_cost(rows, columns, depth);
