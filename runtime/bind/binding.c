@@ -12,7 +12,7 @@ static const char binding_key[] = "zlua.binding";
 // Lua's own heap is so large that collecting it would take longer than making them did, or if they
 // are nothing beside the job's.
 static const int64_t least_garbage = 24 * ZL_MIB;
-enum { GARBAGE_PER_HEAP_BYTE = 20, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024 };
+enum { GARBAGE_PER_HEAP_BYTE = 20, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024, HANDED_PER_SCARCE_GARBAGE = 4 };
 
 // The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
 static void locate(void *context, char *text, int size) {
@@ -77,26 +77,35 @@ static int collect(lua_State *L) {
   return 0;
 }
 
+static int64_t job_bytes(const zl_runtime *runtime) {
+  return zl_memory_get_stats(runtime->memory)->tiers[runtime->backend->tier].used;
+}
+
 void zl_collect_garbage(zl_binding *binding) {
+  const int64_t handed = binding->uncollected;
+  const int64_t before = job_bytes(binding->runtime);
   binding->uncollected = 0;
   zl_ask_advisor(binding, "finalizer", collect,
                  NULL); // an error in a user's finalizer is not this call's
   binding->live_heap = ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0);
   release_finalized(binding);
+  binding->finds_little = before - job_bytes(binding->runtime) < handed / HANDED_PER_SCARCE_GARBAGE;
+}
+
+// A forward pass keeps most of what it makes on the tape, so little of it is garbage.
+static int64_t likely_garbage(const zl_binding *binding) {
+  return binding->uncollected / (binding->finds_little ? HANDED_PER_SCARCE_GARBAGE : 1);
 }
 
 static void reclaim(void *context, int64_t worth) {
   zl_binding *binding = context;
-  if (binding->uncollected >= worth) zl_collect_garbage(binding);
+  if (likely_garbage(binding) >= worth) zl_collect_garbage(binding);
 }
 
 static bool collection_is_due(const zl_binding *binding) {
-  const zl_runtime *runtime = binding->runtime;
   return binding->uncollected > least_garbage &&
          binding->uncollected > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
-         binding->uncollected >
-             zl_memory_get_stats(runtime->memory)->tiers[runtime->backend->tier].used /
-                 JOB_BYTES_PER_GARBAGE;
+         likely_garbage(binding) > job_bytes(binding->runtime) / JOB_BYTES_PER_GARBAGE;
 }
 
 zl_binding *zl_look(lua_State *L) {

@@ -13,6 +13,7 @@ local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
 local small_job, steps_of_small_job = 512 * MiB, 8
 local disk_dislike = 1.25 -- how much longer a step may take, to keep off the disk altogether
+local worth_memory = 0.92 -- of the time, for one that keeps more chunks gathered
 local worthwhile = 0.97 -- of the time, for a layout to replace an earlier and simpler one
 
 ---@class zlua.Layout
@@ -85,7 +86,8 @@ local function search(job, first)
       return false
     end
     local trial = run_within(job, with(layout, key, value))
-    if trial and (not best or cost(trial) < worthwhile * cost(best)) then best = trial end
+    local takes_memory = key == "blocks" and value > first.blocks
+    if trial and (not best or cost(trial) < (takes_memory and worth_memory or worthwhile) * cost(best)) then best = trial end
     return trial and best == trial, trial
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
