@@ -89,7 +89,9 @@ function Profile:__tostring()
   end
   row("Lua and the runtime", self.seconds - computing - stalled)
   row("total", self.seconds)
-  local note = self.dropped > 0 and "\nthe recording ran out of room, and the rest counts as the runtime's" or ""
+  local note = self.dropped > 0
+      and "\nthe recording ran out of room, and the rest counts as the runtime's"
+    or ""
   return columns(rows, 1) .. note
 end
 

@@ -12,7 +12,12 @@ static const char binding_key[] = "zlua.binding";
 // Lua's own heap is so large that collecting it would take longer than making them did, or if they
 // are nothing beside the job's.
 static const int64_t least_garbage = 24 * ZL_MIB;
-enum { GARBAGE_PER_HEAP_BYTE = 20, JOB_BYTES_PER_GARBAGE = 64, BOOKKEEPING_PER_TENSOR = 1024, HANDED_PER_SCARCE_GARBAGE = 4 };
+enum {
+  GARBAGE_PER_HEAP_BYTE = 20,
+  JOB_BYTES_PER_GARBAGE = 64,
+  BOOKKEEPING_PER_TENSOR = 1024,
+  HANDED_PER_SCARCE_GARBAGE = 4
+};
 
 // The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
 static void locate(void *context, char *text, int size) {

@@ -36,7 +36,7 @@ typedef struct zl_binding {
   ZL_ARRAY(zl_handle) finalized;
   int64_t uncollected; // native bytes handed to Lua since its last full collection
   int64_t live_heap;   // the bytes of Lua's own that it left
-  bool finds_little; // of those bytes turned out to be garbage
+  bool finds_little;   // of those bytes turned out to be garbage
   uint64_t counted;    // the birth of the newest storage among them
 } zl_binding;
 

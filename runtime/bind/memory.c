@@ -331,7 +331,7 @@ static int is_dry(lua_State *L) {
 void zl_open_memory(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"memory_stats", memory_stats},
                                    {"least_reserve", least_reserve},
-{"set_budget", set_budget},
+                                   {"set_budget", set_budget},
                                    {"set_gpu_budget", set_gpu_budget},
                                    {"set_policy", set_policy},
                                    {"spill_space", spill_space},

@@ -87,7 +87,12 @@ local function search(job, first)
     end
     local trial = run_within(job, with(layout, key, value))
     local takes_memory = key == "blocks" and value > first.blocks
-    if trial and (not best or cost(trial) < (takes_memory and worth_memory or worthwhile) * cost(best)) then best = trial end
+    if
+      trial
+      and (not best or cost(trial) < (takes_memory and worth_memory or worthwhile) * cost(best))
+    then
+      best = trial
+    end
     return trial and best == trial, trial
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end

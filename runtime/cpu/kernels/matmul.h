@@ -12,12 +12,12 @@ enum {
   PANEL = PATCH_VECTORS * LANES, // b is packed in panels of a patch's width
   BLOCK_DEPTH = 384,             // a packed block of b stays in the second-level cache
   BLOCK_COLUMNS = LANES == 16 ? 384 : 192,
-  BAND_ROWS = 48,    // rows of a transposed a that are packed together
+  BAND_ROWS = 48,               // rows of a transposed a that are packed together
   BAND_DEPTH = BLOCK_DEPTH + 8, // which keeps a band's patches out of each other's cache sets
-  NEAR_STRIDE = 512, // operands with no longer stride are read where they lie
-  FEW_ROWS = 8,      // up to this many rows are multiplied by a transposed b without packing it
-  CACHE_LINE = 64,   // bytes
-  FETCH_DEPTH = 16,  // a patch fetches ahead once in this many steps
+  NEAR_STRIDE = 512,            // operands with no longer stride are read where they lie
+  FEW_ROWS = 8,     // up to this many rows are multiplied by a transposed b without packing it
+  CACHE_LINE = 64,  // bytes
+  FETCH_DEPTH = 16, // a patch fetches ahead once in this many steps
 };
 
 // One of the strides is 1.
@@ -195,8 +195,9 @@ static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns)
   }
 }
 
-// Copies steps [first, end) of a, whose columns are contiguous, into [rows / PATCH_ROWS, BAND_DEPTH,
-// PATCH_ROWS]. What a patch needs of it then stays in the first-level cache while b streams through.
+// Copies steps [first, end) of a, whose columns are contiguous, into [rows / PATCH_ROWS,
+// BAND_DEPTH, PATCH_ROWS]. What a patch needs of it then stays in the first-level cache while b
+// streams through.
 static void pack_band(float *band, matrix a, int64_t rows, int64_t first, int64_t end) {
   enum { AT_ONCE = 8 }; // one move; what it takes past a patch is overwritten by the next step
   for (int64_t inner = first; inner < end; inner++) {
@@ -259,23 +260,27 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
   if (packs_a) pack_band(scratch->bands[0], block->a, least(BAND_ROWS, block->rows), 0, depth);
   lookahead ahead[2] = {0};
   for (int64_t row = 0; row < block->rows; row += PATCH_ROWS) {
-    const int64_t band = row / BAND_ROWS, within = row % BAND_ROWS, later = block->rows - row - PATCH_ROWS;
+    const int64_t band = row / BAND_ROWS, within = row % BAND_ROWS,
+                  later = block->rows - row - PATCH_ROWS;
     // Each row of patches fetches, and then packs, a share of the next band. Its steps lie a stride
     // apart, so a whole band of them would not stay in the cache's few sets that they fall in.
     const int64_t next_rows = packs_a ? least(BAND_ROWS, block->rows - (band + 1) * BAND_ROWS) : 0;
-    const int64_t first = least(within / PATCH_ROWS * share, depth), end = least(first + share, depth);
+    const int64_t first = least(within / PATCH_ROWS * share, depth),
+                  end = least(first + share, depth);
     const matrix next = matrix_from(block->a, next_rows > 0 ? (band + 1) * BAND_ROWS : 0, 0);
     if (next_rows > 0 && first < end) {
       ahead[0] = look_ahead(matrix_from(next, 0, first), next_rows, end - first);
     } else if (!packs_a && block->a.row_stride > NEAR_STRIDE && later > 0) {
-      ahead[0] = look_ahead(matrix_from(block->a, row + PATCH_ROWS, 0), least(PATCH_ROWS, later), depth);
+      ahead[0] =
+          look_ahead(matrix_from(block->a, row + PATCH_ROWS, 0), least(PATCH_ROWS, later), depth);
     }
     if (next_b.runs && later < rows_to_fetch_b) {
       ahead[1] = next_b;
       next_b.runs = 0;
     }
-    const matrix a = packs_a ? float_matrix(scratch->bands[band % 2] + within * BAND_DEPTH, 1, PATCH_ROWS)
-                             : matrix_from(block->a, row, 0);
+    const matrix a =
+        packs_a ? float_matrix(scratch->bands[band % 2] + within * BAND_DEPTH, 1, PATCH_ROWS)
+                : matrix_from(block->a, row, 0);
     multiply_patch_row(block, row, least(PATCH_ROWS, block->rows - row), a,
                        packs_b ? scratch->panels : NULL, ahead);
     if (next_rows > 0) pack_band(scratch->bands[(band + 1) % 2], next, next_rows, first, end);
@@ -460,7 +465,8 @@ static void run_matmul(const zl_launch *launch, zl_team *team) {
   int64_t tiles = size[0], best = INT64_MAX;
   for (int64_t across = 1; across <= threads; across++) {
     int64_t down = greatest(1, threads / (across * size[0]));
-    int64_t unit = size[1] >= 8 * BAND_ROWS * down ? BAND_ROWS : PATCH_ROWS; // bands start on cache lines
+    int64_t unit =
+        size[1] >= 8 * BAND_ROWS * down ? BAND_ROWS : PATCH_ROWS; // bands start on cache lines
     int64_t rows = divide_up(divide_up(size[1], down), unit) * unit;
     int64_t columns = divide_up(divide_up(size[2], across), LANES) * LANES;
     int64_t count = size[0] * divide_up(size[1], rows) * divide_up(size[2], columns);
