@@ -80,6 +80,35 @@ describe("--plan", function()
   end)
 end)
 
+describe("a job just over its budget", function()
+  local folder = harness.config(256, 12, 256)
+  local function setup(layout)
+    local options = { weights = false, dropout = 0, recompute = layout.recompute }
+    local model = z.init({ device = "meta" }, function() return z.models.load(folder, options) end)
+    local group = z.shard(model, { chunk_size = layout.chunk_size, blocks = layout.blocks })
+    local optimizer = z.optim.AdamW(model)
+    local function step()
+      local ids = z.zeros(8, 256, { dtype = "int64" })
+      model:loss(ids, ids):backward()
+      optimizer:step()
+    end
+    return step, group, model.recomputable
+  end
+
+  it("recomputes as few blocks as keep it off the disk", function()
+    local function plan(ram, recompute)
+      return z.memory.plan(setup, { ram = math.floor(ram), layout = { recompute = recompute } })
+    end
+    local tensors = plan(2 ^ 40, 0).ram
+    local block = tensors.peaks.activation / 12
+    local budget = z.machine().threads * MiB + tensors.peak - 1.5 * block -- with room for stacks
+    local chosen = plan(budget)
+    assert.equal(0, chosen.disk_space)
+    assert.is_true(chosen.layout.recompute >= 1 and chosen.layout.recompute <= 3)
+    assert.is_true(plan(budget, chosen.layout.recompute - 1).disk_space > 0)
+  end)
+end)
+
 describe("a dry run", function()
   local function setup(layout)
     local model = toy.model(0.1)

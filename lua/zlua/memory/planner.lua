@@ -12,9 +12,10 @@ local report = require "zlua.memory.report"
 local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
 local small_job, steps_of_small_job = 512 * MiB, 8
-local disk_dislike = 1.25 -- how much longer a step may take, to keep off the disk altogether
-local worth_memory = 0.92 -- of the time, for one that keeps more chunks gathered
-local worthwhile = 0.97 -- of the time, for a layout to replace an earlier and simpler one
+-- A layout replaces the best so far if its step takes less than this many times as long:
+local worthwhile = 0.97 -- as a rule, since the earlier one is the simpler
+local worth_memory = 0.92 -- if it keeps more chunks gathered
+local disk_dislike = 1.2 -- if it keeps off the disk, and the best does not
 
 ---@class zlua.Layout
 ---@field chunk_size integer?
@@ -66,61 +67,85 @@ local function shrink_chunks(job, trial, capacity, on_gpu)
   return trial
 end
 
+local function is_out_of_memory(failure) return tostring(failure):find("out of memory", 1, true) end
+
+-- Returns the trial, or nil and the failure if the layout does not fit.
 local function run_within(job, layout)
-  local ok, trial =
-    pcall(try, job, layout, job.capacity, (job.spills or job.offloads) and dry.steps_to_settle or 2)
-  if not ok and not tostring(trial):find("out of memory", 1, true) then error(trial, 0) end
-  return ok and trial or nil, trial
+  local steps = (job.spills or job.offloads) and dry.steps_to_settle or 2
+  local ok, result = pcall(try, job, layout, job.capacity, steps)
+  if ok then return result end
+  if not is_out_of_memory(result) then error(result, 0) end
+  return nil, result
 end
 
-local function cost(trial)
-  return trial.stats.seconds * (trial.stats.spill_file > 0 and disk_dislike or 1)
+local function avoids_disk(trial) return trial ~= nil and trial.stats.spill_file == 0 end
+
+-- The trial with the least recomputation that keeps off the disk; failing that, with the most.
+local function least_recomputation(job, first)
+  local function recomputing(parts) return (run_within(job, with(first.layout, "recompute", parts))) end
+  local too_few, enough = 0, first.recomputable
+  local found = recomputing(enough)
+  while avoids_disk(found) and enough - too_few > 1 do
+    local middle = math.floor((too_few + enough) / 2)
+    local trial = recomputing(middle)
+    if avoids_disk(trial) then
+      found, enough = trial, middle
+    else
+      too_few = middle
+    end
+  end
+  return found
 end
 
+local function is_better(trial, best, margin)
+  if not trial or not best then return trial ~= nil end
+  if avoids_disk(trial) ~= avoids_disk(best) then
+    margin = avoids_disk(trial) and disk_dislike or 1 / disk_dislike
+  end
+  return trial.stats.seconds < (margin or worthwhile) * best.stats.seconds
+end
+
+-- Blocks save gathers, and take the room of optimizer state that must then spill.
+local function block_counts(job, first)
+  if job.ranks == 1 or first.chunks == 0 then return {} end
+  local room = job.gpu_capacity or job.capacity - (job.spills and first.stats.peak_pinned or 0)
+  local counts = {}
+  for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
+    local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < room
+    if fits and blocks ~= first.blocks then counts[#counts + 1] = blocks end
+  end
+  return counts
+end
+
+-- Changes one setting of the best layout at a time: recomputation, then blocks, then chunk size.
 local function search(job, first)
-  local deadline = math.huge -- until the layouts that keep off the disk have been tried
   local best, failure = run_within(job, first.layout)
-  local function consider(key, value)
-    local layout = best and best.layout or first.layout
-    if job.fixed[key] or layout[key] == value or best and native.seconds() > deadline then
-      return false
-    end
+  local parts, fractions = first.recomputable, { 1, 1 / 2, 1 / 4, 3 / 4 }
+  local may_recompute = parts > 0 and not job.fixed.recompute
+  if may_recompute and job.spills and not job.offloads and not avoids_disk(best) then
+    local lean = least_recomputation(job, first)
+    if is_better(lean, best) then best = lean end
+    table.remove(fractions, 1) -- that began with all the parts
+  end
+
+  local deadline = native.seconds() + search_seconds
+  local function consider(key, value, margin)
+    local layout = (best or first).layout
+    local is_late = best and native.seconds() > deadline
+    if job.fixed[key] or layout[key] == value or is_late then return false end
     local trial = run_within(job, with(layout, key, value))
-    local takes_memory = key == "blocks" and value > first.blocks
-    if
-      trial
-      and (not best or cost(trial) < (takes_memory and worth_memory or worthwhile) * cost(best))
-    then
-      best = trial
-    end
-    return trial and best == trial, trial
+    if not is_better(trial, best, margin) then return false end
+    best = trial
+    return true
   end
   local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
-  local parts = first.recomputable
-  -- If recomputing every part would keep off the disk, so should a share of them.
-  local _, lean = nil, nil
-  if job.spills and not job.offloads then
-    _, lean = consider("recompute", parts)
+
+  for _, fraction in ipairs(fractions) do
+    local count = math.ceil(parts * fraction)
+    if is_tight() or count < (best or first).layout.recompute then consider("recompute", count) end
   end
-  if lean and lean.stats.spill_file == 0 then
-    local most, least = first.stats.ram.peak, lean.stats.ram.peak
-    local share = (most - job.capacity) / math.max(most - least, 1)
-    consider("recompute", math.min(parts, math.ceil(parts * share) + 1))
-  end
-  deadline = native.seconds() + search_seconds
-  for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do
-    local is_tried = lean and fraction == 1
-    if not is_tried and (is_tight() or best and best.layout.recompute > 0) then
-      consider("recompute", math.ceil(parts * fraction))
-    end
-  end
-  -- Blocks save gathers, and take the room of optimizer state that must then spill.
-  if job.ranks > 1 and first.chunks > 0 then
-    local room = job.gpu_capacity or job.capacity - (job.spills and first.stats.peak_pinned or 0)
-    for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
-      local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < room
-      if fits and blocks ~= first.blocks then consider("blocks", blocks) end
-    end
+  for _, blocks in ipairs(block_counts(job, first)) do
+    consider("blocks", blocks, blocks > first.blocks and worth_memory or worthwhile)
   end
   for _, factor in ipairs(first.chunk_size and { 1 / 2, 2 } or {}) do
     local size = math.ceil(first.chunk_size * factor)
@@ -189,7 +214,7 @@ local function decide(job, needs_search, detailed)
   if needs_search then
     ok, best = pcall(search, job, job.first)
   end
-  if not ok and job.never_evicts then refuse_budget(job, job.first) end
+  if not ok and job.never_evicts and is_out_of_memory(best) then refuse_budget(job, job.first) end
   if not ok then error(best, 0) end
   -- Much of a small job's peak is garbage, which takes several steps to build up.
   if detailed and not job.spills and not job.gpu_budget and best.stats.ram.peak < small_job then
