@@ -4,6 +4,7 @@ local chunk = require "zlua.chunk"
 local context = require "zlua.context"
 local layout = require "zlua.chunk.layout"
 local layouts = require "zlua.dist.layouts"
+local loaded = require "zlua.io.loaded"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 
@@ -22,23 +23,11 @@ function shard.origin(parameter)
   if record then return record.model, record.frozen end
 end
 
----The dtype in its file of each parameter that was loaded from one.
----@type table<zlua.Tensor, string>
-shard.stored_dtypes = setmetatable({}, { __mode = "k" })
-
----Its dtype in its file, if the parameter is frozen and still has the file's values.
----@param parameter zlua.Tensor
----@return string?
-function shard.frozen_as(parameter)
-  local unchanged = not parameter:requires_grad() and native.is_unwritten(parameter)
-  return unchanged and shard.stored_dtypes[parameter] or nil
-end
-
 -- In fp32, a frozen parameter that was stored as halves stays so, which changes no result.
 local function find_halves(parameters, precision)
   local halves = {}
   for _, parameter in ipairs(parameters) do
-    local dtype = precision == "fp32" and shard.frozen_as(parameter) or dtypes[precision]
+    local dtype = precision == "fp32" and loaded.frozen_as(parameter) or dtypes[precision]
     if parameter:dtype() == "float32" and dtype ~= "float32" then halves[parameter] = dtype end
   end
   return halves
@@ -187,7 +176,7 @@ function shard.shard(model, options)
   end
   for _, parameter in ipairs(parameters) do
     -- Ranks that read the same file agree already.
-    if not shard.frozen_as(parameter) then agree_on(parameter) end
+    if not loaded.frozen_as(parameter) then agree_on(parameter) end
     if precision == "fp32" and halves[parameter] then
       native.keep_narrow(parameter, halves[parameter])
     end

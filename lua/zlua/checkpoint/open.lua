@@ -2,11 +2,12 @@
 local check = require "zlua.check"
 local files = require "zlua.io.files"
 local job = require "zlua.checkpoint.job"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
+local safetensors = require "zlua.io.safetensors"
 local shard = require "zlua.shard"
 local store = require "zlua.checkpoint.store"
 local values = require "zlua.checkpoint.values"
-local weights = require "zlua.models.weights"
 
 local newest_version = 1
 
@@ -61,7 +62,7 @@ local function check_model(self, model, parts)
   for _, part in ipairs(parts.tensors) do
     local half = model.weight_files
       and native.is_sharded(part.tensor)
-      and shard.frozen_as(part.tensor)
+      and loaded.frozen_as(part.tensor)
     if
       half
       and half ~= "float32"
@@ -72,10 +73,7 @@ local function check_model(self, model, parts)
         "%s was trained, and is now frozen as %s, which would round it; freeze it after loading"
       changed(self, "model", format, part.name, half)
     end
-    if
-      saved.frozen[part.name]
-      and not (shard.stored_dtypes[part.tensor] and native.is_unwritten(part.tensor))
-    then
+    if saved.frozen[part.name] and not loaded.unchanged_as(part.tensor) then
       changed(self, "model", "%s no longer has the values in its file", part.name)
     end
   end
@@ -116,7 +114,7 @@ end
 -- The stored tensor as a meta one, cut as the target is.
 local function tile_for(self, name, target)
   local stored = find(self, name)
-  local whole = weights.read(stored, target:shape(), "the model", {})
+  local whole = safetensors.read(stored, target:shape(), "the model", {})
   if not target:spec():is_shard() then return whole end
   local tile = native.parameter(whole)
   native.convert(tile, nil, target:spec())
@@ -191,13 +189,13 @@ return function(folder)
   end
   local self = setmetatable({ path = found.path, manifest = manifest, stored = {} }, Checkpoint)
   for _, part in ipairs(found.parts) do
-    for _, stored in ipairs(weights.list(found.path .. "/" .. part)) do
+    for _, stored in ipairs(safetensors.list(found.path .. "/" .. part)) do
       self.stored[stored.name] = stored
     end
   end
   self.state = values.decode(manifest.state, function(stand_in)
     local stored = find(self, stand_in.name)
-    local tensor = weights.read(stored, stored.shape, "", {})
+    local tensor = safetensors.read(stored, stored.shape, "", {})
     native.materialize(tensor)
     return tensor:to(stand_in.dtype)
   end)

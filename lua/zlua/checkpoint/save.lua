@@ -3,9 +3,9 @@ local check = require "zlua.check"
 local files = require "zlua.io.files"
 local iteration = require "zlua.iteration"
 local job = require "zlua.checkpoint.job"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local safetensors = require "zlua.io.safetensors"
-local shard = require "zlua.shard"
 local store = require "zlua.checkpoint.store"
 local values = require "zlua.checkpoint.values"
 
@@ -24,7 +24,7 @@ local function describe_model(model, parts, items)
   for _, part in ipairs(parts.tensors) do
     local tensor = part.tensor
     described.shapes[part.name] = table.concat(tensor:shape(), ", ")
-    if model.weight_files and shard.frozen_as(tensor) then
+    if model.weight_files and loaded.frozen_as(tensor) then
       described.frozen[part.name] = true
     else
       add(items, "model." .. part.name, tensor:master(), native.is_sharded(tensor))

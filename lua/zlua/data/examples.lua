@@ -182,7 +182,7 @@ end
 ---@param paths string[] the files under it
 ---@param seq integer
 ---@param encoder zlua.Encoder
----@return zlua.Source
+---@return zlua.Samples
 function examples.open(path, paths, seq, encoder)
   local words, summary = cache.open(
     paths,

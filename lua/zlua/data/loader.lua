@@ -10,7 +10,7 @@ local packed = require "zlua.data.packed"
 local most_default_tokens = 4096 -- in a micro-batch
 
 ---One epoch's samples, numbered from 0.
----@class zlua.Source
+---@class zlua.Samples
 ---@field tokens integer
 ---@field samples integer
 ---@field description string
@@ -52,7 +52,7 @@ end
 ---@field batch integer
 ---@field package micro_batch integer? the size in force
 ---@field package is_micro_batch_given boolean
----@field package source zlua.Source
+---@field package source zlua.Samples
 ---@field package shuffle boolean
 ---@field package seed integer
 ---@field package total number samples in the run

@@ -38,7 +38,7 @@ end
 ---@param is_text boolean
 ---@param seq integer
 ---@param vocab_size integer
----@return zlua.Source
+---@return zlua.Samples
 function packed.open_plain(path, paths, is_text, seq, vocab_size)
   local tokens, count = native.tokens(vocab_size), 0
   for _, file in ipairs(paths) do
@@ -75,7 +75,7 @@ end
 ---@param paths string[] the files under it
 ---@param seq integer
 ---@param encoder zlua.Encoder
----@return zlua.Source
+---@return zlua.Samples
 function packed.open_text(path, paths, seq, encoder)
   local tokens, summary = cache.open(
     paths,

@@ -1,10 +1,53 @@
--- Writing sharded tensors whole into safetensors files, a few rows at a time.
+-- Safetensors files: reading them as meta tensors, and writing sharded tensors whole, a few rows at
+-- a time.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
 local safetensors = {}
 
 local piece_elements = 2 ^ 18
+
+---@class zlua.StoredTensor
+---@field archive zlua.Safetensors
+---@field number integer
+---@field path string
+---@field name string
+---@field shape integer[]
+---@field dtype string?
+
+---@param path string
+---@return zlua.StoredTensor[]
+function safetensors.list(path)
+  local archive, entries = files.need(native.open_safetensors(path))
+  for number, entry in ipairs(entries) do
+    entry.archive, entry.number, entry.path = archive, number, path
+  end
+  return entries
+end
+
+---A meta tensor, if the stored one has this shape.
+---@param stored zlua.StoredTensor
+---@param shape integer[]
+---@param reason string what gives it that shape
+---@param options { transposed: boolean?, dtype: string? }
+---@return zlua.Tensor
+function safetensors.read(stored, shape, reason, options)
+  local found = table.concat(stored.shape, ", ")
+  local needed = table.concat(options.transposed and { shape[2], shape[1] } or shape, ", ")
+  if found ~= needed then
+    files.refuse(
+      "%s: %s is [%s], but %s makes it [%s]",
+      stored.path,
+      stored.name,
+      found,
+      reason,
+      needed
+    )
+  end
+  local archive, transposed, dtype = stored.archive, options.transposed, options.dtype
+  local function load() return files.need(archive:load(stored.number, transposed, dtype)) end
+  return (native.with_meta(true, load))
+end
 
 ---@class zlua.SavedTensor
 ---@field path string

@@ -9,7 +9,6 @@ local open_source = require "zlua.models.source"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
 local settings = require "zlua.models.settings"
-local weights = require "zlua.models.weights"
 
 local adapters = {}
 
@@ -110,7 +109,7 @@ local function open_saved(name)
   if not source:fetch(weights_name) and source:has("adapter_model.bin") then
     files.refuse("%s has its adapters only as a pickle, and zlua reads only safetensors", name)
   end
-  return config, weights.list(source:need(weights_name))
+  return config, safetensors.list(source:need(weights_name))
 end
 
 -- The tensors say which layers are adapted, whatever pattern once chose them.
@@ -133,7 +132,7 @@ local function saved(model, options)
     local name = tensor_name(model, adapter.name, matrix)
     local stored = files.need(unused[name], listed[1].path .. " has no tensor " .. name)
     unused[name] = nil
-    return weights.read(stored, shape, "the model, with r,", { dtype = "float32" })
+    return safetensors.read(stored, shape, "the model, with r,", { dtype = "float32" })
   end
   for _, adapter in ipairs(candidates(model)) do
     if

@@ -2,7 +2,7 @@
 local check = require "zlua.check"
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
-local inference = require "zlua.trainer.inference"
+local inference = require "zlua.nn.inference"
 local native = require "zlua.native"
 local z = require "zlua.tensor"
 

@@ -3,10 +3,10 @@
 local check = require "zlua.check"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local open_source = require "zlua.models.source"
 local settings = require "zlua.models.settings"
-local shard = require "zlua.shard"
 local tokenizers = require "zlua.data.tokenizer"
 local weights = require "zlua.models.weights"
 
@@ -69,7 +69,7 @@ end
 local function assume_stored_dtype(model, dtype)
   if dtype ~= "bfloat16" and dtype ~= "float16" then return end
   for _, parameter in model:named_parameters() do
-    shard.stored_dtypes[parameter] = dtype
+    loaded.note(parameter, dtype)
   end
 end
 

@@ -6,7 +6,7 @@ local native = require "zlua.native"
 ---@class zlua.Source
 ---@field name string as the user gave it
 ---@field folder string
----@field fetch fun(self: zlua.Source, name: string): string? a file's path, or nil if there is none
+---@field fetch fun(self: zlua.Source, name: string): string?, string? a file's path; or nil, and perhaps why the Hub could not be asked
 ---@field has fun(self: zlua.Source, name: string): boolean downloads nothing
 ---@field need fun(self: zlua.Source, name: string): string a path whose reading will say what is wrong
 

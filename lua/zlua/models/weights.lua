@@ -2,62 +2,11 @@
 -- fills its shards.
 local context = require "zlua.context"
 local files = require "zlua.io.files"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
-local shard = require "zlua.shard"
+local safetensors = require "zlua.io.safetensors"
 
 local weights = { single_name = "model.safetensors", index_name = "model.safetensors.index.json" }
-
----@class zlua.StoredTensor
----@field archive zlua.Safetensors
----@field number integer
----@field path string
----@field name string
----@field shape integer[]
----@field dtype string?
-
----@param path string
----@return zlua.StoredTensor[]
-function weights.list(path)
-  local archive, entries = files.need(native.open_safetensors(path))
-  for number, entry in ipairs(entries) do
-    entry.archive, entry.number, entry.path = archive, number, path
-  end
-  return entries
-end
-
----A meta tensor, if the stored one has this shape.
----@param stored zlua.StoredTensor
----@param shape integer[]
----@param reason string what gives it that shape
----@param options { transposed: boolean?, dtype: string? }
----@return zlua.Tensor
-function weights.read(stored, shape, reason, options)
-  local found = table.concat(stored.shape, ", ")
-  local needed = table.concat(options.transposed and { shape[2], shape[1] } or shape, ", ")
-  if found ~= needed then
-    files.refuse(
-      "%s: %s is [%s], but %s makes it [%s]",
-      stored.path,
-      stored.name,
-      found,
-      reason,
-      needed
-    )
-  end
-  local archive = stored.archive
-  return (
-    files.need(
-      native.with_meta(
-        true,
-        archive.load,
-        archive,
-        stored.number,
-        options.transposed,
-        options.dtype
-      )
-    )
-  )
-end
 
 local function is_inside(name)
   return type(name) == "string"
@@ -80,7 +29,7 @@ local function list_indexed(source, path)
   table.sort(names)
   local listed = {}
   for _, name in ipairs(names) do
-    for _, stored in ipairs(weights.list(source:need(name))) do
+    for _, stored in ipairs(safetensors.list(source:need(name))) do
       if map[stored.name] == name or not map[stored.name] then listed[#listed + 1] = stored end
     end
   end
@@ -101,7 +50,7 @@ local function list_source(source)
     end
   end
   single = source:need(weights.single_name)
-  return weights.list(single), single
+  return safetensors.list(single), single
 end
 
 -- By name without the family's prefix, with a tied pair as one.
@@ -156,9 +105,10 @@ function weights.attach(model, family, source)
     local stored = files.need(unused[stored_name], origin .. " has no tensor " .. stored_name)
     unused[stored_name] = nil
     local options = { transposed = transposed, dtype = "float32" }
-    local parameter = context.Parameter(weights.read(stored, old:shape(), "config.json", options))
+    local parameter =
+      context.Parameter(safetensors.read(stored, old:shape(), "config.json", options))
     replace(model, name, parameter)
-    shard.stored_dtypes[parameter] = stored.dtype
+    loaded.note(parameter, stored.dtype)
   end
   for _, stored in ipairs(listed) do
     if unused[stored.name] then

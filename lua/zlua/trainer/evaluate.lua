@@ -1,7 +1,7 @@
 local accumulate = require "zlua.accumulate"
 local check = require "zlua.check"
 local data_group = require("zlua.shard").data_group
-local inference = require "zlua.trainer.inference"
+local inference = require "zlua.nn.inference"
 
 ---Collective. The mean loss over all of a loader's labelled tokens.
 ---@param model zlua.Module with a `loss` method
