@@ -1,5 +1,5 @@
 ---@meta zlua.native
--- What runtime/bind puts in zlua.native, but for the ops (tensor.lua) and files (io.lua).
+-- What runtime/bind puts in zlua.native, but for the subjects that have a file beside this one.
 
 ---@alias zlua.Size integer|string bytes, or text such as "1.5GiB"
 ---@alias zlua.Tier "gpu"|"ram"|"disk"
@@ -164,6 +164,9 @@
 ---@field configure fun(options: { threads: integer|false?, instruction_set: string?, late: boolean?, slab_elements: integer|false?, cuda_module: string? })
 ---@field set_device fun(device: "cpu"|"cuda")
 ---@field seed fun(seed: integer)
+---@field random_state fun(): integer[]
+---@field set_random_state fun(state: integer[])
+---@field wants_stop fun(): boolean
 ---@field deal fun(count: integer): first_number: integer
 ---@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, body: function, ...: any): ...: any
 ---@field iteration fun(name: integer, body: function, ...: any): ...: any
@@ -181,6 +184,7 @@
 ---@field all_gather fun(group: zlua.ProcessGroup, tensor: zlua.Tensor): zlua.Tensor
 ---@field all_reduce fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, op: string, unordered: boolean?): zlua.Tensor the op is sum, max or min
 ---@field broadcast fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, root: integer): zlua.Tensor
+---@field set_waits fun(options: zlua.WaitOptions)
 ---spec.c
 ---@field Spec zlua.Spec
 ---@field replicate fun(group: zlua.ProcessGroup?): zlua.Spec
@@ -213,7 +217,6 @@
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, body: function, ...: any): ...: any
 ---@field least_reserve fun(): integer
 ---@field set_gpu_budget fun(budget: integer|string)
----@field loss_scale fun(): scale: number, clean_steps: integer
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
@@ -226,57 +229,13 @@
 ---@field state fun(parameter: zlua.Tensor): zlua.State
 ---@field gather fun(parameter: zlua.Tensor)
 ---@field release fun(parameter: zlua.Tensor)
+---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half
+---@field restore fun(target: zlua.Tensor, values: zlua.Tensor) the values are meta, in the shape of its tile
+---@field is_unwritten fun(tensor: zlua.Tensor): boolean
 ---optimizer.c
+---@field loss_scale fun(): scale: number, clean_steps: integer
+---@field set_loss_scale fun(scale: number, clean_steps: integer)
 ---@field stepper fun(rule: { adam: boolean?, beta1: number?, beta2: number?, eps: number?, nesterov: boolean?, clip: number? }): zlua.Stepper
 local native = {}
-
----@return integer[]
-function native.random_state() end
-
----@param state integer[]
-function native.set_random_state(state) end
-
----Has a float32 parameter, whose values are all of this half, kept so in its chunk.
----@param parameter zlua.Tensor
----@param dtype string
-function native.keep_narrow(parameter, dtype) end
-
----@param tensor zlua.Tensor
----@return boolean
-function native.is_unwritten(tensor) end
-
----@return boolean
-function native.wants_stop() end
-
----@param target zlua.Tensor a parameter or a buffer
----@param values zlua.Tensor meta, in the shape of its tile
-function native.restore(target, values) end
-
----@param scale number
----@param clean_steps integer
-function native.set_loss_scale(scale, clean_steps) end
-
----@param settings { timeout: number?, patience: number?, silence: number? }
-function native.set_waits(settings) end
-
-function native.start_profile() end
-
----@return integer dropped
-function native.stop_profile() end
-
----A record of the last profile, which lasts until the next begins. Nothing past the last.
----@param number integer
----@return "compute"|"stall"|"reads"|"writes"|"collectives"|"place"|nil lane
----@return string name an op, a buffer or a collective's purpose
----@return string? detail "product", what a stall waited for, or the tier that bytes enter, or if negative leave
----@return number begin as `z.seconds` counts
----@return number end
----@return integer bytes
-function native.profile_interval(number) end
-
----@param number integer
----@return number? time
----@return table<string, zlua.KindBytes> bytes by tier
-function native.profile_level(number) end
 
 return native

@@ -2,6 +2,7 @@
 local check = require "zlua.check"
 local hooks = require "zlua.hooks"
 local native = require "zlua.native"
+local pack = require("zlua.tables").pack
 
 local autograd = {}
 
@@ -12,8 +13,6 @@ Tensor.backward = native.backward
 Tensor.grad = native.grad
 
 autograd.no_grad = native.no_grad
-
-local function pack(...) return { n = select("#", ...), ... } end
 
 ---Calls `fn(...)` without keeping its activations, and calls it again when backward needs them.
 ---@param fn function|zlua.Module

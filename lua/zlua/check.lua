@@ -50,6 +50,14 @@ function check.callable(value, caller, what)
   return check.that(ok, value, caller, what, "a function")
 end
 
+---@param value any
+---@param caller string
+---@param what string
+---@return string
+function check.path(value, caller, what)
+  return check.that(type(value) == "string" and value ~= "", value, caller, what, "a path")
+end
+
 ---A finite number in a range, whose upper end may be open.
 ---@param value any
 ---@param caller string

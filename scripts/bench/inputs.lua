@@ -68,7 +68,7 @@ function inputs.tokens(paths, work, steps)
     bytes[i] = string.char(id % 256, math.floor(id / 256))
   end
   local path = paths.scratch .. "/tokens.bin"
-  shell.write(path, table.concat(bytes))
+  files.write_text(path, table.concat(bytes))
   return path
 end
 

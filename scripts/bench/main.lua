@@ -134,7 +134,7 @@ local function draw(curve, passed)
   -- Only the real thing replaces the README's picture.
   local is_real = passed and curve.model == "gpt2" and #curve.left_out == 0
   local svg = args.picture or (is_real and root .. "/docs" or folder) .. "/budget.svg"
-  shell.write(svg, picture(curve))
+  files.write_text(svg, picture(curve))
   say("Drew %s", svg)
 end
 

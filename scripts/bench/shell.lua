@@ -1,5 +1,6 @@
 -- Runs commands, given as lists of words.
 local files = require "zlua.io.files"
+local process = require "zlua.io.process"
 
 local shell = {}
 
@@ -7,14 +8,8 @@ local shell = {}
 ---@return boolean succeeded
 ---@return string output with the errors in it
 function shell.try(...)
-  local quoted = {}
-  for _, words in ipairs { ... } do
-    for _, word in ipairs(words) do
-      quoted[#quoted + 1] = "'" .. tostring(word):gsub("'", "'\\''") .. "'"
-    end
-  end
   -- Unlike os.execute, a pipe lets Ctrl-C reach us too. LuaJIT does not give its status.
-  local command = "LC_ALL=C " .. table.concat(quoted, " ") .. ' 2>&1 </dev/null; echo " $?"'
+  local command = "LC_ALL=C " .. process.quote { ... } .. ' 2>&1 </dev/null; echo " $?"'
   local pipe = files.need(io.popen(command))
   local output, status = pipe:read("*a"):match("^(.*) (%d+)\n$")
   pipe:close()
@@ -27,14 +22,6 @@ function shell.run(words)
   local succeeded, output = shell.try(words)
   if not succeeded then files.refuse("%s failed:\n%s", words[1], output) end
   return output
-end
-
----@param path string
----@param text string
-function shell.write(path, text)
-  local file = files.need(io.open(path, "wb"))
-  files.need(file:write(text))
-  files.need(file:close())
 end
 
 ---Makes a Python environment, unless it already has the folder's requirements. Without the
@@ -51,6 +38,7 @@ function shell.make_venv(venv, folder)
     files.copy(requirements, venv .. "/requirements.txt")
   end
   local optional = folder .. "/requirements-optional.txt"
+  if not files.exists(optional) then return venv end
   local installed, output = shell.try { venv .. "/bin/pip", "install", "--quiet", "-r", optional }
   if not installed then io.stderr:write("Cannot install ", optional, ":\n", output, "\n") end
   return venv

@@ -1,4 +1,3 @@
-local chat = require "zlua.data.chat"
 local support = require "spec.data.support"
 local z = require "zlua"
 
@@ -59,11 +58,9 @@ describe("a chat", function()
       ["{{ '"] = "not one that zlua knows",
     } do
       local tokenizer = support.tokenizer("smollm2", { chat_template = template })
-      assert.is_true(chat.has_template(tokenizer))
       assert.fails(function() z.data.chat(tokenizer, hello) end, text)
     end
     local plain = support.tokenizer("gpt2")
-    assert.is_false(chat.has_template(plain))
     assert.fails(function() z.data.chat(plain, hello) end, "has none")
     plain = support.tokenizer("gpt2", { chat_template = known })
     assert.fails(function() z.data.chat(plain, hello) end, "to be plain added tokens")

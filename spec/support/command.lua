@@ -19,12 +19,13 @@
 -- :signal(name) and :wait(), which gives the result.
 require "zlua"
 local job = require "zlua.testing.job"
+local process = require "zlua.io.process"
 local scratch = require "spec.support.scratch"
 
 local command = {}
 
 command.executable = job.executable
-command.quote = job.quote
+command.quote = process.quote
 command.root = debug.getinfo(1, "S").source:match("^@(.*)/spec/support/")
 
 local known_options = {

@@ -96,6 +96,12 @@ function job.fingerprint(model)
   end)
 end
 
+---@param optimizer zlua.Optimizer
+---@return string kind its name, and those of its moments
+function job.kind_of(optimizer)
+  return table.concat({ optimizer.name, unpack(optimizer.moments) }, " ")
+end
+
 ---@param number integer of the optimizer
 ---@param moment string
 ---@param name string the parameter's

@@ -7,9 +7,8 @@ local native = require "zlua.native"
 local safetensors = require "zlua.io.safetensors"
 local shard = require "zlua.shard"
 local store = require "zlua.checkpoint.store"
+local tables = require "zlua.tables"
 local values = require "zlua.checkpoint.values"
-
-local newest_version = 1
 
 ---@class zlua.Checkpoint
 ---@field path string
@@ -23,20 +22,8 @@ local function changed(self, what, format, ...)
   files.refuse("cannot resume from %s: the %s has changed: %s", self.path, what, format:format(...))
 end
 
-local function sorted_keys(first, second)
-  local keys = {}
-  for key in pairs(first) do
-    keys[#keys + 1] = key
-  end
-  for key in pairs(second) do
-    if first[key] == nil then keys[#keys + 1] = key end
-  end
-  table.sort(keys)
-  return keys
-end
-
 local function require_same(self, what, before, now, show)
-  for _, key in ipairs(sorted_keys(before, now)) do
+  for _, key in ipairs(tables.sorted_keys(before, now)) do
     if show(before[key]) ~= show(now[key]) then
       changed(self, what, "%s was %s, and is now %s", key, show(before[key]), show(now[key]))
     end
@@ -90,7 +77,7 @@ local function check_optimizers(self, parts)
     )
   end
   for number, optimizer in ipairs(parts.optimizers) do
-    local kind, trained = table.concat({ optimizer.name, unpack(optimizer.moments) }, " "), {}
+    local kind, trained = job.kind_of(optimizer), {}
     if kind ~= saved[number].kind then
       changed(self, "optimizer", "it was %s, and is now %s", saved[number].kind, kind)
     end
@@ -170,22 +157,16 @@ end
 ---@param folder string a folder of checkpoints, or one of them
 ---@return zlua.Checkpoint?
 return function(folder)
-  check.that(
-    type(folder) == "string" and folder ~= "",
-    folder,
-    "z.checkpoint.load",
-    "the folder",
-    "a path"
-  )
+  check.path(folder, "z.checkpoint.load", "the folder")
   local found = store.find(folder)
   if not found then return nil end
   for _, reason in ipairs(native.process_group():rank() == 0 and found.skipped or {}) do
     native.notify("skipping the damaged " .. reason)
   end
   local manifest = files.read_json(found.path .. "/" .. store.manifest_name, store.manifest_limit)
-  if manifest.version ~= newest_version then
+  if manifest.version ~= store.version then
     local format = "%s has format version %s, and this zlua reads up to %d; use a newer one"
-    files.refuse(format, found.path, tostring(manifest.version), newest_version)
+    files.refuse(format, found.path, tostring(manifest.version), store.version)
   end
   local self = setmetatable({ path = found.path, manifest = manifest, stored = {} }, Checkpoint)
   for _, part in ipairs(found.parts) do

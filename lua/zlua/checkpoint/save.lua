@@ -10,7 +10,6 @@ local store = require "zlua.checkpoint.store"
 local values = require "zlua.checkpoint.values"
 
 local caller = "z.checkpoint.save"
-local format_version = 1
 
 -- Ranks may differ in what is not sharded, and then rank 0's is kept.
 local function add(items, name, tensor, is_sharded)
@@ -53,8 +52,7 @@ local function describe_optimizer(optimizer, number, names, items)
       end
     end
   end
-  local kind = table.concat({ optimizer.name, unpack(optimizer.moments) }, " ")
-  return { kind = kind, steps = steps, lr = optimizer.lr, skips = optimizer.skips }
+  return { kind = job.kind_of(optimizer), steps = steps, lr = optimizer.lr, skips = optimizer.skips }
 end
 
 -- One list for all the ranks, unless they were seeded or have drawn differently.
@@ -73,7 +71,7 @@ end
 local function describe(given, parts, items)
   local manifest = {
     format = "zlua checkpoint",
-    version = format_version,
+    version = store.version,
     random = random_states(),
     loss_scale = { native.loss_scale() },
     model = given.model and describe_model(given.model, parts, items),
@@ -122,7 +120,7 @@ end
 ---@param options { keep: integer? }? how many checkpoints to leave, 2 by default
 ---@return string path
 return function(folder, given, options)
-  check.that(type(folder) == "string" and folder ~= "", folder, caller, "the folder", "a path")
+  check.path(folder, caller, "the folder")
   given = check.options(given, caller, "model", "optimizer", "data", "state")
   local keep = check.integer(check.options(options, caller, "keep").keep or 2, caller, "keep", 1)
   local parts, items = job.survey(given, caller), {}

@@ -3,7 +3,7 @@
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
-local store = { manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
+local store = { version = 1, manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
 
 local sums_name = "checksums.txt" -- as xxhsum writes it; no later version may change this file
 

@@ -1,6 +1,7 @@
 -- The user's state as JSON. What JSON cannot hold becomes an object with one key that starts with $.
 local check = require "zlua.check"
 local native = require "zlua.native"
+local tables = require "zlua.tables"
 
 local values = {}
 
@@ -9,27 +10,18 @@ local special = { inf = math.huge, ["-inf"] = -math.huge, nan = 0 / 0, ["-0"] = 
 
 local function is_text(value) return not value:find("%z") and native.json_encode(value) ~= nil end
 
-local function comes_before(a, b)
-  if type(a) ~= type(b) then return type(a) < type(b) end
-  if type(a) == "boolean" then return b and not a end
-  return a < b
-end
-
-local function sorted_keys(value, name)
-  local keys, is_list, is_object = {}, true, true
-  for key in pairs(value) do
+-- Whether JSON can hold a table with these keys, as a list or as an object.
+local function are_plain(keys, name)
+  local is_list, is_object = true, true
+  for i, key in ipairs(keys) do
     local kind = type(key)
     if kind ~= "string" and kind ~= "number" and kind ~= "boolean" then
       check.fail("z.checkpoint.save: %s has a %s as a key, which cannot be saved", name, kind)
     end
-    keys[#keys + 1] = key
+    is_list = is_list and key == i
     is_object = is_object and kind == "string" and key:sub(1, 1) ~= "$" and is_text(key)
   end
-  table.sort(keys, comes_before)
-  for i, key in ipairs(keys) do
-    is_list = is_list and key == i
-  end
-  return keys, is_list or is_object
+  return is_list or is_object
 end
 
 local function encode(value, name, keep_tensor, depth)
@@ -55,8 +47,8 @@ local function encode(value, name, keep_tensor, depth)
       deepest
     )
   end
-  local keys, is_plain = sorted_keys(value, name)
-  local encoded = {}
+  local keys = tables.sorted_keys(value)
+  local is_plain, encoded = are_plain(keys, name), {}
   for i, key in ipairs(keys) do
     local field = encode(value[key], name .. "." .. tostring(key), keep_tensor, depth + 1)
     if is_plain then

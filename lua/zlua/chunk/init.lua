@@ -4,6 +4,7 @@ local columns = require "zlua.columns"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local schedulers = require "zlua.chunk.schedulers"
+local wording = require "zlua.wording"
 
 local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = schedulers }
 
@@ -38,7 +39,7 @@ native.metatables.ChunkGroup.__tostring = function(group)
       ("%d"):format(info.elements),
     }
   end
-  local title = ("ChunkGroup(%d chunk%s)"):format(#rows - 1, #rows == 2 and "" or "s")
+  local title = ("ChunkGroup(%s)"):format(wording.count(#rows - 1, "chunk"))
   return rows[2] and title .. "\n" .. columns(rows, 4) or title
 end
 

@@ -3,6 +3,8 @@
 local columns = require "zlua.columns"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
+local wording = require "zlua.wording"
 local z = require "zlua"
 
 local usage = [[
@@ -11,11 +13,7 @@ usage: zlua doctor [--brief]
 Reports what zlua finds on this machine, and tries it. The status is 1 if something does not work.
   --brief   only report, as 'zlua --version' does]]
 
-local function without_place(problem) return (tostring(problem):gsub("^[^\n]-:%d+: ", "")) end
-
-local function count(number, noun)
-  return ("%d %s%s"):format(number, noun, number == 1 and "" or "s")
-end
+local count, without_place = wording.count, wording.without_place
 
 local function back_ends()
   return files.exists(native.cuda_module()) and "cpu, cuda" or "cpu (cuda was not built)"
@@ -63,10 +61,9 @@ local function ranks()
   while arg[first - 1] do
     first = first - 1
   end
-  local program = arg[first]:gsub("'", [['\'']])
   local job = [[local z = require "zlua" z.set_device("cpu") print(z.dist.all_reduce(1))]]
-  local pipe =
-    assert(io.popen(("timeout 60 '%s' -n 2 -e '%s' 2>&1 </dev/null"):format(program, job)))
+  local command = process.quote { "timeout", 60, arg[first], "-n", 2, "-e", job }
+  local pipe = assert(io.popen(command .. " 2>&1 </dev/null"))
   local output = pipe:read("*a")
   pipe:close()
   if output:find("2\r?\n2\r?\n$") then return "'zlua -n 2' works" end

@@ -2,6 +2,7 @@
 -- size, then the summary's digest. The summary has the body's digest, so any damage is found.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 
 local version = 1 -- raise it when the layout changes, or the tokens that the same input gives
 local summary_bytes, digest_bytes, word_bytes = 480, 32, 4
@@ -13,10 +14,9 @@ local function refuse_folder(problem)
 end
 
 local function folder()
-  local root, home = os.getenv("XDG_CACHE_HOME") or "", os.getenv("HOME") or ""
-  if root == "" and home ~= "" then root = home .. "/.cache" end
-  local path = root .. "/zlua"
-  if root == "" then refuse_folder("HOME is not set") end
+  local root, home = process.variable("XDG_CACHE_HOME"), process.variable("HOME")
+  if not root and not home then refuse_folder("HOME is not set") end
+  local path = (root or home .. "/.cache") .. "/zlua"
   local made, problem = pcall(files.make_folder, path)
   if not made then refuse_folder(problem) end
   return path

@@ -6,12 +6,6 @@ local template = require "zlua.data.template"
 
 local chat = {}
 
----@param tokenizer zlua.Tokenizer?
----@return boolean has whether it has a chat template, known to zlua or not
-function chat.has_template(tokenizer)
-  return tokenizer ~= nil and tokenizer:settings().chat_template ~= nil
-end
-
 ---@class zlua.ChatFormat: zlua.ChatLayout
 ---@field start string the text before the first turn
 ---@field header string the packed ids that open an assistant's turn

@@ -2,6 +2,7 @@
 -- tokenizer the bytes are the ids.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local wording = require "zlua.wording"
 
 local batch_bytes, batch_texts = 2 ^ 19, 4096
 
@@ -72,7 +73,7 @@ function Encoder:flush()
     local pieces = all_encoded and slice(packed, first, job.count)
     if not pieces then -- one at a time, to say which is at fault
       local ok, result = pcall(encode, self.tokenizer, slice(texts, first, job.count))
-      if not ok then files.refuse("%s: %s", job.place, tostring(result):gsub("^.-:%d+: ", "")) end
+      if not ok then files.refuse("%s: %s", job.place, wording.without_place(result)) end
       pieces = result
     end
     job.done(pieces)

@@ -6,6 +6,7 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 local new_encoder = require "zlua.data.encoder"
 local packed = require "zlua.data.packed"
+local wording = require "zlua.wording"
 
 local most_default_tokens = 4096 -- in a micro-batch
 
@@ -127,14 +128,10 @@ function Loader:state()
   }
 end
 
-local function show(value)
-  return type(value) == "number" and ("%.17g"):format(value) or tostring(value)
-end
-
 ---Goes on from a state, unless the batches would be different ones.
 ---@param state zlua.LoaderState
 function Loader:restore(state)
-  local caller = "restore"
+  local caller, show = "restore", wording.exact
   check.that(type(state) == "table", state, caller, "the state", "a table")
   local step = check.integer(state.step, caller, "the state's step", 0)
   local size = state.micro_batch

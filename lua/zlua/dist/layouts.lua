@@ -4,6 +4,7 @@ local check = require "zlua.check"
 local layers = require "zlua.nn.layers"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
+local tables = require "zlua.tables"
 
 local layouts = {}
 
@@ -106,18 +107,17 @@ local function as_lua_pattern(pattern)
   return "^" .. pattern:gsub("[^%w*]", "%%%0"):gsub("%*", "[^.]+") .. "$"
 end
 
-local function sorted_keys(map, what)
-  local keys = {}
-  for key in pairs(map) do
-    keys[#keys + 1] = check.that(type(key) == "string", key, "z.dist.distribute", what, "a string")
+local function string_keys(map, what)
+  local keys = tables.sorted_keys(map)
+  for _, key in ipairs(keys) do
+    check.that(type(key) == "string", key, "z.dist.distribute", what, "a string")
   end
-  table.sort(keys)
   return keys
 end
 
 -- Each module that the layout names, in the model's order, with its entry.
 local function match(model, layout)
-  local patterns, used, matches, names = sorted_keys(layout, "each pattern"), {}, {}, {}
+  local patterns, used, matches, names = string_keys(layout, "each pattern"), {}, {}, {}
   for name, module in model:named_modules() do
     local found
     for _, pattern in ipairs(patterns) do
@@ -235,7 +235,7 @@ function layouts.distribute(model, layout, group)
   local size, matches, chosen = native.ProcessGroup.size(group), match(model, layout), {}
   for _, matched in ipairs(matches) do
     local specs = specs_for(matched, group)
-    for _, field in ipairs(sorted_keys(specs, "each field of a mode's result")) do
+    for _, field in ipairs(string_keys(specs, "each field of a mode's result")) do
       check_cut(matched.module[field], specs[field], group, chosen, matched.name .. "." .. field)
       chosen[matched.module[field]] = specs[field]
     end

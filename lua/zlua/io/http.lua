@@ -1,6 +1,7 @@
 -- Requests with redirects and retries, and downloads that resume.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 
 local http = {}
 
@@ -20,16 +21,6 @@ local most_redirects, most_tries, longest_wait = 10, 5, 60
 ---@field receive fun(text: string, reply: zlua.HttpReply)? gets the body; without it, this is a HEAD
 ---@field is_enough (fun(reply: zlua.HttpReply): boolean)? whether to stop at this redirect
 
----The first of these environment variables that is set and not empty.
----@param ... string
----@return string?
-function http.variable(...)
-  for _, name in ipairs { ... } do
-    local value = os.getenv(name)
-    if value and value ~= "" then return value end
-  end
-end
-
 ---Text from a server or a user, made safe for a terminal.
 ---@param text string
 ---@return string
@@ -42,8 +33,8 @@ local function send_once(request, url, token)
     token = token,
     range = request.range,
     timeout = request.timeout,
-    ca_file = http.variable("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    ca_folder = http.variable("SSL_CERT_DIR"),
+    ca_file = process.variable("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    ca_folder = process.variable("SSL_CERT_DIR"),
   }, function(text, is_body)
     if is_body then
       if reply.status == 200 or reply.status == 206 then request.receive(text, reply) end
@@ -106,7 +97,7 @@ local redraw_seconds, longest_silence = 0.1, 20
 
 -- Returns a function to call with the bytes so far, and with nothing to take the bar away.
 local function progress(name, size)
-  local width = tonumber(os.getenv("ZLUA_TERMINAL") or "")
+  local width = process.terminal_width()
   local shown = -math.huge
   return function(done)
     if not done then return native.notify("", true) end
@@ -185,7 +176,7 @@ function http.download(request, download)
   local path, size, sha256 = download.path, download.size, download.sha256
   local is_shown = size >= http.least_shown and not download.is_quiet
   local show = is_shown and progress(download.name, size) or function() end
-  if size == 0 or size_of(path) > size then files.write_all(path, function() end) end
+  if size == 0 or size_of(path) > size then files.write_text(path, "") end
   local furthest = size_of(path)
   return http.retry(download.name, function()
     local start, reply = size_of(path), { status = 200, headers = {} }

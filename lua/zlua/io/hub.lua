@@ -2,10 +2,11 @@
 local files = require "zlua.io.files"
 local http = require "zlua.io.http"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 
 local hub = {}
 
-local variable = http.variable
+local variable = process.variable
 
 local function is_on(...)
   local value = (variable(...) or ""):upper()
@@ -131,8 +132,7 @@ local function make_parent(path) files.make_folder(path:match("^(.*)/")) end
 
 local function write_file(path, text)
   make_parent(path)
-  local texts = { text }
-  files.write_all(path, function() return table.remove(texts) end)
+  files.write_text(path, text)
 end
 
 local function rename(from, to)

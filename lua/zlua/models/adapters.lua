@@ -221,7 +221,7 @@ function adapters.export(model, folder)
     "the model",
     "one that z.lora has adapted"
   )
-  check.that(type(folder) == "string" and folder ~= "", folder, caller, "the folder", "a path")
+  check.path(folder, caller, "the folder")
   local adapted, names = lora.layers(model), {}
   for name in model:named_modules() do
     names[#names + 1] = adapted[name] and name or nil

@@ -55,7 +55,7 @@ end
 -- transformers 4 warns of a RoPE factor that is not spelt as a float.
 local function write_config(path, config)
   local text = files.need(native.json_encode(config, 2)):gsub('(factor": %d+)([,\n])', "%1.0%2")
-  files.write_all(path, (text .. "\n"):gmatch(".+"))
+  files.write_text(path, text .. "\n")
 end
 
 local function is_weights(name)
@@ -88,7 +88,7 @@ end
 return function(model, folder, options)
   local caller = "z.models.export"
   local family = families.of_model(model, caller)
-  check.that(type(folder) == "string" and folder ~= "", folder, caller, "the folder", "a path")
+  check.path(folder, caller, "the folder")
   options = check.options(options, caller, "dtype", "file_size")
   local dtype =
     check.choice(options.dtype or "float32", caller, "dtype", "float32", "bfloat16", "float16")

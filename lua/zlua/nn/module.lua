@@ -4,6 +4,7 @@ local columns = require "zlua.columns"
 local hooks = require "zlua.hooks"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
+local pack = require("zlua.tables").pack
 
 ---@class zlua.Module
 ---@field training boolean
@@ -143,8 +144,6 @@ function Module:hook(functions)
   end
   return hooks.add(self, "_hooks", entry)
 end
-
-local function pack(...) return { n = select("#", ...), ... } end
 
 local function replace(module, list, event, values)
   for _, hook in ipairs(list) do

@@ -1,6 +1,7 @@
 -- The report's charts, as SVG. Each gives its pieces to `put`, which formats like string.format.
 local native = require "zlua.native"
 local records = require "zlua.pictures.records"
+local tables = require "zlua.tables"
 local timeline = require "zlua.pictures.timeline"
 
 local charts = {}
@@ -210,10 +211,7 @@ end
 local role_order = { weights = 1, ["master weights"] = 3, ["optimizer state"] = 4, gradient = 5 }
 
 local function sorted_roles(line)
-  local roles = {}
-  for role in pairs(line.roles) do
-    roles[#roles + 1] = role
-  end
+  local roles = tables.sorted_keys(line.roles)
   local function key(role) return (role_order[role] or role:find("^gradient") and 6 or 2) .. role end
   table.sort(roles, function(a, b) return key(a) < key(b) end)
   return roles

@@ -2,6 +2,7 @@
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 local records = require "zlua.pictures.records"
 
 local perfetto = { most_steps = 3 }
@@ -147,7 +148,7 @@ function Trace:add(recording)
 end
 
 local function temporary_folder()
-  local folder = (os.getenv("TMPDIR") or ""):match(".+") or "/tmp"
+  local folder = process.variable("TMPDIR") or "/tmp"
   folder = ("%s/zlua-%s-%d"):format(folder, os.date("%Y%m%d-%H%M%S"), native.seconds() * 1e6 % 1e6)
   files.need(native.make_folder(folder))
   return folder

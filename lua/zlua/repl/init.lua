@@ -5,6 +5,7 @@ local interrupt = require "zlua.repl.interrupt"
 local native = require "zlua.native"
 local output = require "zlua.repl.output"
 local show = require "zlua.repl.show"
+local wording = require "zlua.wording"
 
 ---What runtime/cli/repl.c does for the prompt.
 ---@class zlua.ReplHost
@@ -69,7 +70,7 @@ end
 local function check_in_step(host, problem)
   local ok, failure = pcall(native.gather_numbers, native.process_group(), {}, "end the line")
   if ok then return end
-  local reason = tostring(failure):gsub("^[^\n]-:%d+: ", "")
+  local reason = wording.without_place(failure)
   local cause = problem and problem:match("[^\n]*")
   if cause and not cause:find(reason:sub(1, 40), 1, true) then reason = cause .. "\n" .. reason end
   host.fail(reason)

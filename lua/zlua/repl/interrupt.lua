@@ -8,8 +8,8 @@ local autograd = require "zlua.autograd"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 
-local NOTICE_SECONDS = 1
-local OFFER_SECONDS = 2 -- a rank that has not offered by then may need this one to go on
+local notice_seconds = 1
+local offer_seconds = 2 -- a rank that has not offered by then may need this one to go on
 
 -- These only run a function of the user's, who may well loop inside it.
 local transparent = {}
@@ -80,7 +80,7 @@ local function interrupt(host)
     end
     if now == seen then return false end
     seen = now
-    return now > (host.greatest(OFFER_SECONDS) or now)
+    return now > (host.greatest(offer_seconds) or now)
   end
 
   local function watcher(presses)
@@ -94,7 +94,7 @@ local function interrupt(host)
       forced = true
       return "interrupted"
     end
-    notice_time = notice_time or native.seconds() + NOTICE_SECONDS
+    notice_time = notice_time or native.seconds() + notice_seconds
     if native.seconds() > notice_time and not forced and native.process_group():rank() == 0 then
       io.stderr:write("\nzlua: waiting for a safe place to stop; Ctrl-C again stops anywhere\n")
       notice_time = math.huge

@@ -1,9 +1,10 @@
 -- Looking into values without running any of their code, which might be a collective.
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 
 local members = {}
 
-local DEEPEST_CLASS = 100 -- a chain of __index may be a ring
+local deepest_class = 100 -- a chain of __index may be a ring
 
 ---The name of a userdata's type in zlua.native.
 ---@param value any
@@ -19,7 +20,7 @@ end
 ---@return table<any, any>
 function members.of(value)
   local found = {}
-  for _ = 1, DEEPEST_CLASS do
+  for _ = 1, deepest_class do
     for key, member in next, type(value) == "table" and value or {} do
       if found[key] == nil then found[key] = member end
     end
@@ -50,6 +51,6 @@ function members.is_name(key) return type(key) == "string" and key:find("^[%a_][
 
 ---The terminal's, in columns.
 ---@return integer
-function members.width() return tonumber(os.getenv("ZLUA_TERMINAL") or "") or 80 end
+function members.width() return process.terminal_width() or 80 end
 
 return members

@@ -1,13 +1,8 @@
 -- A value as the prompt prints it. No address appears, so that equal values read the same on all ranks.
 local members = require "zlua.repl.members"
+local tables = require "zlua.tables"
 
-local DEEPEST, MOST_ENTRIES = 4, 100
-
-local function comes_before(a, b)
-  if type(a) ~= type(b) then return type(a) < type(b) end
-  if type(a) == "number" or type(a) == "string" then return a < b end
-  return tostring(a) < tostring(b)
-end
+local deepest, most_entries = 4, 100
 
 local function has_own_text(value) return rawget(debug.getmetatable(value) or {}, "__tostring") end
 
@@ -21,22 +16,18 @@ local render
 
 local function table_text(value, depth, open)
   if next(value) == nil then return "{}" end
-  if open[value] or depth == DEEPEST then return "{...}" end
-  local keys, parts = {}, {}
-  for key in next, value do
-    keys[#keys + 1] = key
-  end
-  table.sort(keys, comes_before)
+  if open[value] or depth == deepest then return "{...}" end
+  local keys, parts = tables.sorted_keys(value), {}
   open[value] = true
-  for i = 1, math.min(#keys, MOST_ENTRIES) do
+  for i = 1, math.min(#keys, most_entries) do
     local key = keys[i]
     local label = key == i and keys[1] == 1 and ""
       or members.is_name(key) and key .. " = "
-      or ("[%s] = "):format(render(key, DEEPEST, open))
+      or ("[%s] = "):format(render(key, deepest, open))
     parts[i] = label .. render(rawget(value, key), depth + 1, open)
   end
   open[value] = nil
-  if #keys > MOST_ENTRIES then parts[#parts + 1] = ("... %d more"):format(#keys - MOST_ENTRIES) end
+  if #keys > most_entries then parts[#parts + 1] = ("... %d more"):format(#keys - most_entries) end
   local line = "{ " .. table.concat(parts, ", ") .. " }"
   local is_numbers = parts[1]:find("^[%d-]") and not line:find("[=\n]")
   if is_numbers or #line + 2 * depth < members.width() and not line:find("\n") then return line end

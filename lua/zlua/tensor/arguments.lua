@@ -5,16 +5,16 @@ local native = require "zlua.native"
 local arguments = {}
 
 -- zlua/tensor.lua replaces this, like any op's name, with that of the function the user called.
-local CALLER = "tensor"
+local any_caller = "tensor"
 
 ---@param format string
 ---@param ... any
-function arguments.fail(format, ...) check.fail(CALLER .. ": " .. format, ...) end
+function arguments.fail(format, ...) check.fail(any_caller .. ": " .. format, ...) end
 
 ---@param value any
 ---@param what string
 ---@return zlua.Tensor
-function arguments.tensor(value, what) return check.tensor(value, CALLER, what) end
+function arguments.tensor(value, what) return check.tensor(value, any_caller, what) end
 
 ---@param value any
 ---@param what string
@@ -22,8 +22,8 @@ function arguments.tensor(value, what) return check.tensor(value, CALLER, what) 
 ---@param most integer?
 ---@return integer
 function arguments.integer(value, what, least, most)
-  check.that(type(value) == "number" and value % 1 == 0, value, CALLER, what, "a whole number")
-  return check.integer(value, CALLER, what, least or -2 ^ 52, most)
+  check.that(type(value) == "number" and value % 1 == 0, value, any_caller, what, "a whole number")
+  return check.integer(value, any_caller, what, least or -2 ^ 52, most)
 end
 
 ---@generic T
@@ -33,7 +33,7 @@ end
 ---@param expected string
 ---@return T
 function arguments.that(ok, value, what, expected)
-  return check.that(ok, value, CALLER, what, expected)
+  return check.that(ok, value, any_caller, what, expected)
 end
 
 ---@param value any
@@ -41,7 +41,7 @@ end
 ---@param fallback boolean?
 ---@return boolean
 function arguments.flag(value, what, fallback)
-  return check.boolean(value, CALLER, what, fallback or false)
+  return check.boolean(value, any_caller, what, fallback or false)
 end
 
 ---Refuses further arguments, other than nil.
@@ -68,10 +68,10 @@ function arguments.optional(positional, ...)
     end
     local options = {}
     if type(values[last]) == "table" and #values[last] == 0 then
-      options = check.options(values[last], CALLER, unpack(names))
+      options = check.options(values[last], any_caller, unpack(names))
       values[last] = nil
     end
-    arguments.at_most(positional, CALLER, unpack(values, 1, last))
+    arguments.at_most(positional, any_caller, unpack(values, 1, last))
     for i, name in ipairs(names) do
       if values[i] == nil then values[i] = options[name] end
     end

@@ -7,7 +7,7 @@ local methods = {}
 ---@class zlua
 local functions = {}
 
-local MOST_PIECES = 2 ^ 20
+local most_pieces = 2 ^ 20
 local dim_option = arguments.optional(1, "dim")
 
 local function list_of(...) return select("#", ...) == 1 and type(...) == "table" and ... or { ... } end
@@ -66,7 +66,7 @@ function methods:unsqueeze(dim)
 end
 
 local function piece_count(count)
-  if count > MOST_PIECES then arguments.fail("%d pieces are more than 2^20", count) end
+  if count > most_pieces then arguments.fail("%d pieces are more than 2^20", count) end
   return count
 end
 

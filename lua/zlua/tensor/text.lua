@@ -2,7 +2,7 @@
 local arguments = require "zlua.tensor.arguments"
 local native = require "zlua.native"
 
-local MOST_SHOWN_WHOLE = 200
+local most_shown_whole = 200
 
 local function element_text(x)
   local value = x:item()
@@ -46,7 +46,7 @@ local function text(x)
   if native.is_sharded(x) then return title .. " (sharded)" end
   if x:numel() == 0 then return title end
   local rank = x:dim()
-  local edge = x:numel() <= MOST_SHOWN_WHOLE and MOST_SHOWN_WHOLE or rank <= 3 and 3 or 1
+  local edge = x:numel() <= most_shown_whole and most_shown_whole or rank <= 3 and 3 or 1
   local list, widest = cells(x:detach(), edge, 0)
   if rank <= 1 then return title .. ": " .. render(list, 0, 0, rank) end
   return title .. "\n" .. render(list, widest, 0, rank)

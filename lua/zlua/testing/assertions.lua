@@ -8,14 +8,10 @@
 --   assert.gradients(fn, inputs, options)      backward agrees with finite differences
 local gradients = require "zlua.testing.gradients"
 local luassert = require "luassert"
+local shape_of = require("zlua.tensor.arguments").shape_text
+local show = require("zlua.wording").exact
 
 local function is_tensor(value) return type(value) == "userdata" and value.totable ~= nil end
-
-local function show(value)
-  return type(value) == "number" and ("%.17g"):format(value) or tostring(value)
-end
-
-local function shape_of(tensor) return "[" .. table.concat(tensor:shape(), ", ") .. "]" end
 
 -- Returns the path to the first difference and its description, or nothing.
 local function difference(expected, actual, numbers_agree)

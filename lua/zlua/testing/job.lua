@@ -2,24 +2,13 @@
 local files = require "zlua.io.files"
 local lfs = require "lfs"
 local native = require "zlua.native"
+local process = require "zlua.io.process"
 
 local job = {}
 
 ---The running zlua.
 ---@type string
 job.executable = lfs.symlinkattributes("/proc/self/exe", "target")
-
----A word, or a list of words, as the shell must see it.
----@param words any
----@return string
-function job.quote(words)
-  if type(words) ~= "table" then return "'" .. tostring(words):gsub("'", [['\'']]) .. "'" end
-  local quoted = {}
-  for i, word in ipairs(words) do
-    quoted[i] = job.quote(word)
-  end
-  return table.concat(quoted, " ")
-end
 
 local function read(path)
   local file = assert(io.open(path, "rb"))
@@ -44,7 +33,7 @@ local function environment(env)
       remove(name)
     end
   end
-  return job.quote(removed) .. " " .. job.quote(set)
+  return process.quote(removed) .. " " .. process.quote(set)
 end
 
 ---@class zlua.ChildJob
@@ -64,8 +53,8 @@ function Job:stdout() return read(self.folder .. "/stdout") end
 
 ---@param name string
 function Job:signal(name)
-  local process = read(self.folder .. "/pid"):match("%d+")
-  os.execute(job.quote { "kill", "-s", name, process } .. " 2>/dev/null")
+  local id = read(self.folder .. "/pid"):match("%d+")
+  os.execute(process.quote { "kill", "-s", name, id } .. " 2>/dev/null")
 end
 
 ---@alias zlua.ChildJobResult { status: integer, stdout: string, stderr: string, timed_out: true? }
@@ -106,25 +95,25 @@ end
 ---@param options zlua.ChildJobOptions
 ---@return zlua.ChildJob
 function job.start(words, options)
-  local function file(name) return job.quote(options.folder .. "/" .. name) end
+  local function file(name) return process.quote(options.folder .. "/" .. name) end
   for name, text in pairs { stdin = options.stdin or "", stdout = "", stderr = "" } do
     files.write_text(options.folder .. "/" .. name, text)
   end
   local line = ("echo $$ >%s && cd %s && exec %s %s"):format(
     file("pid"),
-    job.quote(options.cwd or "."),
+    process.quote(options.cwd or "."),
     environment(options.env),
-    job.quote(words)
+    process.quote(words)
   )
   local limited = ("timeout --foreground -k 5 %g %s <%s >%s 2>%s"):format(
     options.seconds,
-    job.quote(options.shell and options.shell(line) or { "sh", "-c", line }),
+    process.quote(options.shell and options.shell(line) or { "sh", "-c", line }),
     file("stdin"),
     file("stdout"),
     file("stderr")
   )
   return setmetatable({
-    name = job.quote(words),
+    name = process.quote(words),
     folder = options.folder,
     seconds = options.seconds,
     started = native.seconds(),

@@ -7,7 +7,9 @@ local journal = require "zlua.testing.journal"
 local native = require "zlua.native"
 local pl_dir = require "pl.dir"
 local pl_path = require "pl.path"
+local process = require "zlua.io.process"
 local system = require "system"
+local wording = require "zlua.wording"
 
 local runner = {}
 
@@ -18,7 +20,7 @@ local function output_of(line)
   return text or files.refuse("`%s` failed", line)
 end
 
-local function remove(folder) os.execute(job.quote { "rm", "-rf", folder }) end
+local function remove(folder) os.execute(process.quote { "rm", "-rf", folder }) end
 
 ---@class zlua.RunnerOptions
 ---@field paths string[]
@@ -60,9 +62,10 @@ local function list_runs(options)
     table.sort(found)
     for _, file in ipairs(found) do
       local name, counts = pl_path.relpath(file, root), rank_counts(file, options)
-      for ranks in counts:gmatch("%d+") do
-        local label = ("%s on %s %s"):format(name, ranks, ranks == "1" and "rank" or "ranks")
-        runs[#runs + 1] = { file = name, ranks = tonumber(ranks), name = label }
+      for digits in counts:gmatch("%d+") do
+        local ranks = tonumber(digits) --[[@as integer]]
+        local label = ("%s on %s"):format(name, wording.count(ranks, "rank"))
+        runs[#runs + 1] = { file = name, ranks = ranks, name = label }
       end
       if not counts:find("%d") then runs[#runs + 1] = { file = name, name = name } end
     end

@@ -4,7 +4,7 @@ local journal = require "zlua.testing.journal"
 local native = require "zlua.native"
 local system = require "system"
 
-local STRAGGLER_SECONDS = 10
+local straggler_seconds = 10
 local rank, rank_count = native.process_group():rank(), native.process_group():size()
 local folder ---@type string
 
@@ -21,7 +21,7 @@ end
 
 -- After a failure the other ranks may be waiting in a collective that this one never reached.
 local function end_job_unless_all_finish(test)
-  local deadline = native.seconds() + STRAGGLER_SECONDS
+  local deadline = native.seconds() + straggler_seconds
   for other_rank = 0, rank_count - 1 do
     while not has_finished(other_rank, test) do
       if native.seconds() > deadline then os.exit(1) end
