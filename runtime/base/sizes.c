@@ -1,11 +1,22 @@
 #include "base/sizes.h"
 
 #include <ctype.h>
+#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+// A host program's locale may have a decimal comma. Returns this thread's, for restore_locale.
+static locale_t use_c_locale(void) {
+  const locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+  return plain ? uselocale(plain) : NULL;
+}
+
+static void restore_locale(locale_t host) {
+  if (host) freelocale(uselocale(host));
+}
 
 zl_text zl_size_text(int64_t bytes) {
   static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
@@ -13,7 +24,9 @@ zl_text zl_size_text(int64_t bytes) {
   int unit = 0;
   for (; value >= 1024 && unit + 1 < ZL_COUNT(units); unit++) value /= 1024;
   zl_text text;
+  const locale_t host = use_c_locale();
   snprintf(text.chars, sizeof text.chars, "%.4g %s", value, units[unit]);
+  restore_locale(host);
   return text;
 }
 
@@ -30,8 +43,10 @@ static double unit_bytes(const char *unit) {
 
 zl_status zl_size_parse(const char *text, int64_t *bytes) {
   char *unit = NULL;
+  const locale_t host = use_c_locale();
   const double number = strtod(text, &unit);
   const double value = number * unit_bytes(unit + strspn(unit, " "));
+  restore_locale(host);
   if (unit == text || !(value >= 0 && value <= (double)ZL_MAX_SIZE)) {
     return zl_fail(ZL_INVALID, "'%s' is not a size; write bytes, or a size such as 1.5GiB", text);
   }
