@@ -46,7 +46,7 @@ static void on_signal(int number, siginfo_t *info, void *context) {
   void (*interrupt)(void) = signals.interrupt;
   if (signals.is_polled && !(is_press && signals.presses++ > 0)) {
     signals.wants_stop = true;
-    if (is_press) say_once("\nzlua: finishing the step; a second Ctrl-C exits at once\n");
+    if (is_press) say_once("\nzlua: stopping; a second Ctrl-C exits at once\n");
   } else if (is_press && interrupt && signals.interrupts++ < MOST_INTERRUPTS) {
     interrupt();
   } else if (is_passed_on) {
@@ -64,8 +64,17 @@ static void catch_signals(void) {
   sigaction(SIGUSR1, &action, NULL);
 }
 
+// A reader such as `head` has had enough. If this rank died of it, mpirun would report a crash.
+static void on_broken_pipe(int number) {
+  if (sigqueue(signals.launcher, CLI_END_SIGNAL, (union sigval){.sival_int = number}) != 0) {
+    cli_die_by(number);
+  }
+  for (;;) pause();
+}
+
 void cli_signals_follow(pid_t launcher) {
   signals.launcher = launcher;
+  sigaction(SIGPIPE, &(struct sigaction){.sa_handler = on_broken_pipe}, NULL);
   catch_signals();
 }
 

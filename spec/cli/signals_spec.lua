@@ -41,7 +41,7 @@ end
 local ask, spin = "z.stop_requested()", "while true do end"
 local steps = "repeat until z.stop_requested() print('saved')"
 local statuses = { INT = 130, TERM = 143, USR1 = 138 }
-local advice = "\nzlua: finishing the step; a second Ctrl-C exits at once\n"
+local advice = "\nzlua: stopping; a second Ctrl-C exits at once\n"
 
 for _, options in ipairs { {}, { ranks = 2 } } do
   describe(options.ranks and "under zlua -n," or "in one process,", function()
@@ -62,6 +62,13 @@ for _, options in ipairs { {}, { ranks = 2 } } do
         assert.equal(#ranks, count(result.stdout, "saved"))
       end)
     end
+
+    it("a reader that has had enough ends the job quietly", function()
+      local words = command.zlua_words({ "-e", "while true do print('line') end" }, options)
+      local line = ("{ %s; echo $? >&2; } | head -1"):format(command.quote(words))
+      local result = command.run { "env", "--default-signal=PIPE", "sh", "-c", line }
+      assert.same({ "line\n", "141\n" }, { result.stdout, result.stderr })
+    end)
 
     it("a second Ctrl-C exits at once", function()
       local job, ranks =

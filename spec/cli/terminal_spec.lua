@@ -172,7 +172,7 @@ for _, ranks in ipairs { false, 2 } do
       )
       terminal:expect("NAME")
       terminal:type("ada\n", "ADA")
-      terminal:type(CTRL_C, "finishing the step", "SAVED")
+      terminal:type(CTRL_C, "zlua: stopping", "SAVED")
       terminal:expect_status(0)
     end)
 
