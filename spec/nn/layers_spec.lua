@@ -155,6 +155,14 @@ describe("nn", function()
     end
   end)
 
+  it("a method that is called without its layer says so", function()
+    local x = z.ones(2, 2)
+    assert.fails(function() nn.BatchNorm(2).forward(x) end, "nn.BatchNorm: self must be a layer")
+    assert.fails(function() nn.ReLU:forward(x) end, "nn.ReLU: self must be a layer")
+    assert.fails(function() nn.Linear.init(2, 2) end, "nn.Linear: self must be a layer")
+    assert.fails(function() nn.ReLU().hook {} end, "hook: self must be a module")
+  end)
+
   it("layers refuse bad arguments", function()
     assert.fails(function() nn.Linear(4) end, "nn.Linear: the number of outputs must be")
     assert.fails(function() nn.Linear(4, 2, { biass = true }) end, "did you mean 'bias'?")

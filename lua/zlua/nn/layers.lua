@@ -4,8 +4,14 @@ local native = require "zlua.native"
 local Parameter = require("zlua.context").Parameter
 local tensor = require "zlua.tensor"
 local Module = require("zlua.nn.module").Module
+local is_module = require("zlua.nn.module").is_module
 
 local layers = {}
+
+-- For `layer.forward(x)`, written with a dot, and `nn.Linear:init(3, 4)`, which has no layer.
+local function check_self(self, name)
+  if not is_module(self) then native.type_error(self, "nn." .. name, "self", "a layer") end
+end
 
 -- Only scaled and shifted, so that it also works on meta tensors.
 local function uniform_parameter(fan_in, ...)
@@ -19,6 +25,7 @@ layers.Linear = Module:extend("Linear")
 ---@param outputs integer
 ---@param options { bias: boolean? }?
 function layers.Linear:init(inputs, outputs, options)
+  check_self(self, "Linear")
   check.integer(inputs, "nn.Linear", "the number of inputs", 1)
   check.integer(outputs, "nn.Linear", "the number of outputs", 1)
   options = check.options(options, "nn.Linear", "bias")
@@ -29,13 +36,17 @@ end
 
 ---@param x zlua.Tensor [..., inputs]
 ---@return zlua.Tensor
-function layers.Linear:forward(x) return tensor.linear(x, self.weight, self.bias) end
+function layers.Linear:forward(x)
+  check_self(self, "Linear")
+  return tensor.linear(x, self.weight, self.bias)
+end
 
 layers.Embedding = Module:extend("Embedding")
 
 ---@param count integer
 ---@param width integer
 function layers.Embedding:init(count, width)
+  check_self(self, "Embedding")
   check.integer(count, "nn.Embedding", "the count", 1)
   check.integer(width, "nn.Embedding", "the width", 1)
   self.weight = Parameter(tensor.randn(count, width))
@@ -43,13 +54,17 @@ end
 
 ---@param ids zlua.Tensor int64, from 0
 ---@return zlua.Tensor
-function layers.Embedding:forward(ids) return tensor.embedding(ids, self.weight) end
+function layers.Embedding:forward(ids)
+  check_self(self, "Embedding")
+  return tensor.embedding(ids, self.weight)
+end
 
 layers.LayerNorm = Module:extend("LayerNorm")
 
 ---@param width integer
 ---@param options { eps: number?, bias: boolean? }?
 function layers.LayerNorm:init(width, options)
+  check_self(self, "LayerNorm")
   check.integer(width, "nn.LayerNorm", "the width", 1)
   options = check.options(options, "nn.LayerNorm", "eps", "bias")
   self.eps = check.number(options.eps or 1e-5, "nn.LayerNorm", "eps", 0)
@@ -61,13 +76,17 @@ end
 
 ---@param x zlua.Tensor [..., width]
 ---@return zlua.Tensor
-function layers.LayerNorm:forward(x) return tensor.layer_norm(x, self.weight, self.bias, self.eps) end
+function layers.LayerNorm:forward(x)
+  check_self(self, "LayerNorm")
+  return tensor.layer_norm(x, self.weight, self.bias, self.eps)
+end
 
 layers.RMSNorm = Module:extend("RMSNorm")
 
 ---@param width integer
 ---@param options { eps: number? }?
 function layers.RMSNorm:init(width, options)
+  check_self(self, "RMSNorm")
   check.integer(width, "nn.RMSNorm", "the width", 1)
   options = check.options(options, "nn.RMSNorm", "eps")
   self.eps = check.number(options.eps or 1e-6, "nn.RMSNorm", "eps", 0)
@@ -76,16 +95,23 @@ end
 
 ---@param x zlua.Tensor [..., width]
 ---@return zlua.Tensor
-function layers.RMSNorm:forward(x) return tensor.rms_norm(x, self.weight, self.eps) end
+function layers.RMSNorm:forward(x)
+  check_self(self, "RMSNorm")
+  return tensor.rms_norm(x, self.weight, self.eps)
+end
 
 layers.Dropout = Module:extend("Dropout")
 
 ---@param p number? the share of elements dropped, 0.5 by default
-function layers.Dropout:init(p) self.p = check.number(p or 0.5, "nn.Dropout", "p", 0, 1) end
+function layers.Dropout:init(p)
+  check_self(self, "Dropout")
+  self.p = check.number(p or 0.5, "nn.Dropout", "p", 0, 1)
+end
 
 ---@param x zlua.Tensor
 ---@return zlua.Tensor
 function layers.Dropout:forward(x)
+  check_self(self, "Dropout")
   if not self.training or self.p == 0 then return x end
   return tensor.dropout(x, self.p)
 end
@@ -98,6 +124,7 @@ local function convolution(name, rank, convolve)
   ---@param size zlua.Extent
   ---@param options zlua.ConvOptions|{ bias: boolean? }?
   function class:init(inputs, outputs, size, options)
+    check_self(self, name)
     options = check.options(options, caller, "stride", "padding", "dilation", "bias")
     local listed = type(size) == "table"
     check.that(
@@ -122,7 +149,10 @@ local function convolution(name, rank, convolve)
 
   ---@param x zlua.Tensor [batch, inputs, ...]
   ---@return zlua.Tensor
-  function class:forward(x) return convolve(x, self.weight, self.bias, self.options) end
+  function class:forward(x)
+    check_self(self, name)
+    return convolve(x, self.weight, self.bias, self.options)
+  end
 
   return class
 end
@@ -135,6 +165,7 @@ layers.BatchNorm = Module:extend("BatchNorm")
 ---@param channels integer
 ---@param options { eps: number?, momentum: number? }?
 function layers.BatchNorm:init(channels, options)
+  check_self(self, "BatchNorm")
   check.integer(channels, "nn.BatchNorm", "the number of channels", 1)
   options = check.options(options, "nn.BatchNorm", "eps", "momentum")
   self.eps = check.number(options.eps or 1e-5, "nn.BatchNorm", "eps", 0)
@@ -148,6 +179,7 @@ end
 ---@param x zlua.Tensor [batch, channels, ...]
 ---@return zlua.Tensor
 function layers.BatchNorm:forward(x)
+  check_self(self, "BatchNorm")
   local channels = self.weight:size(1)
   if check.tensor(x, "nn.BatchNorm", "the input"):dim() < 2 or x:size(2) ~= channels then
     check.fail(
@@ -175,6 +207,7 @@ layers.Sequential = Module:extend("Sequential")
 
 ---@param ... zlua.Module|function|(zlua.Module|function)[] the steps, or one list of them
 function layers.Sequential:init(...)
+  check_self(self, "Sequential")
   local listed = select("#", ...) == 1 and type(...) == "table" and not getmetatable(...)
   local steps = listed and ... or { ... }
   for i = 1, listed and #steps or select("#", ...) do
@@ -185,6 +218,7 @@ end
 ---@param x any
 ---@return any
 function layers.Sequential:forward(x)
+  check_self(self, "Sequential")
   for _, step in ipairs(self) do
     x = step(x)
   end
@@ -194,8 +228,14 @@ end
 -- A module whose arguments are the function's, after the input.
 local function stateless(name, fn)
   local class = Module:extend(name)
-  function class:init(...) self.arguments = { n = select("#", ...), ... } end
-  function class:forward(x) return fn(x, unpack(self.arguments, 1, self.arguments.n)) end
+  function class:init(...)
+    check_self(self, name)
+    self.arguments = { n = select("#", ...), ... }
+  end
+  function class:forward(x)
+    check_self(self, name)
+    return fn(x, unpack(self.arguments, 1, self.arguments.n))
+  end
   return class
 end
 

@@ -137,6 +137,7 @@ local events = {
 ---@param functions zlua.ModuleHooks
 ---@return zlua.Hook
 function Module:hook(functions)
+  check.that(is_module(self), self, "hook", "self", "a module")
   functions = check.options(functions, "hook", unpack(events))
   local entry = {}
   for event, fn in pairs(functions) do
