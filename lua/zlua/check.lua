@@ -21,6 +21,21 @@ function check.that(ok, value, caller, what, expected)
   return value
 end
 
+---`string.format`, for a user's format.
+---@param caller string
+---@param format string
+---@param ... any
+---@return string
+function check.format(caller, format, ...)
+  check.that(type(format) == "string", format, caller, "the format", "a string")
+  local ok, text = pcall(string.format, format, ...)
+  if not ok then
+    local message = "%s: the values do not fit the format '%s' (%s); write %%%% for a percent sign"
+    check.fail(message, caller, format, text:match("%((.*)%)$") or text)
+  end
+  return text
+end
+
 ---Refuses any key but those named, suggesting the nearest.
 ---@generic T: table
 ---@param options T?

@@ -42,7 +42,7 @@ end
 ---@param ... any
 ---@return any ...
 function Profile:run(fn, ...)
-  check.that(getmetatable(self) == Profile, self, "run", "self", "a profile")
+  check.that(getmetatable(self) == Profile, self, "profile:run", "self", "a profile")
   check.callable(fn, "profile:run", "the body")
   native.start_profile()
   return finish(self, native.seconds(), pcall(fn, ...))
@@ -64,6 +64,7 @@ local causes = { "gathers", "reduces", "other collectives", "ram", "disk", "kern
 
 ---@return string
 function Profile:__tostring()
+  check.that(getmetatable(self) == Profile, self, "tostring", "self", "a profile")
   local runs = math.max(self.runs, 1)
   local function ms(seconds) return seconds and ("%.2f"):format(1e3 * seconds / runs) or "" end
   local rows = {

@@ -114,6 +114,7 @@ describe("train.lua", function()
   it("skips a step whose gradient is not finite, and says why", function()
     local result = train(small .. "--steps 3 --lr 1e15 --out run")
     assert.matches("step %d skipped: .*finite", result.stdout)
+    assert.equal(1, select(2, result.stdout:gsub("a lower learning rate may help", "")))
     assert.is_nil(metrics_of(result)[3].grad_norm)
   end)
 
@@ -148,6 +149,9 @@ describe("train.lua", function()
     { "--step 3", "--steps" },
     { "--steps", "requires an argument" },
     { "--steps 1.5", "--steps must be a whole number of at least 0, not '1.5'" },
+    { "--steps -1", "--steps must be a whole number of at least 0, not '-1'" },
+    { "--lr 1e30", "--lr is too large" },
+    { "-n 2", "-n goes before the script" },
     { "--steps 1 --epochs 1", "can not be used together" },
     { "--batch 0", "--batch must be" },
     { "--lr nan", "--lr must be" },

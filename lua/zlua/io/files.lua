@@ -1,4 +1,5 @@
 -- Files and folders for the jobs, and how they refuse bad input.
+local check = require "zlua.check"
 local native = require "zlua.native"
 
 local files = {}
@@ -13,7 +14,9 @@ local Refusal = {
 ---Raises an error about the user's input. The executable shows it with no traceback.
 ---@param format string
 ---@param ... any
-function files.refuse(format, ...) error(setmetatable({ message = format:format(...) }, Refusal)) end
+function files.refuse(format, ...)
+  error(setmetatable({ message = check.format("z.trainer.refuse", format, ...) }, Refusal))
+end
 
 ---@param failure any
 ---@return boolean

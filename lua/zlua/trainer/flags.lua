@@ -22,7 +22,10 @@ local function number_option(whole)
     local expected = (whole and "a whole number " or "a number ") .. range
     return checked_option(parser, name, description, default, expected, function(text)
       local value = tonumber(text)
-      local fits = value and value >= least and value <= (most or (2 ^ 52))
+      if value and not most and value > 2 ^ 52 then
+        files.refuse("%s is too large: %s", name, text)
+      end
+      local fits = value and value >= least and value <= (most or value)
       return fits and (not whole or value % 1 == 0) and value
     end):argname(whole and "N" or "X")
   end
@@ -33,6 +36,18 @@ local function size_option(parser, name, description, default)
     local ok, bytes = pcall(native.size, text, name, "the size")
     return ok and bytes > 0 and bytes
   end):argname("SIZE")
+end
+
+-- argparse would take the value in `--steps -1` for an option.
+local function join_negatives(words)
+  local joined = {}
+  for _, word in ipairs(words) do
+    if word:find("^%-%.?%d") and (joined[#joined] or ""):find("^%-%-[^=]+$") then
+      word = table.remove(joined) .. "=" .. word
+    end
+    joined[#joined + 1] = word
+  end
+  return joined
 end
 
 ---A parser whose errors are one line, and which prints help on rank 0 only. It also has
@@ -50,7 +65,12 @@ function flags.parser(name, description)
     if dist.rank() == 0 then print(parser:get_help()) end
     os.exit(0)
   end)
+  local parse = parser.parse
+  function parser:parse(words) return parse(self, join_negatives(words or arg or {})) end
   function parser.error(_, message)
+    if message:find("^unknown option '%-n'") then
+      files.refuse("-n goes before the script, as in `zlua -n 2 %s`", name)
+    end
     files.refuse("%s (see --help)", (message:gsub("%s*\n%s*", "; ")))
   end
   parser.integer, parser.number, parser.size =

@@ -25,9 +25,14 @@ local erase_line = "\r\27[K"
 ---@field package has_begun boolean
 ---@field package started number
 ---@field package shown number when progress was last shown
+---@field package has_diverged boolean?
 ---@field package has_bar boolean
 local Report = {}
 Report.__index = Report
+
+local function check_self(self, method)
+  check.that(getmetatable(self) == Report, self, "report:" .. method, "self", "a report")
+end
 
 local function show(report, text, is_bar)
   if dist.rank() ~= 0 then return end
@@ -40,7 +45,8 @@ end
 ---@param format string
 ---@param ... any
 function Report:say(format, ...)
-  local text, lines = format:format(...), self.pictures and self.pictures.lines
+  check_self(self, "say")
+  local text, lines = check.format("report:say", format, ...), self.pictures and self.pictures.lines
   if lines and not self.has_begun and #lines < most_lines then lines[#lines + 1] = text end
   show(self, text, false)
 end
@@ -104,12 +110,20 @@ end
 ---Records a step that has ended. Collective with `profile`.
 ---@param metrics zlua.Metrics
 function Report:step(metrics)
+  check_self(self, "step")
   metrics = check.options(metrics, "report:step", unpack(output.keys))
   check.integer(metrics.step, "report:step", "step", 1)
+  for _, key in ipairs { "loss", "tokens_per_second" } do
+    check.that(type(metrics[key]) == "number", metrics[key], "report:step", key, "a number")
+  end
   self.has_begun = true
   if self.output then self.output:record(metrics) end
   read_records(self)
   draw(self, "record", metrics)
+  if metrics.loss * 0 ~= 0 and not self.has_diverged then
+    self.has_diverged = true
+    self:say("the loss is not finite; a lower learning rate may help")
+  end
   local step, now = metrics.step, native.seconds()
   local is_due = step == self.resumed + 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
@@ -156,6 +170,9 @@ end
 ---@param train fun(step: integer): ...
 ---@return any ...
 function Report:run(step, train)
+  check_self(self, "run")
+  check.integer(step, "report:run", "the step", 1)
+  check.callable(train, "report:run", "the body")
   self.has_begun = true
   read_records(self)
   local is_warm = step > math.min(self.resumed + warming_steps, self.steps - 1)
@@ -168,6 +185,7 @@ local function plural(count, noun) return ("%d %s%s"):format(count, noun, count 
 
 ---Call it after the run's last step. Collective with `profile`.
 function Report:finish()
+  check_self(self, "finish")
   read_records(self)
   local trace = self.trace
   if trace and self.profile.runs > 0 then
@@ -186,6 +204,7 @@ end
 
 ---Collective. Returns once the steps so far are on the disk, as they must be before a checkpoint is.
 function Report:sync()
+  check_self(self, "sync")
   files.on_first_rank(function() return self.output and self.output:sync() end)
 end
 
