@@ -106,8 +106,16 @@ static void run_lua_init(lua_State *L) {
   }
 }
 
+// A missing name with no extension was more likely meant as a command.
+static void check_exists(lua_State *L, const char *script) {
+  if (strpbrk(script, "./") || access(script, F_OK) == 0) return;
+  const char *format = "there is no file or command '%s'; see 'zlua --help'";
+  cli_job_fail(L, EXIT_FAILURE, lua_pushfstring(L, format, script));
+}
+
 // Runs the file, or standard input if it is NULL.
 static void run_script(lua_State *L, const cli_options *options, const char *script) {
+  if (script) check_exists(L, script);
   check(L, script ? luaL_loadfile(L, script) : cli_load_stdin(L));
   int count = 0;
   for (int i = options->script + 1; i < options->argc; i++, count++) {

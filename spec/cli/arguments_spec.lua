@@ -97,10 +97,13 @@ describe("finding a script", function()
   )
 
   it("names one that is missing", function()
-    for _, name in ipairs { "absent.lua", "lint" } do
+    for name, message in pairs {
+      ["absent.lua"] = "cannot open absent.lua: No such file or directory",
+      lint = "there is no file or command 'lint'; see 'zlua --help'",
+    } do
       local result = command.zlua({ name }, { cwd = scratch.folder() })
       assert.equal(1, result.status)
-      assert.equal("zlua: cannot open " .. name .. ": No such file or directory\n", result.stderr)
+      assert.equal("zlua: " .. message .. "\n", result.stderr)
     end
   end)
 

@@ -13,6 +13,11 @@ describe("the prompt", function()
     assert.same({ status = 0, stdout = stdout, stderr = "" }, result)
   end)
 
+  it("answers a bare help or exit", function()
+    assert.equal(session({ "help()" }).stdout, session({ "help" }).stdout)
+    assert.equal("> Ctrl-D leaves\n> > 3\n> \n", session({ "exit", "exit = 3", "exit" }).stdout)
+  end)
+
   it("reads on until a statement or an expression is complete", function()
     local result = session { "for i = 1, 2 do -- twice", "print(i)", "end", "1 +", "2" }
     assert.equal("> >> >> 1\n2\n> >> 3\n> \n", result.stdout)

@@ -27,6 +27,13 @@ end
 
 local function is_unfinished(problem) return problem:sub(-7) == "'<eof>'" end
 
+-- What people type first, which would otherwise print only "function" or "nil".
+local first_words = {
+  help = "help()",
+  exit = "exit or 'Ctrl-D leaves'",
+  quit = "quit or 'Ctrl-D leaves'",
+}
+
 -- Reads lines until they make an expression or a statement, or never can. Returns their function,
 -- or their error, or at the end of the input neither.
 local function read_chunk(host)
@@ -38,7 +45,7 @@ local function read_chunk(host)
       return function() end
     end
     if kind == "end" then return nil, problem end
-    text = text and text .. "\n" .. line or line
+    text = text and text .. "\n" .. line or first_words[line] or line
     local chunk, as_expression = loadstring("return " .. text, "=stdin")
     if chunk then
       -- As a tail call, the expression would have no line for its errors to name.
