@@ -2,6 +2,7 @@
 //
 //   cmake -B build && cmake --build build && build/embed model.lua
 //   cc embed.c $(pkg-config --cflags --libs zlua) -o embed && ./embed model.lua
+// For a prefix such as ~/.local, give cc -Wl,-rpath,$HOME/.local/lib as well.
 #include <dlpack/dlpack.h>
 #include <stdio.h>
 #include <string.h>
