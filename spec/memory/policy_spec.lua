@@ -140,6 +140,8 @@ describe("a user's policy", function()
       local path = ("%s/%s.lua"):format(folder, name)
       assert.fails(function() z.memory.configure { policy = path } end, path)
     end
+    local number = { policy = folder .. "/number.lua" }
+    assert.fails(function() z.memory.configure(number) end, "must return a table, not number")
     assert.fails(function() z.memory.configure { policy = "fifo" } end, "belady, auto")
   end)
 

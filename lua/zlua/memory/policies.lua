@@ -15,7 +15,10 @@ local function load_file(path)
   if not ok then
     files.refuse("the policy %s failed as it was loaded: %s", path, tostring(result))
   end
-  return check.that(type(result) == "table", result, path, "what a policy file returns", "a table")
+  if type(result) ~= "table" then
+    files.refuse("the policy %s must return a table, not %s", path, type(result))
+  end
+  return result
 end
 
 local function checked(policy, name)
