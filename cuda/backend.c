@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "arena.h"
-#include "base/sizes.h"
 #include "cpu/heap.h"
 #include "kernels/kernels.h"
 #include "transport.h"

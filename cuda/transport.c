@@ -1,13 +1,13 @@
 #include "transport.h"
 
 #include <nccl.h>
-#include <signal.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/allocate.h"
+#include "base/clock.h"
+#include "base/thread.h"
 
-static const long nanoseconds_between_checks = 50000000;
+static const double seconds_between_checks = 0.05;
 
 typedef struct communicator {
   zl_ranks ranks;
@@ -60,10 +60,7 @@ static void *watch(void *argument) {
   nccl_transport *nccl = argument;
   pthread_mutex_lock(&nccl->mutex);
   while (!nccl->closing && check_health(nccl) == ZL_OK) {
-    struct timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    const long nanoseconds = until.tv_nsec + nanoseconds_between_checks;
-    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    const struct timespec until = zl_timespec(zl_seconds() + seconds_between_checks);
     pthread_cond_clockwait(&nccl->wake, &nccl->mutex, CLOCK_MONOTONIC, &until);
   }
   abort_all(nccl);
@@ -71,17 +68,10 @@ static void *watch(void *argument) {
   return NULL;
 }
 
-// Signals belong to the host program's threads.
 static zl_status start_watchdog(nccl_transport *nccl) {
-  if (nccl->watched) return ZL_OK;
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int error = pthread_create(&nccl->watchdog, NULL, watch, nccl);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  nccl->watched = !error;
-  return error ? zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : ZL_OK;
+  if (!nccl->watched) ZL_TRY(zl_thread_start(&nccl->watchdog, watch, nccl));
+  nccl->watched = true;
+  return ZL_OK;
 }
 
 // The first rank shares its failure too, or the others would wait for it.

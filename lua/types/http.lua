@@ -25,12 +25,3 @@ function native.http_send(url, options, receive) end
 ---@return string? digest in hexadecimal
 ---@return string? message
 function native.file_sha256(path) end
-
----@param target string
----@param path string
----@return true? made
----@return string? message
-function native.make_symlink(target, path) end
-
----@param seconds integer
-function native.sleep(seconds) end

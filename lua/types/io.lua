@@ -19,6 +19,12 @@ function native.list_folder(path) end
 ---@return string? message
 function native.make_folder(path) end
 
+---@param target string
+---@param path string
+---@return true? made
+---@return string? message
+function native.make_symlink(target, path) end
+
 ---Waits until a file's bytes, or a folder's names, are on the disk.
 ---@param path string
 ---@return true? done

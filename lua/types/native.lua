@@ -11,7 +11,6 @@
 ---@field state fun(self: zlua.Tensor): zlua.State
 ---@field release fun(self: zlua.Tensor)
 ---@field tier fun(self: zlua.Tensor): zlua.Tier?
----@field master fun(self: zlua.Tensor): zlua.Tensor
 ---@field spec fun(self: zlua.Tensor): zlua.Spec
 ---@field redistribute fun(self: zlua.Tensor, spec: zlua.Spec): zlua.Tensor
 ---@field tile fun(self: zlua.Tensor): zlua.Tensor
@@ -171,6 +170,7 @@
 ---@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, body: function, ...: any): ...: any
 ---@field iteration fun(name: integer, body: function, ...: any): ...: any
 ---@field seconds fun(): number
+---@field sleep fun(seconds: number)
 ---@field fail fun(message: string)
 ---@field type_error fun(value: any, caller: string, what: string, expected: string)
 ---@field check_options fun(options: any, caller: string, ...: string)
@@ -199,7 +199,6 @@
 ---@field set_group fun(parameter: zlua.Tensor, group: zlua.ProcessGroup)
 ---@field tile_size fun(tensor: zlua.Tensor): integer
 ---@field traffic fun(): { all_reduces: integer, all_gathers: integer, all_to_alls: integer, bytes_sent: integer }
----@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---memory.c
 ---@field memory_stats fun(): zlua.MemoryStats
 ---@field set_budget fun(bytes: zlua.Size?, reserve: zlua.Size?)
@@ -225,10 +224,13 @@
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
 ---@field clear_hints fun(fetcher: zlua.Fetcher)
----@field is_sharded fun(tensor: zlua.Tensor): boolean
 ---@field state fun(parameter: zlua.Tensor): zlua.State
 ---@field gather fun(parameter: zlua.Tensor)
 ---@field release fun(parameter: zlua.Tensor)
+---parameter.c
+---@field master fun(self: zlua.Tensor): zlua.Tensor
+---@field is_sharded fun(tensor: zlua.Tensor): boolean
+---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half
 ---@field restore fun(target: zlua.Tensor, values: zlua.Tensor) the values are meta, in the shape of its tile
 ---@field is_unwritten fun(tensor: zlua.Tensor): boolean

@@ -37,9 +37,3 @@ function Bpe:safe_cut(text) end
 ---@return zlua.Bpe? tokenizer
 ---@return string? message
 function native.open_tokenizer(path) end
-
----@param path string
----@param salt string hashed before the file's bytes
----@return string? hash
----@return string? message
-function native.hash_file(path, salt) end

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MOST_RECORDS = 1 << 18 }; // of each kind
+enum { MOST_INTERVALS = 1 << 18 };
 
 void zl_profile_add(zl_profile *profile, zl_profile_lane lane, double begin, const char *name,
                     const char *detail, int64_t bytes) {
@@ -13,7 +13,7 @@ void zl_profile_add(zl_profile *profile, zl_profile_lane lane, double begin, con
   pthread_mutex_lock(&profile->mutex);
   if (profile->is_on) {
     const bool fits =
-        profile->intervals.count < MOST_RECORDS && ZL_RESERVE(profile->intervals, 1) == ZL_OK;
+        profile->intervals.count < MOST_INTERVALS && ZL_RESERVE(profile->intervals, 1) == ZL_OK;
     if (fits) ZL_PUSH(profile->intervals) = interval;
     profile->dropped += !fits;
   }
@@ -25,8 +25,7 @@ void zl_profile_add_level(zl_profile *profile, const zl_level *level) {
   if (count > 0 &&
       !memcmp(profile->levels.items[count - 1].bytes, level->bytes, sizeof level->bytes))
     return;
-  if (count < MOST_RECORDS && ZL_RESERVE(profile->levels, 1) == ZL_OK)
-    ZL_PUSH(profile->levels) = *level;
+  if (ZL_RESERVE(profile->levels, 1) == ZL_OK) ZL_PUSH(profile->levels) = *level;
 }
 
 void zl_profile_stop(zl_profile *profile) {

@@ -36,8 +36,8 @@ typedef struct zl_profile {
   _Atomic bool is_on;
   pthread_mutex_t mutex; // guards the rest, since transfers and collectives have their own threads
   ZL_ARRAY(zl_interval) intervals;
-  ZL_ARRAY(zl_level) levels;
-  int64_t dropped; // past the limit, or for want of memory
+  ZL_ARRAY(zl_level) levels; // only the program's thread touches these, and it thins them
+  int64_t dropped;           // past the limit, or for want of memory
 } zl_profile;
 
 // A back end with no profile has NULL.

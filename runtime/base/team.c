@@ -1,7 +1,6 @@
 #include "base/team.h"
 
 #include <linux/futex.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/syscall.h>
@@ -11,6 +10,7 @@
 #include "base/clock.h"
 #include "base/cores.h"
 #include "base/sizes.h"
+#include "base/thread.h"
 
 static const double spin_seconds = 20e-6; // then a waiting thread offers its core to others
 static const double awake_seconds = 2e-3; // and then an idle one sleeps
@@ -34,16 +34,6 @@ struct zl_team {
   int offered; // members that have a first piece
   member members[ZL_MAX_THREADS];
 };
-
-int zl_thread_start(pthread_t *thread, void *(*work)(void *), void *argument) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int error = pthread_create(thread, NULL, work, argument);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  return error;
-}
 
 static void pause_after(double waited) {
   if (waited > spin_seconds) sched_yield();
@@ -103,7 +93,7 @@ void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces) 
   for (; team->started < offered; team->started++) {
     member *next = &team->members[team->started];
     next->team = team;
-    if (zl_thread_start(&next->thread, work, next) != 0) break;
+    if (zl_thread_start(&next->thread, work, next) != ZL_OK) break;
   }
   team->task = task;
   team->job = job;

@@ -21,6 +21,3 @@ int zl_team_size(const zl_team *team);
 // Member i is offered piece i first, so that short jobs find their data in the same core's cache.
 // One job runs at a time.
 void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces);
-
-// pthread_create, for a thread that leaves signals to the host program's own.
-int zl_thread_start(pthread_t *thread, void *(*work)(void *), void *argument);

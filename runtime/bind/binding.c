@@ -247,11 +247,35 @@ void zl_set_number(lua_State *L, const char *key, int64_t value) {
   lua_setfield(L, -2, key);
 }
 
+void zl_set_string(lua_State *L, const char *key, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, key);
+}
+
+void zl_set_boolean(lua_State *L, const char *key, bool value) {
+  lua_pushboolean(L, value);
+  lua_setfield(L, -2, key);
+}
+
+void zl_push_shape(lua_State *L, const zl_shape *shape) {
+  lua_createtable(L, shape->rank, 0);
+  for (int dim = 0; dim < shape->rank; dim++) {
+    lua_pushnumber(L, (double)shape->size[dim]);
+    lua_rawseti(L, -2, dim + 1);
+  }
+}
+
 zl_handle *zl_push_handle(lua_State *L, const zl_type *type) {
   zl_handle *handle = lua_newuserdata(L, sizeof *handle);
   *handle = (zl_handle){type, NULL};
   luaL_setmetatable(L, type->name);
   return handle;
+}
+
+void zl_release_now(zl_handle *handle) {
+  void *object = handle->object;
+  handle->object = NULL;
+  if (object) handle->type->release(object);
 }
 
 void *zl_to_object(lua_State *L, int index, const zl_type *type) {

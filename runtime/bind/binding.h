@@ -69,6 +69,9 @@ zl_scope zl_begin(lua_State *L);
 void zl_finish(lua_State *L, zl_scope *scope);
 
 zl_handle *zl_push_handle(lua_State *L, const zl_type *type);
+// Does not wait for the collector. Releasing twice is harmless.
+void zl_release_now(zl_handle *handle);
+
 // NULL if the value is of another type.
 void *zl_to_object(lua_State *L, int index, const zl_type *type);
 
@@ -87,8 +90,13 @@ zl_status zl_ask_advisor(zl_binding *binding, const char *kind, lua_CFunction bo
 // Pops a value into the registry, and allocates the C object that will own the reference.
 void *zl_anchor(lua_State *L, size_t size, int *reference);
 
-// Sets a field of the table on top of the stack.
+// Each sets a field of the table on top of the stack. A NULL string is nil.
 void zl_set_number(lua_State *L, const char *key, int64_t value);
+void zl_set_string(lua_State *L, const char *key, const char *value);
+void zl_set_boolean(lua_State *L, const char *key, bool value);
+
+// As a list of sizes.
+void zl_push_shape(lua_State *L, const zl_shape *shape);
 
 // Calls the function at `index` with all the values after it, which its results replace.
 zl_status zl_call_rest(lua_State *L, int index);
@@ -107,6 +115,7 @@ void zl_open_dist(lua_State *L);
 void zl_open_memory(lua_State *L);
 void zl_open_spec(lua_State *L);
 void zl_open_chunk(lua_State *L);
+void zl_open_parameter(lua_State *L);
 void zl_open_optimizer(lua_State *L);
 void zl_open_profile(lua_State *L);
 void zl_open_io(lua_State *L);

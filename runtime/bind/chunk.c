@@ -2,10 +2,7 @@
 #include "bind/arguments.h"
 #include "bind/scheduler.h"
 #include "chunk/group.h"
-#include "chunk/master.h"
 #include "chunk/reduce.h"
-#include "dist/parameter.h"
-#include "tensor/initializer.h"
 
 static void release_pool(void *pool) {
   zl_pool_release(pool);
@@ -260,12 +257,9 @@ static int chunk_info(lua_State *L) {
   zl_set_number(L, "used", chunk->used);
   zl_set_number(L, "valid",
                 zl_member_within(&(zl_member){.count = chunk->used}, zl_chunk_share(chunk)).count);
-  lua_pushstring(L, zl_dtype_name(chunk->dtype));
-  lua_setfield(L, -2, "dtype");
-  lua_pushboolean(L, chunk->fused);
-  lua_setfield(L, -2, "fused");
-  lua_pushboolean(L, chunk->replica != NULL);
-  lua_setfield(L, -2, "gathered");
+  zl_set_string(L, "dtype", zl_dtype_name(chunk->dtype));
+  zl_set_boolean(L, "fused", chunk->fused);
+  zl_set_boolean(L, "gathered", chunk->replica != NULL);
   lua_newtable(L);
   for (int i = 0; i < chunk->members.count; i++) {
     lua_pushstring(L, chunk->members.items[i]->parameter->name.chars);
@@ -312,67 +306,6 @@ static int clear_hints(lua_State *L) {
   return 0;
 }
 
-static int is_sharded(lua_State *L) {
-  lua_pushboolean(L, zl_tensor_argument(L, 1, "is_sharded", "the tensor")->storage->source != NULL);
-  return 1;
-}
-
-// The parameter's values in full precision.
-static int master(lua_State *L) {
-  zl_enter(L);
-  zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
-  zl_parameter *parameter = zl_parameter_of(tensor);
-  // A narrowed parameter has a master only once it has been unfrozen.
-  const bool has_master = zl_dtype_is_half(tensor->storage->dtype) &&
-                          (!tensor->storage->narrowed || tensor->storage->version > 0);
-  if (!has_master) parameter = NULL;
-  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_begin(L);
-  zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
-                      : zl_tensor_is_meta(tensor) ? tensor
-                                                  : zl_alias(&scope, tensor);
-  if (values != tensor && zl_tensor_is_tiled(tensor))
-    values = zl_whole_of(&scope, values, &tensor->spec);
-  return zl_return_tensor(L, &scope, result, values);
-}
-
-// keep_narrow(parameter, half), for one that is about to be placed.
-static int keep_narrow(lua_State *L) {
-  zl_enter(L);
-  const zl_tensor *tensor = zl_tensor_argument(L, 1, "z.shard", "the parameter");
-  const zl_dtype dtype = zl_dtype_argument(L, 2, "z.shard");
-  if (tensor->dtype != ZL_FLOAT32 || !zl_dtype_is_half(dtype) || tensor->storage->source)
-    zl_error(L, "z.shard: only a float32 parameter outside any chunk can be kept as halves");
-  tensor->storage->narrowed = true;
-  tensor->storage->narrow_dtype = dtype;
-  return 0;
-}
-
-// restore(parameter or buffer, meta tensor of its tile's shape)
-static int restore(lua_State *L) {
-  zl_enter(L);
-  zl_tensor *tensor = zl_tensor_argument(L, 1, "restore", "the target");
-  zl_tensor *values = zl_tensor_argument(L, 2, "restore", "the values");
-  if (tensor->role == ZL_PLAIN || !zl_tensor_is_meta(values) ||
-      !zl_shape_equal(&tensor->shape, &values->shape))
-    zl_error(L, "restore: these values do not fit %s", zl_tensor_label(tensor).chars);
-  zl_scope scope = zl_begin(L);
-  if (zl_parameter_of(tensor)) {
-    zl_parameter_restore(&scope, tensor, values);
-  } else {
-    zl_materialize(&scope, tensor);
-    zl_storage_export(&scope, values, 0,
-                      zl_storage_range(&scope, tensor, 0, tensor->storage->count));
-  }
-  zl_finish(L, &scope);
-  return 0;
-}
-
-static int is_unwritten(lua_State *L) {
-  lua_pushboolean(L, zl_tensor_argument(L, 1, "is_unwritten", "the tensor")->storage->version == 0);
-  return 1;
-}
-
 static int parameter_state(lua_State *L) {
   lua_pushstring(L, zl_state_names[zl_parameter_state(parameter_argument(L, 1, NULL, "state"))]);
   return 1;
@@ -415,11 +348,7 @@ void zl_open_chunk(lua_State *L) {
                                    {"fetcher", new_fetcher},
                                    {"hint", hint},
                                    {"clear_hints", clear_hints},
-                                   {"is_sharded", is_sharded},
-                                   {"master", master},
-                                   {"keep_narrow", keep_narrow},
-                                   {"restore", restore},
-                                   {"is_unwritten", is_unwritten},
+
                                    {"state", parameter_state},
                                    {"gather", gather_parameter},
                                    {"release", release_parameter},

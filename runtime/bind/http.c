@@ -1,11 +1,7 @@
 // What downloads need from C. Redirects, retries and the cache are in lua/zlua/io/.
 #include "io/http.h"
 
-#include <time.h>
-#include <unistd.h>
-
 #include "bind/io.h"
-#include "io/file.h"
 
 enum { LONGEST_WAIT = 86400 }; // seconds
 
@@ -45,7 +41,7 @@ static int http_send(lua_State *L) {
   zl_http_request request = {.url = zl_string_argument(L, 1, caller, "the URL"),
                              .receive = receive};
   zl_function_argument(L, 3, caller, "the receiver");
-  zl_check_options(L, 2, caller, keys, sizeof keys / sizeof *keys);
+  zl_check_options(L, 2, caller, keys, ZL_COUNT(keys));
   request.token = text_option(L, "token");
   request.range = text_option(L, "range");
   request.ca_file = text_option(L, "ca_file");
@@ -79,26 +75,9 @@ static int file_sha256(lua_State *L) {
   return 1;
 }
 
-static int make_symlink(lua_State *L) {
-  zl_look(L);
-  const char *target = zl_path_argument(L, 1, "make_symlink");
-  const char *path = zl_path_argument(L, 2, "make_symlink");
-  if (symlink(target, path) != 0) return zl_return_failure(L, zl_path_fail("make the link", path));
-  lua_pushboolean(L, true);
-  return 1;
-}
-
-static int sleep_seconds(lua_State *L) {
-  zl_look(L);
-  const int64_t seconds = zl_bounded_argument(L, 1, 0, LONGEST_WAIT, "sleep", "the seconds");
-  nanosleep(&(struct timespec){.tv_sec = seconds}, NULL);
-  return 0;
-}
-
 void zl_open_http(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"http_send", http_send},
                                    {"file_sha256", file_sha256},
-                                   {"make_symlink", make_symlink},
-                                   {"sleep", sleep_seconds},
+
                                    {0}});
 }

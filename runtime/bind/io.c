@@ -6,8 +6,10 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/fault.h"
+#include "io/digest.h"
 #include "io/file.h"
 
 int zl_return_failure(lua_State *L, zl_status status) {
@@ -25,7 +27,7 @@ const char *zl_path_argument(lua_State *L, int index, const char *caller) {
   return path;
 }
 
-static int return_status(lua_State *L, zl_status status) {
+int zl_return_status(lua_State *L, zl_status status) {
   if (status != ZL_OK) return zl_return_failure(L, status);
   lua_pushboolean(L, true);
   return 1;
@@ -66,26 +68,34 @@ static int list_folder(lua_State *L) {
     lua_rawseti(L, -2, count);
   }
   const zl_status status = errno ? zl_path_fail("read", path) : ZL_OK;
-  closedir(folder->object);
-  folder->object = NULL;
+  zl_release_now(folder);
   return status == ZL_OK ? 1 : zl_return_failure(L, status);
 }
 
 static int make_folder(lua_State *L) {
   zl_look(L);
   const char *path = zl_path_argument(L, 1, "make_folder");
-  return return_status(L, mkdir(path, 0777) == 0 ? ZL_OK : zl_path_fail("make the folder", path));
+  return zl_return_status(L,
+                          mkdir(path, 0777) == 0 ? ZL_OK : zl_path_fail("make the folder", path));
+}
+
+static int make_symlink(lua_State *L) {
+  zl_look(L);
+  const char *target = zl_path_argument(L, 1, "make_symlink");
+  const char *path = zl_path_argument(L, 2, "make_symlink");
+  return zl_return_status(L,
+                          symlink(target, path) == 0 ? ZL_OK : zl_path_fail("make the link", path));
 }
 
 static int sync_path(lua_State *L) {
   zl_look(L);
-  return return_status(L, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
+  return zl_return_status(L, zl_path_sync(zl_path_argument(L, 1, "sync_path")));
 }
 
 static int rename_path(lua_State *L) {
   zl_look(L);
   const char *from = zl_path_argument(L, 1, "rename");
-  return return_status(L, zl_path_rename(from, zl_path_argument(L, 2, "rename")));
+  return zl_return_status(L, zl_path_rename(from, zl_path_argument(L, 2, "rename")));
 }
 
 // checksum(path, samples or nil) returns 16 hex digits.
@@ -110,9 +120,7 @@ static const zl_type lock_type = {"zlua.FileLock", release_lock};
 
 static int unlock(lua_State *L) {
   zl_look(L);
-  zl_handle *lock = luaL_checkudata(L, 1, lock_type.name);
-  zl_file_release(lock->object);
-  lock->object = NULL;
+  zl_release_now(luaL_checkudata(L, 1, lock_type.name));
   return 0;
 }
 
@@ -150,6 +158,7 @@ void zl_open_io(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"path_kind", path_kind},
                                    {"list_folder", list_folder},
                                    {"make_folder", make_folder},
+                                   {"make_symlink", make_symlink},
                                    {"sync_path", sync_path},
                                    {"rename", rename_path},
                                    {"checksum", checksum},

@@ -13,11 +13,6 @@ static void release_json(void *json) {
 // Owns a document while Lua may raise.
 static const zl_type json_owner_type = {"zlua.Json", release_json};
 
-static void release_now(zl_handle *owner) {
-  json_decref(owner->object);
-  owner->object = NULL;
-}
-
 static bool push_json(lua_State *L, json_t *json, int depth) {
   if (depth > DEEPEST_NESTING) return false;
   luaL_checkstack(L, 3, "JSON");
@@ -55,7 +50,7 @@ static int decode(lua_State *L) {
   if (!owner->object)
     return zl_return_failure(L, zl_fail(ZL_INVALID, "line %d: %s", error.line, error.text));
   const bool pushed = push_json(L, owner->object, 1);
-  release_now(owner);
+  zl_release_now(owner);
   if (pushed) return 1;
   return zl_return_failure(L,
                            zl_fail(ZL_INVALID, "it is nested more than %d deep", DEEPEST_NESTING));
@@ -108,7 +103,7 @@ static int encode(lua_State *L) {
   const size_t size = json_dumpb(owner->object, NULL, 0, flags);
   char *text = lua_newuserdata(L, size);
   const bool dumped = size > 0 && json_dumpb(owner->object, text, size, flags) == size;
-  release_now(owner);
+  zl_release_now(owner);
   if (!dumped) zl_error(L, "no memory for JSON");
   lua_pushlstring(L, text, size);
   return 1;

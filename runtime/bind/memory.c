@@ -159,16 +159,12 @@ static int forget_traces(lua_State *L) {
 
 static void push_touch(lua_State *L, const zl_touch *touch, int64_t key, const char *name) {
   lua_createtable(L, 0, 6);
-  lua_pushstring(L, name ? name : zl_kind_names[touch->kind]);
-  lua_setfield(L, -2, "name");
+  zl_set_string(L, "name", name ? name : zl_kind_names[touch->kind]);
   zl_set_number(L, "id", key);
   zl_set_number(L, "bytes", touch->bytes);
-  lua_pushstring(L, zl_kind_names[touch->kind]);
-  lua_setfield(L, -2, "kind");
-  lua_pushboolean(L, touch->write);
-  lua_setfield(L, -2, "write");
-  lua_pushboolean(L, touch->birth);
-  lua_setfield(L, -2, "new");
+  zl_set_string(L, "kind", zl_kind_names[touch->kind]);
+  zl_set_boolean(L, "write", touch->write);
+  zl_set_boolean(L, "new", touch->birth);
 }
 
 static int push_trace(lua_State *L) {
@@ -282,8 +278,8 @@ static int placeholder(lua_State *L) {
 
 static int discard(lua_State *L) {
   zl_enter(L);
-  zl_tensor_release(zl_tensor_argument(L, 1, "discard", "the tensor"));
-  ((zl_handle *)lua_touserdata(L, 1))->object = NULL;
+  zl_tensor_argument(L, 1, "discard", "the tensor");
+  zl_release_now(lua_touserdata(L, 1));
   return 0;
 }
 

@@ -7,9 +7,9 @@
 
 static int open_native(lua_State *L) {
   static void (*const parts[])(lua_State *) = {
-      zl_open_tensor,    zl_open_ops,    zl_open_autograd, zl_open_runtime,
-      zl_open_dist,      zl_open_memory, zl_open_spec,     zl_open_chunk,
-      zl_open_optimizer, zl_open_io,     zl_open_profile,  zl_open_host,
+      zl_open_tensor, zl_open_ops,     zl_open_autograd, zl_open_runtime,   zl_open_dist,
+      zl_open_memory, zl_open_spec,    zl_open_chunk,    zl_open_parameter, zl_open_optimizer,
+      zl_open_io,     zl_open_profile, zl_open_host,
   };
   lua_settop(L, 0);
   zl_push_binding(L, &(zl_host){0});
@@ -83,8 +83,7 @@ static int load_and_configure(lua_State *L) {
   lua_newtable(L);
   if (host->ram_budget) zl_set_number(L, "ram", host->ram_budget);
   if (host->gpu_budget) zl_set_number(L, "gpu", host->gpu_budget);
-  lua_pushstring(L, host->spill_dir);
-  lua_setfield(L, -2, "spill_dir");
+  zl_set_string(L, "spill_dir", host->spill_dir);
   lua_call(L, 1, 0);
   return 0;
 }

@@ -30,16 +30,6 @@ typedef struct question {
   int64_t answer;
 } question;
 
-static void set_string(lua_State *L, const char *key, const char *value) {
-  lua_pushstring(L, value);
-  lua_setfield(L, -2, key);
-}
-
-static void set_boolean(lua_State *L, const char *key, bool value) {
-  lua_pushboolean(L, value);
-  lua_setfield(L, -2, key);
-}
-
 static void set_time(lua_State *L, const char *key, int64_t use) {
   lua_pushnumber(L, use == ZL_NEVER ? INFINITY : (double)use);
   lua_setfield(L, -2, key);
@@ -55,10 +45,10 @@ static void push_candidate(lua_State *L, zl_candidate *candidate) {
   if (!candidate->changed) return;
   zl_set_number(L, "id", candidate->id);
   zl_set_number(L, "bytes", candidate->bytes);
-  set_string(L, "name", candidate->name ? candidate->name : zl_kind_names[candidate->kind]);
-  set_string(L, "kind", zl_kind_names[candidate->kind]);
-  set_string(L, "tier", zl_tier_names[candidate->tier]);
-  set_boolean(L, "dirty", candidate->dirty);
+  zl_set_string(L, "name", candidate->name ? candidate->name : zl_kind_names[candidate->kind]);
+  zl_set_string(L, "kind", zl_kind_names[candidate->kind]);
+  zl_set_string(L, "tier", zl_tier_names[candidate->tier]);
+  zl_set_boolean(L, "dirty", candidate->dirty);
   set_time(L, "last_use", candidate->last_use);
   set_time(L, "next_use", candidate->next_use);
   candidate->changed = false;
@@ -66,14 +56,14 @@ static void push_candidate(lua_State *L, zl_candidate *candidate) {
 
 static void push_request(lua_State *L, const zl_request *request) {
   lua_createtable(L, 0, 8);
-  set_string(L, "tier", zl_tier_names[request->tier]);
+  zl_set_string(L, "tier", zl_tier_names[request->tier]);
   zl_set_number(L, "bytes", request->bytes);
   zl_set_number(L, "free", request->free);
   zl_set_number(L, "capacity", request->capacity);
   zl_set_number(L, "other_growth", request->other_growth);
   set_time(L, "now", request->now);
   set_time(L, "iteration_end", request->iteration_end);
-  set_boolean(L, "warmup", request->warmup);
+  zl_set_boolean(L, "warmup", request->warmup);
 }
 
 // Which of the candidates the value on top of the stack is.

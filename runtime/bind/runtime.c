@@ -28,12 +28,9 @@ static int machine(lua_State *L) {
   zl_set_number(L, "threads", runtime->host->threads);
   zl_set_number(L, "ranks_on_host", zl_comm_cores(runtime->comm).ranks);
   zl_set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
-  lua_pushstring(L, runtime->backend->name);
-  lua_setfield(L, -2, "device");
-  lua_pushstring(L, runtime->host->variant);
-  lua_setfield(L, -2, "instruction_set");
-  lua_pushstring(L, runtime->backend != runtime->host ? runtime->backend->variant : NULL);
-  lua_setfield(L, -2, "gpu");
+  zl_set_string(L, "device", runtime->backend->name);
+  zl_set_string(L, "instruction_set", runtime->host->variant);
+  zl_set_string(L, "gpu", runtime->backend != runtime->host ? runtime->backend->variant : NULL);
   return 1;
 }
 
@@ -178,6 +175,16 @@ static int seconds(lua_State *L) {
   return 1;
 }
 
+// A signal ends it early.
+static int sleep_seconds(lua_State *L) {
+  enum { DAY = 86400 };
+  const double wait = zl_number_argument(L, 1, "sleep", "the seconds");
+  if (!(wait >= 0 && wait <= DAY)) zl_type_error(L, 1, "sleep", "the seconds", "from 0 to a day's");
+  const struct timespec duration = zl_timespec(wait);
+  nanosleep(&duration, NULL);
+  return 0;
+}
+
 static int fail(lua_State *L) {
   zl_error(L, "%s", luaL_checkstring(L, 1));
 }
@@ -221,6 +228,7 @@ void zl_open_runtime(lua_State *L) {
                                    {"iteration", iteration},
                                    {"wants_stop", wants_stop},
                                    {"seconds", seconds},
+                                   {"sleep", sleep_seconds},
                                    {"fail", fail},
                                    {"type_error", type_error},
                                    {"check_options", check_options},

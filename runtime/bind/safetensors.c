@@ -11,15 +11,9 @@ static const zl_type archive_type = {"zlua.Safetensors", release_archive};
 
 static void push_entry(lua_State *L, const zl_safetensors_entry *entry) {
   lua_newtable(L);
-  lua_pushstring(L, entry->name);
-  lua_setfield(L, -2, "name");
-  lua_pushstring(L, entry->dtype == ZL_DTYPE_COUNT ? NULL : zl_dtype_name(entry->dtype));
-  lua_setfield(L, -2, "dtype");
-  lua_newtable(L);
-  for (int dim = 0; dim < entry->shape.rank; dim++) {
-    lua_pushnumber(L, (double)entry->shape.size[dim]);
-    lua_rawseti(L, -2, dim + 1);
-  }
+  zl_set_string(L, "name", entry->name);
+  zl_set_string(L, "dtype", entry->dtype == ZL_DTYPE_COUNT ? NULL : zl_dtype_name(entry->dtype));
+  zl_push_shape(L, &entry->shape);
   lua_setfield(L, -2, "shape");
 }
 
@@ -121,16 +115,13 @@ static int write_rows(lua_State *L) {
   const int64_t first = zl_bounded_argument(L, 5, 1, ZL_MAX_SIZE, "write", "the first row") - 1;
   zl_scope scope = zl_begin(L);
   zl_safetensors_write(&scope, archive, entry, lua_toboolean(L, 3), rows, first);
-  const zl_status status = zl_scope_close(&scope);
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  lua_pushboolean(L, true);
-  return 1;
+  return zl_return_status(L, zl_scope_close(&scope));
 }
 
 static int close_archive(lua_State *L) {
   zl_enter(L);
-  zl_safetensors_close(zl_object_argument(L, 1, &archive_type, "close", "self"));
-  ((zl_handle *)lua_touserdata(L, 1))->object = NULL;
+  zl_object_argument(L, 1, &archive_type, "close", "self");
+  zl_release_now(lua_touserdata(L, 1));
   return 0;
 }
 

@@ -1,6 +1,5 @@
 // Distributed specs from Lua. A spec is a value, and lives in its userdata.
 #include "bind/arguments.h"
-#include "chunk/chunk.h"
 #include "dist/parameter.h"
 #include "dist/transform.h"
 
@@ -163,16 +162,6 @@ static int traffic(lua_State *L) {
   return 1;
 }
 
-// chunk_ids(parameter) returns those of its first and last slab, or nothing.
-static int chunk_ids(lua_State *L) {
-  const zl_parameter *parameter =
-      zl_parameter_of(zl_tensor_argument(L, 1, "chunk_ids", "the parameter"));
-  if (!parameter || parameter->placed < parameter->slab_count) return 0;
-  lua_pushnumber(L, (double)parameter->members[0].chunk->id);
-  lua_pushnumber(L, (double)parameter->members[parameter->slab_count - 1].chunk->id);
-  return 2;
-}
-
 void zl_open_spec(lua_State *L) {
   zl_add_type(L, &spec_type, (luaL_Reg[]){{"group", spec_group}, {"is_shard", spec_is_shard}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"replicate", replicate},
@@ -187,6 +176,6 @@ void zl_open_spec(lua_State *L) {
                                    {"set_group", set_group},
                                    {"tile_size", tile_size},
                                    {"traffic", traffic},
-                                   {"chunk_ids", chunk_ids},
+
                                    {0}});
 }

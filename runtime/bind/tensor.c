@@ -19,12 +19,7 @@ static zl_tensor *self_of(lua_State *L, const char *caller) {
 }
 
 static int shape(lua_State *L) {
-  const zl_shape *sizes = zl_whole_shape(self_of(L, "shape"));
-  lua_createtable(L, sizes->rank, 0);
-  for (int dim = 0; dim < sizes->rank; dim++) {
-    lua_pushnumber(L, (double)sizes->size[dim]);
-    lua_rawseti(L, -2, dim + 1);
-  }
+  zl_push_shape(L, zl_whole_shape(self_of(L, "shape")));
   return 1;
 }
 

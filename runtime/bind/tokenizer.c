@@ -2,12 +2,8 @@
 #include "io/tokenizer.h"
 
 #include <malloc.h>
-#include <stdio.h>
-#define XXH_INLINE_ALL // for a state on the stack
-#include <xxhash.h>
 
 #include "bind/io.h"
-#include "io/file.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed ids are little-endian");
 
@@ -40,11 +36,6 @@ static zl_handle *push_results(lua_State *L, int64_t count) {
   held->count = count;
   owner->object = held;
   return owner;
-}
-
-static void release_now(zl_handle *owner) {
-  release_results(owner->object);
-  owner->object = NULL;
 }
 
 static const zl_tokenizer *self_argument(lua_State *L, const char *caller) {
@@ -97,7 +88,7 @@ static int encode(lua_State *L) {
   zl_team_resize(host->team, host->threads);
   const zl_status status = zl_tokenizer_encode(tokenizer, texts, count, host->team, ids);
   if (status != ZL_OK) {
-    release_now(owner);
+    zl_release_now(owner);
     return zl_return_failure(L, status);
   }
   lua_createtable(L, count, 0);
@@ -109,7 +100,7 @@ static int encode(lua_State *L) {
     }
     lua_rawseti(L, -2, i + 1);
   }
-  release_now(owner);
+  zl_release_now(owner);
   if (bytes >= ZL_MIB) malloc_trim(0); // what stays resident counts against the budget
   return 1;
 }
@@ -128,7 +119,7 @@ static int decode(lua_State *L) {
     ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
   }
   lua_pushlstring(L, zl_bytes_string(bytes).bytes, bytes->count);
-  release_now(owner);
+  zl_release_now(owner);
   return 1;
 }
 
@@ -161,32 +152,6 @@ static int safe_cut(lua_State *L) {
   return 1;
 }
 
-// hash_file(path, salt) returns 32 hexadecimal digits.
-static int hash_file(lua_State *L) {
-  zl_look(L);
-  const char *path = zl_path_argument(L, 1, "hash_file");
-  const zl_string salt = text_argument(L, 2, "hash_file", "the salt");
-  XXH3_state_t state;
-  XXH3_128bits_reset(&state);
-  XXH3_128bits_update(&state, salt.bytes, salt.size + 1);
-  zl_file *file = NULL;
-  zl_status status = zl_file_open(path, &file);
-  char block[1 << 14];
-  for (int64_t at = 0; status == ZL_OK && at < file->size; at += sizeof block) {
-    const int64_t length = zl_min(sizeof block, file->size - at);
-    status = zl_file_read(file, at, length, block);
-    if (status == ZL_OK) XXH3_128bits_update(&state, block, length);
-  }
-  zl_file_release(file);
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
-  char digits[33];
-  snprintf(digits, sizeof digits, "%016llx%016llx", (unsigned long long)hash.high64,
-           (unsigned long long)hash.low64);
-  lua_pushstring(L, digits);
-  return 1;
-}
-
 void zl_open_tokenizer(lua_State *L) {
   zl_add_type(L, &results_type, (luaL_Reg[]){{0}});
   zl_add_type(L, &tokenizer_type,
@@ -197,6 +162,5 @@ void zl_open_tokenizer(lua_State *L) {
                            {"affixes", affixes},
                            {"safe_cut", safe_cut},
                            {0}});
-  zl_add_functions(L,
-                   (luaL_Reg[]){{"open_tokenizer", open_tokenizer}, {"hash_file", hash_file}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"open_tokenizer", open_tokenizer}, {0}});
 }

@@ -95,7 +95,7 @@ static int read_rows(lua_State *L) {
 
 static int return_digest(lua_State *L, zl_status status, const zl_digest *digest) {
   if (status != ZL_OK) return zl_return_failure(L, status);
-  lua_pushstring(L, digest->hex);
+  lua_pushstring(L, zl_digest_text(*digest).chars);
   return 1;
 }
 

@@ -1,6 +1,5 @@
 #include "comm/heartbeat.h"
 
-#include <math.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,7 +8,7 @@
 #include "base/allocate.h"
 #include "base/clock.h"
 #include "base/sizes.h"
-#include "base/team.h"
+#include "base/thread.h"
 #include "comm/uses.h"
 
 // Time is counted in ticks, not read from a clock, so a job that was suspended has waited no
@@ -171,7 +170,7 @@ static void *beat(void *argument) {
     }
     pthread_cond_broadcast(&self->changed);
     const double wake = self->asks ? next : zl_seconds() + 1e-3; // leaving should be quick
-    const struct timespec until = {(time_t)wake, (long)(fmod(wake, 1) * 1e9)};
+    const struct timespec until = zl_timespec(wake);
     if (self->answers)
       pthread_cond_clockwait(&self->changed, &self->mutex, CLOCK_MONOTONIC, &until);
   }
@@ -202,9 +201,9 @@ zl_status zl_heartbeat_open(const void *communicator, zl_heartbeat **heartbeat) 
   if (MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, self->hosts, HOST_SIZE, MPI_BYTE,
                     self->communicator))
     return zl_fail(ZL_RANKS, "MPI failed to gather the names of the hosts");
-  const int error = zl_thread_start(&self->thread, beat, self);
-  self->has_thread = error == 0;
-  return error ? zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : ZL_OK;
+  ZL_TRY(zl_thread_start(&self->thread, beat, self));
+  self->has_thread = true;
+  return ZL_OK;
 }
 
 void zl_heartbeat_stop_asking(zl_heartbeat *self) {

@@ -8,7 +8,7 @@
 
 #define APPEND(format, ...) zl_set_message("%s" format, zl_message(), __VA_ARGS__)
 
-bool zl_signatures_agree(const zl_signature *a, const zl_signature *b) {
+static bool signatures_agree(const zl_signature *a, const zl_signature *b) {
   return memcmp(a, b, offsetof(zl_signature, place)) == 0;
 }
 
@@ -18,7 +18,7 @@ bool zl_signatures_share_group(const zl_signature *a, const zl_signature *b) {
 
 void zl_factions_add(zl_factions *factions, int rank, const zl_signature *wanted) {
   int i = 0;
-  while (i < factions->count && !zl_signatures_agree(factions->items[i].wanted, wanted)) i++;
+  while (i < factions->count && !signatures_agree(factions->items[i].wanted, wanted)) i++;
   if (i == ZL_MOST_FACTIONS) {
     factions->other_ranks++;
     return;

@@ -33,7 +33,6 @@ typedef struct zl_factions {
   int other_ranks; // that are in none of these
 } zl_factions;
 
-bool zl_signatures_agree(const zl_signature *a, const zl_signature *b);
 bool zl_signatures_share_group(const zl_signature *a, const zl_signature *b);
 
 // Call in order of rank. The signature is borrowed.

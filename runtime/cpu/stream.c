@@ -10,7 +10,7 @@
 
 #include "base/allocate.h"
 #include "base/clock.h"
-#include "base/team.h"
+#include "base/thread.h"
 
 // A late stream starts work once this much is queued, which bounds the memory that it holds.
 enum { LATE_BACKLOG = 256 };
@@ -130,7 +130,7 @@ bool zl_host_stream_pause(zl_stream *stream, double since) {
   const bool hurry = host->waiters > 0 && waited < 0.05;
   if (!hurry && !host->closing) {
     const double wake = zl_seconds() + fmin(waited / 4, 5e-4);
-    const struct timespec until = {(time_t)wake, (long)(fmod(wake, 1) * 1e9)};
+    const struct timespec until = zl_timespec(wake);
     pthread_cond_clockwait(&host->work, &host->mutex, CLOCK_MONOTONIC, &until);
   }
   const bool open = !host->closing;
@@ -161,10 +161,11 @@ zl_status zl_host_stream_open(zl_host_mode mode, zl_stream **stream) {
   pthread_mutex_init(&host->mutex, NULL);
   pthread_cond_init(&host->work, NULL);
   pthread_cond_init(&host->progress, NULL);
-  const int error = mode == ZL_HOST_THREADED ? zl_thread_start(&host->thread, work, host) : 0;
-  if (error) {
+  const zl_status status =
+      mode == ZL_HOST_THREADED ? zl_thread_start(&host->thread, work, host) : ZL_OK;
+  if (status != ZL_OK) {
     free(host);
-    return zl_fail(ZL_NO_MEMORY, "cannot start a thread: %s", strerror(error));
+    return status;
   }
   *stream = &host->stream;
   return ZL_OK;

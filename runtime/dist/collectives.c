@@ -2,7 +2,6 @@
 
 #include <stdio.h>
 
-#include "ops/ops.h"
 #include "ops/rules.h"
 
 void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_tensor *send,

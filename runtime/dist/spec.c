@@ -1,7 +1,6 @@
 #include "dist/spec.h"
 
 #include <stdio.h>
-#include <string.h>
 
 #include "ops/rules.h"
 #include "tensor/launch.h"

@@ -83,7 +83,7 @@ static void move_back(zl_scope *scope, zl_node *node, zl_tensor *const *gradient
 // Puts a result on the tape. Returns the node's state, or NULL if it is not recorded.
 static void *record(zl_scope *scope, const char *name, zl_backward *backward, zl_tensor *input,
                     zl_tensor *result, size_t state_size) {
-  if (!zl_ok(scope) || !zl_dtype_is_floating(result->dtype) ||
+  if (!result || !zl_ok(scope) || !zl_dtype_is_floating(result->dtype) ||
       !zl_tape_wants(scope->runtime, &input, 1))
     return NULL;
   zl_node *node = zl_node_create(scope, name, backward, &input, 1, 1, state_size);
@@ -94,15 +94,8 @@ static void *record(zl_scope *scope, const char *name, zl_backward *backward, zl
   return state;
 }
 
-static bool has_values(zl_scope *scope, const zl_tensor *tensor) {
-  if (zl_ok(scope) && zl_tensor_is_meta(tensor))
-    zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
-              zl_tensor_label(tensor).chars);
-  return zl_ok(scope);
-}
-
 zl_tensor *zl_redistribute(zl_scope *scope, zl_tensor *tensor, zl_spec spec) {
-  if (!has_values(scope, tensor)) return NULL;
+  if (!zl_require_values(scope, tensor)) return NULL;
   move_record specs = {tensor->spec, zl_spec_fit(scope, spec, zl_whole_shape(tensor))};
   if (specs.from.group && spec.group && specs.from.group != spec.group) {
     zl_refuse(scope,
@@ -115,13 +108,9 @@ zl_tensor *zl_redistribute(zl_scope *scope, zl_tensor *tensor, zl_spec spec) {
   return zl_as_tile(scope, result, &specs.to);
 }
 
-static void pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients) {
-  zl_give(scope, node, 0, gradients[0]);
-}
-
 zl_tensor *zl_tile_of(zl_scope *scope, zl_tensor *tensor) {
-  zl_tensor *tile = has_values(scope, tensor) ? zl_alias(scope, tensor) : NULL;
-  record(scope, "tile", pass_on, tensor, tile, 0);
+  zl_tensor *tile = zl_require_values(scope, tensor) ? zl_alias(scope, tensor) : NULL;
+  record(scope, "tile", zl_pass_on, tensor, tile, 0);
   return tile;
 }
 
@@ -131,7 +120,7 @@ static void sum_gradients(zl_scope *scope, zl_node *node, zl_tensor *const *grad
 }
 
 zl_tensor *zl_share_with(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
-  zl_tensor *shared = has_values(scope, tensor) ? zl_alias(scope, tensor) : NULL;
+  zl_tensor *shared = zl_require_values(scope, tensor) ? zl_alias(scope, tensor) : NULL;
   zl_group **state = record(scope, "share", sum_gradients, tensor, shared, sizeof(zl_group *));
   if (state) *state = group;
   return shared;
@@ -139,6 +128,6 @@ zl_tensor *zl_share_with(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
 
 zl_tensor *zl_sum_over(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
   zl_tensor *sum = zl_all_reduce(scope, group, tensor, ZL_KERNEL_ADD);
-  record(scope, "sum over ranks", pass_on, tensor, sum, 0);
+  record(scope, "sum over ranks", zl_pass_on, tensor, sum, 0);
   return sum;
 }

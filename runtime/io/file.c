@@ -7,7 +7,6 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/allocate.h"
 #include "base/fault.h"
@@ -112,23 +111,19 @@ zl_status zl_path_rename(const char *from, const char *to) {
   return renamed ? ZL_OK : zl_path_fail("write", to);
 }
 
-zl_status zl_path_checksum(const char *path, int64_t samples, uint64_t *checksum) {
-  enum { BLOCK = 1 << 17 };
+zl_status zl_path_scan(const char *path, zl_scan scan) {
   zl_file *file = NULL;
   ZL_TRY(zl_file_open(path, &file));
-  const int64_t stride = samples > 0 ? zl_max(BLOCK, file->size / samples) : BLOCK;
-  char *block = zl_allocate(BLOCK, 1);
-  XXH64_state_t *state = XXH64_createState();
-  zl_status status = block && state ? ZL_OK : zl_fail(ZL_NO_MEMORY, "no memory to check %s", path);
-  if (state) XXH64_reset(state, 0);
-  for (int64_t offset = 0; offset < file->size && status == ZL_OK; offset += stride) {
-    const int64_t size = zl_min(BLOCK, file->size - offset);
-    status = zl_file_read(file, offset, size, block);
-    XXH64_update(state, block, size);
+  const int64_t size = scan.size < 0 ? file->size : scan.size;
+  const int64_t stride = scan.samples > 0 ? zl_max(scan.block, size / scan.samples) : scan.block;
+  char *bytes = zl_allocate(scan.block, 1);
+  zl_status status = bytes ? ZL_OK : ZL_NO_MEMORY;
+  for (int64_t offset = 0; offset < size && status == ZL_OK; offset += stride) {
+    const int64_t count = zl_min(scan.block, size - offset);
+    status = zl_file_read(file, offset, count, bytes);
+    if (status == ZL_OK) scan.visit(scan.context, bytes, count);
   }
-  if (status == ZL_OK) *checksum = XXH64_digest(state);
-  XXH64_freeState(state);
-  free(block);
+  free(bytes);
   zl_file_release(file);
   return status;
 }

@@ -33,8 +33,16 @@ zl_status zl_path_sync(const char *path);
 
 zl_status zl_path_rename(const char *from, const char *to);
 
-// XXH64 of a file's bytes; or, with `samples` above 0, of only about that many blocks across it.
-zl_status zl_path_checksum(const char *path, int64_t samples, uint64_t *checksum);
+typedef struct zl_scan {
+  int64_t block;   // in bytes
+  int64_t size;    // of the file's start, or negative for all of it
+  int64_t samples; // if above 0, only about that many blocks across it are read
+  void (*visit)(void *context, const void *bytes, int64_t count);
+  void *context;
+} zl_scan;
+
+// Visits a file's blocks in order.
+zl_status zl_path_scan(const char *path, zl_scan scan);
 
 // Fails with "cannot `action` `path`" and errno's text.
 zl_status zl_path_fail(const char *action, const char *path);

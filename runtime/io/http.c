@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/sizes.h"
 #include "io/file.h"
 
 // Global, as the loaded library is.
@@ -132,23 +133,24 @@ zl_status zl_http_send(const zl_http_request *request, char redirect[ZL_URL_SIZE
   return status;
 }
 
+typedef struct hasher {
+  void *state;
+  bool works;
+} hasher;
+
+static void add_to_hash(void *context, const void *bytes, int64_t count) {
+  hasher *self = context;
+  self->works = self->works && digest.add(self->state, bytes, count);
+}
+
 zl_status zl_path_sha256(const char *path, char text[ZL_SHA256_TEXT_SIZE]) {
-  enum { PIECE = 32768 };
   ZL_TRY(load());
-  zl_file *file = NULL;
-  ZL_TRY(zl_file_open(path, &file));
-  unsigned char bytes[PIECE] = {0};
-  void *state = digest.open();
-  bool works = state && digest.start(state, digest.sha256());
-  zl_status status = ZL_OK;
-  for (int64_t done = 0; works && status == ZL_OK && done < file->size; done += PIECE) {
-    const int64_t size = file->size - done < PIECE ? file->size - done : PIECE;
-    status = zl_file_read(file, done, size, bytes);
-    works = digest.add(state, bytes, size);
-  }
-  works = works && digest.finish(state, bytes, NULL);
-  for (size_t i = 0; i < ZL_SHA256_TEXT_SIZE / 2; i++) snprintf(text + 2 * i, 3, "%02x", bytes[i]);
-  digest.close(state);
-  zl_file_release(file);
+  hasher self = {.state = digest.open()};
+  self.works = self.state && digest.start(self.state, digest.sha256());
+  const zl_status status = zl_path_scan(path, (zl_scan){64 * ZL_KIB, -1, 0, add_to_hash, &self});
+  unsigned char bytes[ZL_SHA256_TEXT_SIZE / 2] = {0};
+  const bool works = self.works && digest.finish(self.state, bytes, NULL);
+  for (size_t i = 0; i < sizeof bytes; i++) snprintf(text + 2 * i, 3, "%02x", bytes[i]);
+  digest.close(self.state);
   return works ? status : zl_fail(ZL_INVALID, "OpenSSL cannot compute the SHA-256 of %s", path);
 }

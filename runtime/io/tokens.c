@@ -1,6 +1,5 @@
 #include "io/tokens.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -217,40 +216,6 @@ zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, 
   return ZL_OK;
 }
 
-// Each block's hash is hashed with that of all before it, so nothing is allocated.
-static XXH128_hash_t chain(XXH128_hash_t before, const void *bytes, int64_t size) {
-  const XXH128_hash_t pair[] = {before, XXH3_128bits(bytes, size)};
-  return XXH3_128bits(pair, sizeof pair);
-}
-
-static zl_digest spell(XXH128_hash_t hash) {
-  zl_digest digest;
-  snprintf(digest.hex, sizeof digest.hex, "%016llx%016llx", (unsigned long long)hash.high64,
-           (unsigned long long)hash.low64);
-  return digest;
-}
-
-zl_digest zl_digest_bytes(const void *bytes, int64_t size) {
-  return spell(XXH3_128bits(bytes, size));
-}
-
-zl_status zl_digest_file(const char *path, int64_t size, zl_digest *digest) {
-  zl_file *file;
-  ZL_TRY(zl_file_open(path, &file));
-  if (size < 0) size = file->size;
-  XXH128_hash_t hash = {0};
-  zl_status status = ZL_OK;
-  char bytes[4 * BLOCK_BYTES];
-  for (int64_t done = 0; done < size && status == ZL_OK; done += sizeof bytes) {
-    const int64_t count = zl_min(sizeof bytes, size - done);
-    status = zl_file_read(file, done, count, bytes);
-    if (status == ZL_OK) hash = chain(hash, bytes, count);
-  }
-  zl_file_release(file);
-  *digest = spell(hash);
-  return status;
-}
-
 zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest) {
   enum { RUN = 1 << 12, MOST_RUNS = 1 << 10 };
   zl_tokens unchecked = *tokens; // a bad id is for the step that meets it to report
@@ -259,13 +224,12 @@ zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest) {
   const int64_t runs = zl_min(MOST_RUNS, zl_divide_up(tokens->count, RUN));
   const int64_t last = tokens->count - length;
   const int64_t stride = runs > 1 ? zl_divide_up(last, runs - 1) : 0;
-  XXH128_hash_t hash = {.low64 = tokens->count};
+  *digest = (zl_digest){.low = tokens->count};
   int64_t ids[RUN];
   for (int64_t run = 0; run < runs; run++) {
     ZL_TRY(zl_tokens_read(&unchecked, zl_min(run * stride, last), length, ids));
-    hash = chain(hash, ids, length * (int64_t)sizeof *ids);
+    zl_digest_add(digest, ids, length * (int64_t)sizeof *ids);
   }
-  *digest = spell(hash);
   return ZL_OK;
 }
 

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "base/status.h"
+#include "io/digest.h"
 
 typedef struct zl_tokens zl_tokens;
 
@@ -25,13 +25,6 @@ int64_t zl_tokens_count(const zl_tokens *tokens);
 // place.
 zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids);
 
-typedef struct zl_digest {
-  char hex[33];
-} zl_digest;
-
-zl_digest zl_digest_bytes(const void *bytes, int64_t size);
-// Of a file's first `size` bytes, or of them all if that is negative.
-zl_status zl_digest_file(const char *path, int64_t size, zl_digest *digest);
 // Of the count and the ids: all of them up to 2^22, and beyond that as many, in evenly spread runs.
 zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest);
 

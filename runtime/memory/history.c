@@ -56,7 +56,8 @@ static void give_key(zl_history *history, zl_buffer *buffer, int64_t key) {
   hold(history, buffer, key ? key : ++history->keys_minted);
 }
 
-zl_chapter *zl_history_chapter(zl_history *history, int name) {
+zl_chapter *zl_history_current(zl_history *history) {
+  const int name = history->iterations->current;
   zl_chapter *chapter = &history->chapters[name];
   const int64_t iteration = history->iterations->ended[name];
   if (chapter->shapes.iteration == iteration) return chapter;
@@ -74,10 +75,6 @@ zl_chapter *zl_history_chapter(zl_history *history, int name) {
   history->epoch++;
   history->period = NULL;
   return chapter;
-}
-
-zl_chapter *zl_history_current(zl_history *history) {
-  return zl_history_chapter(history, history->iterations->current);
 }
 
 static int64_t shape_of(const zl_pin *pins, int count) {

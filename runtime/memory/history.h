@@ -50,8 +50,7 @@ typedef struct zl_history {
   int64_t holder_count, bucket_count;
 } zl_history;
 
-// The chapter of that name, with its last whole iteration as the known one.
-zl_chapter *zl_history_chapter(zl_history *history, int name);
+// The running name's chapter, with its last whole iteration as the known one.
 zl_chapter *zl_history_current(zl_history *history);
 
 // Before and after the buffers of a use are brought in.

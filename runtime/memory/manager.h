@@ -132,7 +132,6 @@ zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
 zl_status zl_look_ahead(zl_memory *memory);
 // Asks the policy whether a buffer that has just been unpinned should leave.
 zl_status zl_after_use(zl_buffer *buffer);
-bool zl_is_overcommitted(zl_memory *memory);
 
 // observe.c
 

@@ -117,13 +117,13 @@ zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted) {
   return ZL_OK;
 }
 
-bool zl_is_overcommitted(zl_memory *memory) {
+static bool is_overcommitted(zl_memory *memory) {
   const zl_chapter *chapter = zl_history_current(&memory->history);
   return zl_max(chapter->known.peak_live, chapter->recording.peak_live) > memory->stats.capacity;
 }
 
 bool zl_memory_is_spilling(zl_memory *memory, zl_kind kind) {
-  return memory->absent[kind] > 0 || zl_is_overcommitted(memory);
+  return memory->absent[kind] > 0 || is_overcommitted(memory);
 }
 
 typedef struct outlook {
@@ -190,15 +190,14 @@ static zl_status act_on(zl_memory *memory, outlook *ahead) {
     ZL_TRY(status);
     buffer->prefetched = true;
   }
-  return zl_is_overcommitted(memory)
-             ? evict_for(memory, waiting + ahead->growth, ahead->horizon + 1)
-             : ZL_OK;
+  return is_overcommitted(memory) ? evict_for(memory, waiting + ahead->growth, ahead->horizon + 1)
+                                  : ZL_OK;
 }
 
 zl_status zl_look_ahead(zl_memory *memory) {
   bool spilling = false;
   for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++) spilling |= memory->absent[kind] > 0;
-  if (!memory->policy || !(spilling || zl_is_overcommitted(memory))) return ZL_OK;
+  if (!memory->policy || !(spilling || is_overcommitted(memory))) return ZL_OK;
   const outlook ahead = survey(memory, zl_min(memory->stats.capacity / 3, most_bytes_ahead));
   outlook chosen = ahead;
   const zl_status status = act_on(memory, &chosen);

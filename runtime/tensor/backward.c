@@ -169,10 +169,6 @@ static void end(zl_scope *scope, pass *self) {
   free(self->leaves.items);
 }
 
-static void pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients) {
-  zl_give(scope, node, 0, gradients[0]);
-}
-
 // Small gradients vanish in float16, so a pass that reaches such a parameter is scaled up.
 static void seed_pass(zl_scope *scope, const pass *self, zl_sink *start, zl_tensor *gradient) {
   zl_runtime *runtime = scope->runtime;
@@ -216,7 +212,7 @@ void zl_backward_pass(zl_scope *scope, zl_tensor *root, zl_tensor *gradient, boo
   zl_runtime *runtime = scope->runtime;
   check_root(scope, root, gradient);
   // A node in front of the root, so that a root which is itself a leaf is no special case.
-  zl_node *start = zl_node_create(scope, "backward", pass_on, &root, 1, 1, 0);
+  zl_node *start = zl_node_create(scope, "backward", zl_pass_on, &root, 1, 1, 0);
   if (!start) return;
   zl_span_release(start->span);
   start->span = NULL;

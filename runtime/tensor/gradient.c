@@ -100,6 +100,10 @@ void zl_give(zl_scope *scope, zl_node *node, int input, zl_tensor *gradient) {
   zl_sink_add(scope, sink_of(node, input), gradient);
 }
 
+void zl_pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients) {
+  zl_give(scope, node, 0, gradients[0]);
+}
+
 zl_tensor *zl_gradient(zl_scope *scope, zl_node *node, int input, bool wide) {
   zl_sink *sink = sink_of(node, input);
   for (int64_t slab = 0; slab < slab_count(scope, sink); slab++) {

@@ -6,6 +6,9 @@
 // Adds a gradient of the input's shape. It may be a view, and is not written to.
 void zl_give(zl_scope *scope, zl_node *node, int input, zl_tensor *gradient);
 
+// The backward of a node whose result is its input.
+void zl_pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients);
+
 // The input's whole gradient so far, contiguous and zero at first, for the caller to add to.
 // If `wide`, it is float32.
 zl_tensor *zl_gradient(zl_scope *scope, zl_node *node, int input, bool wide);

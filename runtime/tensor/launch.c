@@ -36,10 +36,7 @@ static void copy_joined(zl_scope *scope, const zl_operand *operand, bool back) {
 
 static void admit(zl_scope *scope, zl_operand *operand) {
   const zl_tensor *tensor = operand->tensor;
-  if (zl_tensor_is_meta(tensor)) {
-    zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
-              zl_tensor_label(tensor).chars);
-  }
+  zl_require_values(scope, tensor);
   const bool widens = tensor->dtype != tensor->storage->dtype;
   if (widens && !tensor->storage->narrowed) {
     zl_refuse(scope, "this view of %s was made before z.shard changed its precision",

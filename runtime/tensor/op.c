@@ -12,9 +12,7 @@ static zl_tensor *run(zl_scope *scope, zl_call *call) {
   for (int i = 0; i < call->input_count; i++) {
     if (!call->inputs[i] || !zl_tensor_is_meta(call->inputs[i])) continue;
     meta = true;
-    if (op->takes_meta) continue;
-    zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
-              zl_tensor_label(call->inputs[i]).chars);
+    if (!op->takes_meta) zl_require_values(scope, call->inputs[i]);
   }
   if (zl_ok(scope) && op->rule) op->rule(scope, call);
   if (zl_ok(scope)) zl_check(scope, zl_shape_check(&call->shape));

@@ -64,6 +64,14 @@ zl_text zl_tensor_label(const zl_tensor *tensor) {
   return text;
 }
 
+bool zl_require_values(zl_scope *scope, const zl_tensor *tensor) {
+  if (zl_ok(scope) && zl_tensor_is_meta(tensor)) {
+    zl_refuse(scope, "%s is meta, so it has no values yet; z.shard fills them in",
+              zl_tensor_label(tensor).chars);
+  }
+  return zl_ok(scope);
+}
+
 zl_status zl_tensor_set_name(zl_tensor *tensor, const char *name) {
   char *copy = zl_copy_string(name);
   if (!copy) return ZL_NO_MEMORY;

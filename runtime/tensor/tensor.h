@@ -114,6 +114,9 @@ bool zl_tensor_is_contiguous(const zl_tensor *tensor);
 zl_text zl_tensor_label(const zl_tensor *tensor);
 zl_status zl_tensor_set_name(zl_tensor *tensor, const char *name);
 
+// Refuses a meta tensor, and returns whether the scope is still sound.
+bool zl_require_values(zl_scope *scope, const zl_tensor *tensor);
+
 // A contiguous tensor whose storage has no elements yet.
 zl_tensor *zl_hollow(zl_scope *scope, zl_dtype dtype, zl_shape shape);
 // A contiguous tensor with undefined values.

@@ -146,7 +146,7 @@ function Tokenizer:fingerprint()
     "chat_template.jinja",
   } do
     local path = path_of(self, name)
-    if path then hash = files.need(native.hash_file(path, hash .. name)) end
+    if path then hash = native.digest_text(hash .. name .. files.need(native.digest_file(path))) end
   end
   return hash
 end

@@ -91,7 +91,7 @@ function files.lock(path, busy, seconds)
     if message ~= "busy" or native.seconds() >= deadline then
       files.refuse("%s", message == "busy" and busy or message)
     end
-    native.sleep(1)
+    native.sleep(0.05)
   end
 end
 

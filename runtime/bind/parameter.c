@@ -1,0 +1,88 @@
+// A parameter's values from Lua: where and in what precision they are kept, and restoring them.
+#include "dist/parameter.h"
+
+#include "bind/arguments.h"
+#include "chunk/group.h"
+#include "chunk/master.h"
+#include "tensor/initializer.h"
+
+static int is_sharded(lua_State *L) {
+  lua_pushboolean(L, zl_tensor_argument(L, 1, "is_sharded", "the tensor")->storage->source != NULL);
+  return 1;
+}
+
+// The parameter's values in full precision.
+static int master(lua_State *L) {
+  zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
+  zl_parameter *parameter = zl_parameter_of(tensor);
+  // A narrowed parameter has a master only once it has been unfrozen.
+  const bool has_master = zl_dtype_is_half(tensor->storage->dtype) &&
+                          (!tensor->storage->narrowed || tensor->storage->version > 0);
+  if (!has_master) parameter = NULL;
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_begin(L);
+  zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
+                      : zl_tensor_is_meta(tensor) ? tensor
+                                                  : zl_alias(&scope, tensor);
+  if (values != tensor && zl_tensor_is_tiled(tensor))
+    values = zl_whole_of(&scope, values, &tensor->spec);
+  return zl_return_tensor(L, &scope, result, values);
+}
+
+// keep_narrow(parameter, half), for one that is about to be placed.
+static int keep_narrow(lua_State *L) {
+  zl_enter(L);
+  const zl_tensor *tensor = zl_tensor_argument(L, 1, "z.shard", "the parameter");
+  const zl_dtype dtype = zl_dtype_argument(L, 2, "z.shard");
+  if (tensor->dtype != ZL_FLOAT32 || !zl_dtype_is_half(dtype) || tensor->storage->source)
+    zl_error(L, "z.shard: only a float32 parameter outside any chunk can be kept as halves");
+  tensor->storage->narrowed = true;
+  tensor->storage->narrow_dtype = dtype;
+  return 0;
+}
+
+// restore(parameter or buffer, meta tensor of its tile's shape)
+static int restore(lua_State *L) {
+  zl_enter(L);
+  zl_tensor *tensor = zl_tensor_argument(L, 1, "restore", "the target");
+  zl_tensor *values = zl_tensor_argument(L, 2, "restore", "the values");
+  if (tensor->role == ZL_PLAIN || !zl_tensor_is_meta(values) ||
+      !zl_shape_equal(&tensor->shape, &values->shape))
+    zl_error(L, "restore: these values do not fit %s", zl_tensor_label(tensor).chars);
+  zl_scope scope = zl_begin(L);
+  if (zl_parameter_of(tensor)) {
+    zl_parameter_restore(&scope, tensor, values);
+  } else {
+    zl_materialize(&scope, tensor);
+    zl_storage_export(&scope, values, 0,
+                      zl_storage_range(&scope, tensor, 0, tensor->storage->count));
+  }
+  zl_finish(L, &scope);
+  return 0;
+}
+
+static int is_unwritten(lua_State *L) {
+  lua_pushboolean(L, zl_tensor_argument(L, 1, "is_unwritten", "the tensor")->storage->version == 0);
+  return 1;
+}
+
+// chunk_ids(parameter) returns those of its first and last slab, or nothing.
+static int chunk_ids(lua_State *L) {
+  const zl_parameter *parameter =
+      zl_parameter_of(zl_tensor_argument(L, 1, "chunk_ids", "the parameter"));
+  if (!parameter || parameter->placed < parameter->slab_count) return 0;
+  lua_pushnumber(L, (double)parameter->members[0].chunk->id);
+  lua_pushnumber(L, (double)parameter->members[parameter->slab_count - 1].chunk->id);
+  return 2;
+}
+
+void zl_open_parameter(lua_State *L) {
+  zl_add_functions(L, (luaL_Reg[]){{"is_sharded", is_sharded},
+                                   {"master", master},
+                                   {"keep_narrow", keep_narrow},
+                                   {"restore", restore},
+                                   {"is_unwritten", is_unwritten},
+                                   {"chunk_ids", chunk_ids},
+                                   {0}});
+}
