@@ -135,11 +135,11 @@ zl_binding *zl_enter(lua_State *L) {
 static int finalize_handle(lua_State *L) {
   zl_binding *binding = lua_touserdata(L, lua_upvalueindex(1));
   zl_handle *handle = luaL_checkudata(L, 1, lua_tostring(L, lua_upvalueindex(2)));
-  if (binding->runtime && handle->object && handle->type->release &&
-      ZL_RESERVE(binding->finalized, 1) == ZL_OK) {
-    ZL_PUSH(binding->finalized) = *handle;
+  if (binding->runtime && handle->type) {
+    binding->unfinalized--;
+    if (handle->object) ZL_PUSH(binding->finalized) = *handle;
   }
-  handle->object = NULL;
+  *handle = (zl_handle){0};
   return 0;
 }
 
@@ -268,6 +268,11 @@ void zl_push_shape(lua_State *L, const zl_shape *shape) {
 zl_handle *zl_push_handle(lua_State *L, const zl_type *type) {
   zl_handle *handle = lua_newuserdata(L, sizeof *handle);
   *handle = (zl_handle){type, NULL};
+  if (type->release) { // a finalizer cannot fail, so its room in the queue is made now
+    zl_binding *binding = zl_find_binding(L);
+    zl_raise_if(L, ZL_RESERVE(binding->finalized, binding->unfinalized + 1));
+    binding->unfinalized++;
+  }
   luaL_setmetatable(L, type->name);
   return handle;
 }

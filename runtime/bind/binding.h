@@ -18,8 +18,8 @@ typedef struct zl_type {
 } zl_type;
 
 typedef struct zl_handle {
-  const zl_type *type;
-  void *object; // NULL until it is made, and once it is released
+  const zl_type *type; // NULL once it is finalized
+  void *object;        // NULL until it is made, and once it is released
 } zl_handle;
 
 // One for each Lua state.
@@ -34,6 +34,7 @@ typedef struct zl_binding {
   int depth;      // of calls from the runtime back into Lua
   int error;      // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
+  int64_t unfinalized; // handles that may yet join those
   int64_t uncollected; // native bytes handed to Lua since its last full collection
   int64_t live_heap;   // the bytes of Lua's own that it left
   bool finds_little;   // of those bytes turned out to be garbage

@@ -55,6 +55,16 @@ describe("a fault", function()
     assert.is_true(nth > 3) -- the runner looks for the leak
   end)
 
+  it("at an allocation while garbage is collected loses none of it", function()
+    local before = holdings()
+    local function make_garbage() z.ones(1):expand(20000):unbind() end
+    make_garbage()
+    native.arm_fault("allocate", 1)
+    collectgarbage()
+    native.arm_fault()
+    assert.is_nil(census.growth(before, holdings()))
+  end)
+
   for _, resumes in ipairs { false, true } do
     for _, gate in ipairs(job.gates) do
       it(
