@@ -91,6 +91,7 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
                       runtime->ram,        runtime->random,     runtime->iterations,
                       runtime->loss_scale, runtime->clean_steps};
   dry->rates = *rates;
+  dry->host.team = runtime->host->team; // the tokenizer really runs
   dry->has_device = rates->link_bytes > 0;
   dry->transport.sums = runtime->backend->transport->sums;
   zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);

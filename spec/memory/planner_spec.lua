@@ -138,6 +138,15 @@ describe("a dry run", function()
     assert.same_bits(train(os.time), train(plan))
   end)
 
+  it("can tokenize", function()
+    local tokenizer, ids = z.data.Tokenizer("spec/fixtures/tokenizers/gpt2"), nil
+    z.memory.plan(function(layout)
+      ids = tokenizer:encode("hello there")
+      return setup(layout)
+    end, { detailed = true })
+    assert.same(tokenizer:encode("hello there"), ids)
+  end)
+
   it("leaves the traces alone", function()
     toy.train(toy.model(), { stage = 3 })
     local function ids()
