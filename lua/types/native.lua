@@ -220,7 +220,6 @@
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
 ---@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean? }?): zlua.ChunkGroup
----@field master fun(parameter: zlua.Tensor): zlua.Tensor
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
 ---@field clear_hints fun(fetcher: zlua.Fetcher)
@@ -228,7 +227,7 @@
 ---@field gather fun(parameter: zlua.Tensor)
 ---@field release fun(parameter: zlua.Tensor)
 ---parameter.c
----@field master fun(self: zlua.Tensor): zlua.Tensor
+---@field master fun(parameter: zlua.Tensor): zlua.Tensor
 ---@field is_sharded fun(tensor: zlua.Tensor): boolean
 ---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half

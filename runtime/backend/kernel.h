@@ -20,8 +20,7 @@
 
 typedef enum zl_kernel {
   // Per element. All views have one shape and any strides. `out` may be one of the inputs.
-  ZL_KERNEL_COPY, // out <- x, from any dtype to any; floats round to nearest even, truncate to
-                  // int64
+  ZL_KERNEL_COPY, // out <- x, from any dtype to any: floats round to even, int64 truncates
   ZL_KERNEL_FILL, // out <- `value`, in any dtype
   // out <- x. NEG, ABS and SIGN also take int64.
   ZL_KERNEL_NEG,
@@ -65,8 +64,7 @@ typedef enum zl_kernel {
   ZL_KERNEL_ARANGE,  // out (also int64) <- `value` + element * `step`
   ZL_KERNEL_UNIFORM, // out <- `draw`, in [0, 1)
   ZL_KERNEL_NORMAL,  // out <- `draw`
-  ZL_KERNEL_DROPOUT, // out <- x; 0 where `draw`'s uniform is below `dropout`, else x / (1 -
-                     // dropout)
+  ZL_KERNEL_DROPOUT, // out <- x / (1 - `dropout`), or 0 if `draw`'s uniform < `dropout`
 
   // Along the middle dim of x [A, N, B].
   ZL_KERNEL_SUM,     // out [A, 1, B] <- x; also int64

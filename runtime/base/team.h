@@ -13,8 +13,7 @@ typedef void zl_piece_task(void *job, int64_t piece);
 zl_team *zl_team_create(void);
 void zl_team_close(zl_team *team);
 
-// Threads start when there is first work for them. If the system refuses one, the rest do its
-// share.
+// Threads start when first given work. If the system refuses one, the rest do its share.
 void zl_team_resize(zl_team *team, int size);
 int zl_team_size(const zl_team *team);
 

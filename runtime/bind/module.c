@@ -92,8 +92,7 @@ static zl_status leave(zl_binding *binding, lua_State *L) {
   if (binding->has_left) return ZL_OK;
   binding->has_left = true;
   binding->L = L;
-  // A device's collectives are abandoned when it closes, so they must have ended everywhere by
-  // then.
+  // A device's collectives are abandoned when it closes, so they must first end on every rank.
   zl_runtime *runtime = binding->runtime;
   if (runtime->device) ZL_TRY(zl_stream_synchronize(runtime->device->collectives));
   return zl_comm_leave(runtime->comm);

@@ -48,8 +48,7 @@ static int add(lua_State *L) {
   return 0;
 }
 
-// step(list of { lr, weight_decay }) returns the norm, and the position of a parameter if it
-// skipped.
+// step(list of { lr, weight_decay }) returns the norm, and a parameter's position if it skipped.
 static int step(lua_State *L) {
   zl_enter(L);
   zl_optimizer *optimizer = self_of(L);

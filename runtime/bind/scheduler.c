@@ -1,5 +1,4 @@
-// A scheduler written in Lua. It deals in chunk ids, so it holds nothing that keeps its group
-// alive.
+// A scheduler written in Lua. It deals in chunk ids, so it does not keep its group alive.
 #include "bind/scheduler.h"
 
 #include <math.h>

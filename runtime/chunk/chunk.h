@@ -112,8 +112,7 @@ struct zl_chunk_group {
   bool in_pass;
   bool agreed; // on every parameter's has_gradient
   zl_chunk_stats stats;
-  // The master or optimizer state that was last read whole, so that a chunk's members share a
-  // gather.
+  // The master or optimizer state last read whole, so that a chunk's members share a gather.
   struct {
     zl_tensor *whole;
     const zl_chunk *chunk;

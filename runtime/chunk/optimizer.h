@@ -1,5 +1,4 @@
-// The optimizer step, on sharded and on plain parameters. Each rank updates what it keeps state
-// for.
+// The optimizer step, on sharded and plain parameters. A rank updates what it keeps state for.
 #pragma once
 
 #include "tensor/tensor.h"

@@ -38,8 +38,7 @@ static zl_buffer *result_of(const zl_update *update) {
   return (update->rounded ? update->rounded : update->weights)->storage->buffer;
 }
 
-// An update is done where its state lives: the gradient and the weights are the fewer bytes to
-// move.
+// An update is done where its state lives: the gradient and weights are fewer bytes to move.
 static bool is_for_host(const zl_runtime *runtime, const zl_update *update) {
   const zl_tensor *state = update->state ? update->state : update->rounded ? update->weights : NULL;
   if (runtime->backend == runtime->host || !state || zl_buffer_is_pinned(result_of(update)))

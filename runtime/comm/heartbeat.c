@@ -11,8 +11,7 @@
 #include "base/thread.h"
 #include "comm/uses.h"
 
-// Time is counted in ticks, not read from a clock, so a job that was suspended has waited no
-// longer.
+// Time is counted in ticks, not read from a clock, so suspending a job adds nothing to a wait.
 static const double tick_seconds = 0.05;
 enum { TICKS_BETWEEN_QUESTIONS = 5, HOST_SIZE = 64 };
 

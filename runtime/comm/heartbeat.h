@@ -40,7 +40,6 @@ void zl_heartbeat_set_limit(zl_heartbeat *self, zl_wait_limit limit, double seco
 // Where this rank's program is, as " at train.lua:12".
 void zl_heartbeat_note_place(zl_heartbeat *self, const char *place);
 
-// Called again and again during a wait, each time after finding it unfinished. Fails once it is
-// hopeless.
+// Called each time that a wait is found unfinished. Fails once it is hopeless.
 zl_status zl_heartbeat_wait(zl_heartbeat *self, const zl_wait *wait);
 void zl_heartbeat_end_wait(zl_heartbeat *self);

@@ -1,5 +1,4 @@
-// What a rank says of a collective before it starts, and the message when ranks say different
-// things.
+// What a rank says of a collective before it starts, and the message when ranks differ.
 #pragma once
 
 #include <stdbool.h>

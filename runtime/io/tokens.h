@@ -15,14 +15,12 @@ void zl_tokens_destroy(zl_tokens *tokens);
 zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path);
 // One of llm.c's two kinds, or else nanoGPT's bare uint16.
 zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path);
-// The first `count` uint32 of a cache file. It stays open, so the cache may be cleared during a
-// run.
+// The first `count` uint32 of a cache file. It stays open, so the cache may be cleared meanwhile.
 zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count);
 
 int64_t zl_tokens_count(const zl_tokens *tokens);
 
-// Reads a range that lies within the count. An id outside the vocabulary is refused, with its
-// place.
+// Reads a range within the count. An id outside the vocabulary is refused, with its place.
 zl_status zl_tokens_read(const zl_tokens *tokens, int64_t first, int64_t count, int64_t *ids);
 
 // Of the count and the ids: all of them up to 2^22, and beyond that as many, in evenly spread runs.

@@ -31,8 +31,7 @@ static double elements(const zl_view *view) {
   return (double)zl_shape_count(&view->shape);
 }
 
-// In the time of a large matrix product's flops: attention's small tiles run at about half its
-// rate.
+// In the time of a large matrix product's flops: attention's small tiles are about half as fast.
 static double flops_of(const zl_launch *launch) {
   const zl_view *views = launch->views;
   const double seen = launch->settings.causal ? 0.5 : 1;

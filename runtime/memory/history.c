@@ -61,8 +61,7 @@ zl_chapter *zl_history_current(zl_history *history) {
   zl_chapter *chapter = &history->chapters[name];
   const int64_t iteration = history->iterations->ended[name];
   if (chapter->shapes.iteration == iteration) return chapter;
-  // One odd iteration, such as the first after an evaluation, does not replace an order that has
-  // held.
+  // One odd iteration, such as the first after an evaluation, does not replace a settled order.
   const bool repeated = zl_track_repeats(&chapter->shapes);
   const bool adopt = repeated || !chapter->has_held;
   chapter->has_held = repeated;

@@ -8,8 +8,7 @@
 //   leaving   its address is freed once it is    -> on disk (zl_moves_poll), or resident again if
 //             written out and no stream uses it     it is pinned first (zl_stay) or the write fails
 //   on disk   no address                         -> loading (zl_bring_in)
-//   loading   has an address, being filled       -> resident, or on disk if it fails
-//   (zl_moves_poll)
+//   loading   has an address, being filled       -> resident (zl_moves_poll), or on disk on failure
 //
 // For a device's manager, "on disk" is having a backing buffer in RAM's, and its copies need no
 // states of their own.

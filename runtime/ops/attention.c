@@ -52,8 +52,7 @@ static zl_tensor *empty_by_position(zl_scope *scope, zl_dtype dtype, const zl_sh
       HEADS, POSITIONS);
 }
 
-// Dropout's masks are those of the whole tensor, in which a tile of heads is one run for each
-// batch.
+// Dropout's masks are those of the whole tensor, where a tile of heads is one run per batch.
 static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tensor *const *views,
                 int count, int64_t keys) {
   const zl_attributes *options = &call->attributes;

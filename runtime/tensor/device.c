@@ -20,8 +20,7 @@ static zl_status share(void *comm, zl_ranks ranks, void *bytes, int64_t count) {
   return status;
 }
 
-// Outside a budget go CUDA's context, NCCL's buffers and the kernels' code, which load as they are
-// used.
+// Outside a budget go CUDA's context, NCCL's buffers and the kernels' code, which load on use.
 static int64_t usual_budget(const zl_backend *device) {
   return (device->available - zl_min(device->available / 8, 2 * ZL_GIB)) / ZL_MIB * ZL_MIB;
 }

@@ -49,8 +49,7 @@ static zl_tensor *take_slab(zl_scope *scope, zl_sink *sink, int64_t slab, bool w
   return zl_slab(scope, sink->gradient, slab);
 }
 
-// Dividing by a power of two is exact and keeps infinities, so nothing after this knows of the
-// scale.
+// Dividing by a power of two is exact and keeps infinities, so nothing later knows of the scale.
 static void unscale(zl_scope *scope, zl_sink *sink, int64_t end) {
   const double scale = scope->runtime->pass_scale;
   for (; scale != 1 && sink->unscaled < zl_min(end, sink->written); sink->unscaled++) {

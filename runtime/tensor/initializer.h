@@ -15,8 +15,7 @@ zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
 zl_initializer *zl_kernel_initializer(zl_scope *scope, zl_kernel kernel,
                                       const zl_settings *settings);
 
-// The random numbers that a meta tensor will be filled from, or NULL if it takes none from a
-// kernel.
+// The random numbers that a meta tensor will be filled from, or NULL if no kernel fills it.
 zl_draw *zl_meta_draw(const zl_tensor *tensor);
 
 // The meta tensor that a pointwise kernel would make of `a` and `b`: one meta, the other a number.

@@ -16,8 +16,7 @@ typedef struct zl_attributes {
   zl_dtype dtype; // ZL_DTYPE_COUNT if the user gave none
   zl_draw draw;
   // For an op on one tile of a dim, such as some heads or part of a vocabulary: the dim's whole
-  // size, which is otherwise 0, where the tile starts, and how the tiles' partial results are made
-  // one.
+  // size, which is otherwise 0, where the tile starts, and how the tiles' partial results merge.
   int64_t whole_size, tile_start;
   zl_tensor *(*merge)(zl_scope *scope, const struct zl_attributes *attributes, zl_tensor *partial,
                       zl_tensor *labels);
