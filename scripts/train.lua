@@ -125,7 +125,7 @@ local schedule = z.optim.schedule[args.schedule](rates)
 
 -- The data comes first, because a resumed run keeps its micro-batch, which the plan depends on.
 local checkpoints = args.out and args.out .. "/checkpoints"
-if args.resume and not args.plan then z.trainer.reserve(args.out) end
+if args.resume and not args.plan then z.trainer.lock(args.out) end
 local checkpoint = args.resume and z.checkpoint.open(checkpoints)
 if checkpoint then checkpoint:restore { data = data } end
 local done, optimizer = data.step, nil

@@ -2,6 +2,7 @@
 // answer, adding the collectives that it takes, and refuses otherwise.
 #include "dist/rules.h"
 
+#include <assert.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -88,6 +89,7 @@ static zl_tensor *pointwise(zl_scope *scope, tiled_call *call) {
 
 // The mask is a tile of the whole tensor's, and is kept for backward.
 static zl_tensor *dropout(zl_scope *scope, tiled_call *call) {
+  assert(call->inputs[0]);
   zl_tensor *ones = zl_filled(scope, call->inputs[0]->dtype, call->spec.whole, 1);
   zl_tensor *mask = ZL_APPLY(scope, call->op, &call->attributes, ones);
   return ZL_APPLY(scope, zl_op_named("mul"), NULL, call->inputs[0], mask);

@@ -9,6 +9,7 @@ local runner = require "zlua.testing.runner"
 
 local function parse_options()
   local parser = runner.parser("scripts/test", "Builds zlua and runs its specs.")
+  parser:option("--except", "Leave out these files and folders."):args("+")
   parser:flag("--late", "Make CPU streams run late, to expose missing waits.")
   parser:mutex(
     parser:flag("--sanitize", "Build with the address and undefined-behaviour sanitizers."),

@@ -1,6 +1,7 @@
 -- Replays a trace through the real manager and policies, in a dry run.
 local check = require "zlua.check"
 local dry = require "zlua.memory.dry"
+local files = require "zlua.io.files"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
@@ -170,7 +171,12 @@ return function(trace, options)
   end
   for _, size in ipairs(budgets) do
     local budget = native.size(size, caller, "each budget")
-    local capacity = math.max(1, budget - (trace.reserve or 0))
+    local capacity = budget - (trace.reserve or 0)
+    if capacity < 1 then
+      local format =
+        "a budget of %s leaves no room for tensors: the rest of the traced process took %s"
+      files.refuse(format, native.size_text(budget), native.size_text(trace.reserve or 0))
+    end
     for _, policy in ipairs(chosen) do
       local _, name = policies.resolve(policy)
       add(

@@ -30,6 +30,7 @@ local function remove(folder) os.execute(process.quote { "rm", "-rf", folder }) 
 ---@field seconds number
 ---@field root string? the folder to run in, if it is not the current one
 ---@field env table? variables for the jobs
+---@field except string[]? files and folders to leave out
 ---@field census string? a module with `take` and `growth`, to check each test for leaks
 
 ---A parser whose result is the options of `run`.
@@ -52,6 +53,19 @@ local function rank_counts(file, options)
   return files.read_text(file, 2 ^ 26):match("^[^\n]-%-%- ranks:([^\n]*)") or ""
 end
 
+local function without(found, left_out)
+  local kept = {}
+  for _, file in ipairs(found) do
+    local is_kept = true
+    for _, path in ipairs(left_out) do
+      local start = pl_path.abspath(path):gsub("/$", "") .. "/"
+      is_kept = is_kept and (file .. "/"):sub(1, #start) ~= start
+    end
+    kept[#kept + 1] = is_kept and file or nil
+  end
+  return kept
+end
+
 -- Returns a { file, ranks, name } for each time that a file has to run.
 local function list_runs(options)
   local runs, root = {}, options.root or pl_path.currentdir()
@@ -60,7 +74,7 @@ local function list_runs(options)
     local path = pl_path.abspath(given)
     local found = pl_path.isdir(path) and pl_dir.getallfiles(path, "*_spec.lua") or { path }
     table.sort(found)
-    for _, file in ipairs(found) do
+    for _, file in ipairs(without(found, options.except or {})) do
       local name, counts = pl_path.relpath(file, root), rank_counts(file, options)
       for digits in counts:gmatch("%d+") do
         local ranks = tonumber(digits) --[[@as integer]]

@@ -7,6 +7,6 @@ return {
   printer = require("zlua.trainer.printer").new,
   refuse = require("zlua.io.files").refuse,
   Report = require "zlua.trainer.report",
-  reserve = require("zlua.trainer.output").reserve,
+  lock = require("zlua.trainer.output").lock,
   sample = require "zlua.trainer.sample",
 }

@@ -71,8 +71,14 @@ local reserved = {} -- locks that wait for their claim
 
 ---Collective. Keeps other runs out of a folder, so that a checkpoint read from it stays the newest.
 ---@param folder string
-function output.reserve(folder)
-  check.that(type(folder) == "string" and folder ~= "", folder, "reserve", "the folder", "a path")
+function output.lock(folder)
+  check.that(
+    type(folder) == "string" and folder ~= "",
+    folder,
+    "z.trainer.lock",
+    "the folder",
+    "a path"
+  )
   files.on_first_rank(
     function() reserved[folder] = reserved[folder] or lock_folder(folder, dying_seconds) end
   )
