@@ -17,6 +17,7 @@ static int requires_grad(lua_State *L) {
     zl_error(L, "requires_grad: an %s tensor has no gradient", zl_dtype_name(tensor->dtype));
   if (!wanted && tensor->node)
     zl_error(L, "requires_grad: this tensor is an op's result; use detach instead");
+  if (wanted && tensor->role == ZL_PARAMETER) ZL_CHECK(L, zl_require_wide(tensor));
   tensor->requires_grad = wanted;
   lua_settop(L, 1);
   return 1;

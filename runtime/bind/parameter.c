@@ -15,11 +15,7 @@ static int is_sharded(lua_State *L) {
 static int master(lua_State *L) {
   zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
-  zl_parameter *parameter = zl_parameter_of(tensor);
-  // A narrowed parameter has a master only once it has been unfrozen.
-  const bool has_master = zl_dtype_is_half(tensor->storage->dtype) &&
-                          (!tensor->storage->narrowed || tensor->storage->version > 0);
-  if (!has_master) parameter = NULL;
+  zl_parameter *parameter = zl_dtype_is_half(tensor->dtype) ? zl_parameter_of(tensor) : NULL;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
   zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)

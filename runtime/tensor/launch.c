@@ -42,6 +42,7 @@ static void admit(zl_scope *scope, zl_operand *operand) {
     zl_refuse(scope, "this view of %s was made before z.shard changed its precision",
               zl_tensor_label(tensor).chars);
   }
+  if (operand->access == ZL_WRITE) zl_check(scope, zl_require_wide(tensor));
   if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
   if (!tensor->storage->source || (first_slab(tensor) == last_slab(tensor) && !widens)) return;
   const int64_t size = tensor->storage->source->slab_elements;

@@ -43,6 +43,14 @@ void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other) {
   }
 }
 
+zl_status zl_require_wide(const zl_tensor *tensor) {
+  if (!tensor->storage->narrowed || !tensor->storage->source) return ZL_OK;
+  return zl_fail(ZL_INVALID,
+                 "%s is frozen and kept as its file's %s, which would round new values; write or "
+                 "unfreeze it before z.shard",
+                 zl_tensor_label(tensor).chars, zl_dtype_name(tensor->storage->dtype));
+}
+
 bool zl_tensor_is_contiguous(const zl_tensor *tensor) {
   int64_t expected = 1;
   for (int dim = tensor->shape.rank - 1; dim >= 0; dim--) {

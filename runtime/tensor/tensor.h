@@ -108,6 +108,9 @@ static inline const zl_shape *zl_whole_shape(const zl_tensor *tensor) {
 // Gives a leaf the storage, layout and spec of another, which gets the leaf's.
 void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other);
 
+// Refuses a narrowed parameter, to which new values would be rounded.
+zl_status zl_require_wide(const zl_tensor *tensor);
+
 bool zl_tensor_is_contiguous(const zl_tensor *tensor);
 
 // Its storage's name, or else words such as "a [2, 3] tensor".

@@ -59,6 +59,14 @@ describe("a frozen bfloat16 base with adapters and dropout", function()
     harness.at_most(8 * adapters, held.gradient + held.optimizer)
   end)
 
+  it("refuses new values, which it would have to round", function()
+    local model = fixtures.build({ folder = narrow }, { lora = { rank = 1 } })
+    local weight, text = model.norm.weight, "norm.weight is frozen and kept as its file's bfloat16"
+    assert.fails(function() weight:copy_(z.full(weight:shape(), 1.001)) end, text)
+    assert.fails(function() weight:requires_grad(true) end, text)
+    assert.same_bits(z.ones(weight:shape()), weight)
+  end)
+
   it("trains in the room of about one block, and goes to the disk once", function()
     local expected = three(start(narrow))
     reset()

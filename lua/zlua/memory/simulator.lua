@@ -1,7 +1,6 @@
 -- Replays a trace through the real manager and policies, in a dry run.
 local check = require "zlua.check"
 local dry = require "zlua.memory.dry"
-local files = require "zlua.io.files"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
@@ -166,26 +165,10 @@ return function(trace, options)
     1
   )
   local results = {}
-  local function add(budget, name, result)
-    result.budget, result.policy, results[#results + 1] = budget, name, result
-  end
-  for _, size in ipairs(budgets) do
-    local budget = native.size(size, caller, "each budget")
-    local capacity = budget - (trace.reserve or 0)
-    if capacity < 1 then
-      local format =
-        "a budget of %s leaves no room for tensors: the rest of the traced process took %s"
-      files.refuse(format, native.size_text(budget), native.size_text(trace.reserve or 0))
+  local function local machine = { ranks = 1, capacity = capacity, policy = policy, rates = rates }
+      add(budget, name, no_room and { failure = no_room } or run_policy(trace, gaps, machine))
     end
-    for _, policy in ipairs(chosen) do
-      local _, name = policies.resolve(policy)
-      add(
-        budget,
-        name,
-        run_policy(trace, gaps, { ranks = 1, capacity = capacity, policy = policy, rates = rates })
-      )
-    end
-    add(budget, "lower bound", lower_bound(trace, gaps, capacity, rates.disk))
-  end
+    if not no_room then add(budget, "lower bound", lower_bound(trace, gaps, capacity, rates.disk)) end
+end
   return setmetatable(results, { __tostring = report.simulations })
 end
