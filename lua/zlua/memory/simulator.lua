@@ -165,10 +165,22 @@ return function(trace, options)
     1
   )
   local results = {}
-  local function local machine = { ranks = 1, capacity = capacity, policy = policy, rates = rates }
+  local function add(budget, name, result)
+    result.budget, result.policy, results[#results + 1] = budget, name, result
+  end
+  for _, size in ipairs(budgets) do
+    local budget, reserve = native.size(size, caller, "each budget"), trace.reserve or 0
+    local capacity = budget - reserve
+    local no_room = capacity < 1
+      and "out of memory: the rest of the traced process took " .. native.size_text(reserve)
+    for _, policy in ipairs(chosen) do
+      local _, name = policies.resolve(policy)
+      local machine = { ranks = 1, capacity = capacity, policy = policy, rates = rates }
       add(budget, name, no_room and { failure = no_room } or run_policy(trace, gaps, machine))
     end
-    if not no_room then add(budget, "lower bound", lower_bound(trace, gaps, capacity, rates.disk)) end
-end
+    if not no_room then
+      add(budget, "lower bound", lower_bound(trace, gaps, capacity, rates.disk))
+    end
+  end
   return setmetatable(results, { __tostring = report.simulations })
 end
