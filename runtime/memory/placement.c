@@ -62,8 +62,9 @@ static bool can_reclaim(const zl_memory *memory) {
 // after `horizon`. With a horizon of 0 the room is needed now.
 static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
   if (zl_free_bytes(memory) + memory->leaving >= bytes) return ZL_OK;
-  if (can_reclaim(memory))
-    memory->reclaimer(memory->reclaimer_context, memory->stats.capacity / 32);
+  // Any garbage is worth collecting while that may keep the job off the disk altogether.
+  const int64_t worth = memory->stats.evictions > 0 ? memory->stats.capacity / 32 : 1;
+  if (can_reclaim(memory)) memory->reclaimer(memory->reclaimer_context, worth);
   while (zl_free_bytes(memory) + memory->leaving < bytes && memory->policy) {
     ZL_TRY(list_candidates(memory, FIRST_RESORT));
     for (resort next = SMALL_RESORT; next <= LAST_RESORT && horizon == 0; next++) {

@@ -1,4 +1,5 @@
 -- ranks: 1 2 4 6
+local native = require "zlua.native"
 local z = require "zlua"
 
 local Shard, Replicate = z.dist.Shard, z.dist.Replicate
@@ -133,6 +134,7 @@ describe("redistribute", function()
       for _ = 1, 3 do
         collectgarbage()
       end
+      native.settle() -- a late stream holds what it has yet to read
       return z.memory.stats().ram.used
     end
     local before, whole = held(), { z.ones(12, 2 ^ 14) }

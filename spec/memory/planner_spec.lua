@@ -28,7 +28,7 @@ describe("--plan", function()
       ("predicts the peak within 10%% with '%s' on %d ranks"):format(case[1], case[2] or 1),
       function()
         if harness.sanitized then return pending(harness.why_no_sizes) end
-        if harness.late and case[2] then return pending("late collectives hold buffers longer") end
+        if harness.late then return pending("late streams hold buffers longer") end
         local flags = ("--model %s --steps 4 --seq 64 --batch 2 %s%s"):format(
           weights,
           case[1],

@@ -95,6 +95,7 @@ describe("z.init", function()
     local function held()
       collectgarbage()
       collectgarbage()
+      require("zlua.native").settle() -- a late stream holds what it has yet to read
       return z.memory.stats().ram.parameter
     end
     local before = held()

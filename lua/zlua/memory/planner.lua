@@ -70,9 +70,9 @@ end
 local function is_out_of_memory(failure) return tostring(failure):find("out of memory", 1, true) end
 
 -- Returns the trial, or nil and the failure if the layout does not fit.
-local function run_within(job, layout)
+local function run_within(job, layout, capacity)
   local steps = (job.spills or job.offloads) and dry.steps_to_settle or 2
-  local ok, result = pcall(try, job, layout, job.capacity, steps)
+  local ok, result = pcall(try, job, layout, capacity or job.capacity, steps)
   if ok then return result end
   if not is_out_of_memory(result) then error(result, 0) end
   return nil, result
@@ -82,7 +82,10 @@ local function avoids_disk(trial) return trial ~= nil and trial.stats.spill_file
 
 -- The trial with the least recomputation that keeps off the disk; failing that, with the most.
 local function least_recomputation(job, first)
-  local function recomputing(parts) return (run_within(job, with(first.layout, "recompute", parts))) end
+  local capacity = math.floor(0.99 * job.capacity) -- the real process will be a little larger
+  local function recomputing(parts)
+    return (run_within(job, with(first.layout, "recompute", parts), capacity))
+  end
   local too_few, enough = 0, first.recomputable
   local found = recomputing(enough)
   while avoids_disk(found) and enough - too_few > 1 do
