@@ -58,12 +58,18 @@ static bool can_reclaim(const zl_memory *memory) {
   return memory->reclaimer && !memory->upper;
 }
 
+static bool has_absent(const zl_memory *memory) {
+  bool found = false;
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++) found |= memory->absent[kind] > 0;
+  return found;
+}
+
 // Starts evictions until `bytes` will be free, or the policy offers no victim that can wait until
 // after `horizon`. With a horizon of 0 the room is needed now.
 static zl_status evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
   if (zl_free_bytes(memory) + memory->leaving >= bytes) return ZL_OK;
   // Any garbage is worth collecting while that may keep the job off the disk altogether.
-  const int64_t worth = memory->stats.evictions > 0 ? memory->stats.capacity / 32 : 1;
+  const int64_t worth = has_absent(memory) ? memory->stats.capacity / 32 : 1;
   if (can_reclaim(memory)) memory->reclaimer(memory->reclaimer_context, worth);
   while (zl_free_bytes(memory) + memory->leaving < bytes && memory->policy) {
     ZL_TRY(list_candidates(memory, FIRST_RESORT));
@@ -196,9 +202,7 @@ static zl_status act_on(zl_memory *memory, outlook *ahead) {
 }
 
 zl_status zl_look_ahead(zl_memory *memory) {
-  bool spilling = false;
-  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++) spilling |= memory->absent[kind] > 0;
-  if (!memory->policy || !(spilling || is_overcommitted(memory))) return ZL_OK;
+  if (!memory->policy || !(has_absent(memory) || is_overcommitted(memory))) return ZL_OK;
   const outlook ahead = survey(memory, zl_min(memory->stats.capacity / 3, most_bytes_ahead));
   outlook chosen = ahead;
   const zl_status status = act_on(memory, &chosen);
