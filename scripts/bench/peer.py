@@ -5,6 +5,7 @@ in --out.
 """
 
 import argparse
+import gc
 import json
 import os
 import time
@@ -157,12 +158,13 @@ def run_rank(rank: int, args: argparse.Namespace) -> None:
     if rank == 0:
         (args.out / "metrics.jsonl").write_text("".join(json.dumps(m) + "\n" for m in metrics))
     if args.ranks > 1:
+        # With the model alive, or a peer still at work, gloo's threads may abort the process.
+        gc.collect()
         dist.barrier()
+        dist.destroy_process_group()
     if args.mode == "deepspeed":  # which leaves its shared memory behind
         name = f"deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1_29500_{rank}"
         Path("/dev/shm", name).unlink(missing_ok=True)
-    if args.ranks > 1:
-        os._exit(0)  # gloo's threads sometimes abort a process that is being torn down
 
 
 def main() -> None:
