@@ -11,6 +11,7 @@ local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = sch
 ---@class zlua.Fetcher
 local Fetcher = native.Fetcher
 
+---@class zlua.Tensor
 local Tensor = native.Tensor
 Tensor.state, Tensor.release, Tensor.master = native.state, native.release, native.master
 
