@@ -1,9 +1,9 @@
 -- Runs the manual's code blocks, in order, in a folder for each page. docs/testing.md has the marks.
+local chat_model = require "spec.support.chat_model"
 local command = require "spec.support.command"
 local files = require "zlua.io.files"
 local harness = require "spec.memory.harness"
 local manual = require "spec.docs.manual"
-local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
 local setups = require "spec.docs.setups"
 local z = require "zlua"
@@ -15,16 +15,7 @@ local function make_model()
   local config = files.read_json(fixtures .. "llama/config.json")
   config.vocab_size = z.data.Tokenizer(tokenizer):size()
   local folder = scratch.folder()
-  local source = scratch.folder {
-    ["config.json"] = native.json_encode(config),
-    ["tokenizer.json"] = scratch.read(tokenizer .. "/tokenizer.json"),
-    ["tokenizer_config.json"] = native.json_encode {
-      eos_token = "<|im_end|>",
-      chat_template = "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n'"
-        .. " + message['content'] + '<|im_end|>' + '\n' }}{% endfor %}"
-        .. "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}",
-    },
-  }
+  local source = chat_model(config, tokenizer)
   z.models.export(z.models.load(source, { weights = false }), folder)
   return folder
 end

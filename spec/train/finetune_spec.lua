@@ -1,4 +1,5 @@
 -- train.lua and generate.lua as commands, on models from files.
+local chat_model = require "spec.support.chat_model"
 local command = require "spec.support.command"
 local files = require "zlua.io.files"
 local fixtures = require "spec.models.fixtures"
@@ -84,16 +85,7 @@ describe("train.lua", function()
     local cwd, tokenizer = scratch.folder(), fixtures.root .. "tokenizers/smollm2"
     local config = files.read_json(fixtures.qwen3.folder .. "/config.json")
     config.vocab_size, config.hidden_size = z.data.Tokenizer(tokenizer):size() + 3, 32
-    local source = scratch.folder {
-      ["config.json"] = native.json_encode(config),
-      ["tokenizer.json"] = scratch.read(tokenizer .. "/tokenizer.json"),
-      ["tokenizer_config.json"] = native.json_encode {
-        eos_token = "<|im_end|>",
-        chat_template = "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n'"
-          .. " + message['content'] + '<|im_end|>' + '\n' }}{% endfor %}"
-          .. "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}",
-      },
-    }
+    local source = chat_model(config, tokenizer)
     local base = scratch.folder()
     z.models.export(z.models.load(source, { weights = false }), base, { file_size = "64KiB" })
     local messages =
