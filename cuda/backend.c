@@ -149,6 +149,7 @@ static zl_status start(const zl_module_host *host, cuda_backend *cuda) {
       .name = "cuda",
       .variant = cuda->device.properties.name,
       .tier = ZL_TIER_GPU,
+      .grain = zl_gpu_grain,
       .threads = 1,
       .takes_halves = true,
       .memory = &cuda->device_arena.allocator,

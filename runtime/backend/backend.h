@@ -1,6 +1,7 @@
 // A back end: a table of memory, streams, kernels and collectives for one kind of processor.
 #pragma once
 
+#include "backend/grain.h"
 #include "backend/kernel.h"
 #include "backend/stream.h"
 
@@ -50,6 +51,7 @@ struct zl_backend {
   const char *name;
   const char *variant; // the instruction set or card
   zl_tier tier;        // where its kernels find their operands
+  zl_grain grain;
   int threads;
   struct zl_team *team;       // the CPU's, which the calling thread may also give work to
   bool takes_halves;          // its kernels compute on float16 and bfloat16: see backend/kernel.h

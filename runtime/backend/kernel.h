@@ -84,7 +84,8 @@ typedef enum zl_kernel {
   ZL_KERNEL_EMBEDDING,          // out [N, C] <- table, ids
   ZL_KERNEL_EMBEDDING_BACKWARD, // dtable += dout [N, C], ids, in order of N
 
-  // out [G, M, N] <- a [G, M, K], b [G, K, N], bias? [N]; with `accumulate`, added to out.
+  // out [G, M, N] <- a [G, M, K], b [G, K, N], bias? [N]. With `scaled`, the product is multiplied
+  // by `scale` before the bias is added. With `accumulate`, all that is added to out.
   // Rows of out are contiguous. Either the rows or the columns of a are, and likewise of b, and
   // they do not overlap. G has any stride, 0 included.
   // On a back end that does not take halves, b alone may still be float16 or bfloat16. It is
@@ -98,20 +99,25 @@ typedef enum zl_kernel {
   // With `uncentered`, both take the mean to be 0, which makes them RMS norm.
   // out [N, C], stats [N, 2] (mean, 1 / deviation) <- x, weight? [C], bias? [C], `eps`
   ZL_KERNEL_LAYER_NORM,
-  // dx [N, C], dweight? [C], dbias? [C] <- dout, x, stats, weight?
+  // dx [N, C], dweight? [C], dbias? [C] <- dout, x, stats, weight?. With `accumulate`, dx is added
+  // to; dweight and dbias never are.
   ZL_KERNEL_LAYER_NORM_BACKWARD,
 
   // out [B, H, T, D] <- x, cos [T, D / 2], sin [T, D / 2]. Only D is contiguous in out and x.
   // Turns elements i and i + D / 2 together, or with `inverse` turns them back.
   ZL_KERNEL_ROPE,
 
-  // out [B, H, T, D], lse [B, H, T] <- q [B, H, T, D], k [B, G, S, D], v [B, G, S, D], `scale`.
+  // out [B, H, T, D], lse [B, H, T] <- q [B, H, T, D], k [B, G, S, D], v [B, G, S, D],
+  // positions? [B, T] (int64), `scale`.
   // Only D is contiguous in the four-dim views, whose rows do not overlap. Head h reads group
   // h / (H / G). S > 0. With `causal`, S >= T and query t sees the keys up to t + S - T.
+  // Then it may also be kept to the last `window` of those, unless that is 0, and to the last
+  // positions[t] + 1, which is at least 1 and at most 1 more than the query before has.
+  // Unless `softcap` is 0, a scaled score x becomes softcap * tanh(x / softcap).
   // `dropout` acts on the probabilities, as the elements from `first` on of a [B, H, T, S] tensor
   // that is never held.
   ZL_KERNEL_ATTENTION,
-  // dq, dk, dv <- dout, q, k, v, out, lse
+  // dq, dk, dv <- dout, q, k, v, out, lse, positions?
   ZL_KERNEL_ATTENTION_BACKWARD,
 
   // Cross-entropy over tiles of classes. logits [N, V] holds the classes from `first` on; labels
@@ -150,15 +156,15 @@ typedef struct zl_update_rule {
 
 // What a kernel takes besides views. Each reads only the fields that its comment names.
 typedef struct zl_settings {
-  bool accumulate, causal, largest, nan_first, uncentered, inverse;
+  bool accumulate, scaled, causal, largest, nan_first, uncentered, inverse;
   int dim;
-  int64_t first, ignore;
-  double value, step, eps, scale, dropout;
+  int64_t first, ignore, window;
+  double value, step, eps, scale, softcap, dropout;
   zl_draw draw;
   zl_update_rule update;
 } zl_settings;
 
-enum { ZL_MAX_VIEWS = 9 };
+enum { ZL_MAX_VIEWS = 10 };
 
 typedef struct zl_launch {
   zl_kernel kernel;

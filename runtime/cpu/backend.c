@@ -97,6 +97,7 @@ zl_status zl_cpu_open(zl_backend **backend) {
   cpu->backend = (zl_backend){
       .name = "cpu",
       .tier = ZL_TIER_RAM,
+      .grain = zl_cpu_grain,
       .threads = 1,
       .team = zl_team_create(),
       .memory = &cpu->allocator,

@@ -14,7 +14,7 @@
 typedef struct tiled_call {
   const zl_op *op;
   zl_attributes attributes;
-  zl_tensor *inputs[3];
+  zl_tensor *inputs[4];
   int count;
   zl_spec spec; // of the first tiled input
 } tiled_call;
@@ -209,6 +209,8 @@ static zl_tensor *attention(zl_scope *scope, tiled_call *call) {
       return refuse(scope, call,
                     "the query, key and value must all be sharded evenly by heads, and one is not");
   }
+  if (zl_tensor_is_tiled(call->inputs[3]))
+    return refuse(scope, call, "the positions must be whole");
   describe_tile(call, &call->spec);
   return run_as(scope, call, call->spec);
 }

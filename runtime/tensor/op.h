@@ -10,8 +10,8 @@
 // end; the shape rule resolves them.
 typedef struct zl_attributes {
   zl_shape list; // a shape, or some dims
-  int64_t dim, other_dim, start, length, step, ignore;
-  double value, end, increment, eps, scale, dropout;
+  int64_t dim, other_dim, start, length, step, ignore, window;
+  double value, end, increment, eps, scale, softcap, dropout;
   bool keepdim, causal, largest, nan_first, approximate;
   zl_dtype dtype; // ZL_DTYPE_COUNT if the user gave none
   zl_draw draw;
@@ -70,7 +70,7 @@ typedef struct zl_call {
   zl_node *node; // NULL unless the call is recorded
 } zl_call;
 
-enum { ZL_MAX_ARGUMENTS = 8 }; // with the empty one that ends them
+enum { ZL_MAX_ARGUMENTS = 10 }; // with the empty one that ends them
 
 struct zl_op {
   const char *name;
