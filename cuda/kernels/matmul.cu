@@ -33,21 +33,19 @@ void spread_bias(const zl_cuda_context &context, const zl_view &out, const zl_vi
   run_pointwise(context, work);
 }
 
-} // namespace
-
-zl_status multiply(const zl_cuda_context &context, matrices out, matrices a, matrices b,
-                   product_shape shape, bool accumulate) {
-  const float one = 1, kept = accumulate ? 1 : 0;
+zl_status multiply_scaled(const zl_cuda_context &context, matrices out, matrices a, matrices b,
+                          product_shape shape, float scale, bool accumulate) {
+  const float kept = accumulate ? 1 : 0;
   // cuBLAS reads by columns, so it is asked for out^T = b^T a^T.
   cublasStatus_t status =
       shape.batches == 1
           ? cublasGemmEx_64(context.cublas, operation_of(b), operation_of(a), shape.columns,
-                            shape.rows, shape.depth, &one, b.data, type_of(b), b.leading, a.data,
+                            shape.rows, shape.depth, &scale, b.data, type_of(b), b.leading, a.data,
                             type_of(a), a.leading, &kept, out.data, type_of(out), out.leading,
                             CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT)
           : cublasGemmStridedBatchedEx_64(
                 context.cublas, operation_of(b), operation_of(a), shape.columns, shape.rows,
-                shape.depth, &one, b.data, type_of(b), b.leading, b.batch_stride, a.data,
+                shape.depth, &scale, b.data, type_of(b), b.leading, b.batch_stride, a.data,
                 type_of(a), a.leading, a.batch_stride, &kept, out.data, type_of(out), out.leading,
                 out.batch_stride, shape.batches, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
   if (status == CUBLAS_STATUS_SUCCESS) return ZL_OK;
@@ -56,13 +54,22 @@ zl_status multiply(const zl_cuda_context &context, matrices out, matrices a, mat
                  (long long)shape.columns, cublasGetStatusString(status));
 }
 
+} // namespace
+
+zl_status multiply(const zl_cuda_context &context, matrices out, matrices a, matrices b,
+                   product_shape shape, bool accumulate) {
+  return multiply_scaled(context, out, a, b, shape, 1, accumulate);
+}
+
 zl_status run_matmul(const zl_cuda_context &context, const zl_launch &work) {
   const zl_view &out = work.views[0], &a = work.views[1], &b = work.views[2], &bias = work.views[3];
   product_shape shape = {out.shape.size[0], out.shape.size[1], out.shape.size[2], a.shape.size[2]};
   if (bias.data) spread_bias(context, out, bias, work.settings.accumulate);
   bool adds = bias.data || work.settings.accumulate;
   if (shape.depth > 0) {
-    return multiply(context, matrices_of(out), matrices_of(a), matrices_of(b), shape, adds);
+    float scale = work.settings.scaled ? (float)work.settings.scale : 1;
+    return multiply_scaled(context, matrices_of(out), matrices_of(a), matrices_of(b), shape, scale,
+                           adds);
   }
   if (!adds) clear(context, out);
   return ZL_OK;
