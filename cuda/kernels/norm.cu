@@ -69,7 +69,8 @@ DEVICE floats load_gradient(const norm &job, array dout, int64_t row, int64_t at
   return each([&](int i) { return gradient.at[i] * weights.at[i]; });
 }
 
-__global__ void __launch_bounds__(BLOCK) backward_rows(array dx, array dout, norm job) {
+__global__ void __launch_bounds__(BLOCK)
+    backward_rows(array dx, array dout, norm job, bool accumulate) {
   for (int64_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
     norm_stats stats = job.stats[row];
     float sum = 0, along = 0; // of the gradient, and of its part along the row
@@ -87,6 +88,10 @@ __global__ void __launch_bounds__(BLOCK) backward_rows(array dx, array dout, nor
       floats centered = load_centered(job, row, at, stats.mean);
       floats values = each(
           [&](int i) { return fmaf(centered.at[i], slope, gradient.at[i] - mean) * stats.scale; });
+      if (accumulate) {
+        floats earlier = load(dx, row * job.width + at, job.width - at);
+        values = each([&](int i) { return earlier.at[i] + values.at[i]; });
+      }
       store(dx, row * job.width + at, values, job.width - at);
     }
   }
@@ -139,7 +144,7 @@ void run_layer_norm_backward(const zl_cuda_context &context, const zl_launch &wo
   }
   if (views[DX].data) {
     launch_blocks(context, backward_rows, job.rows, packs_in(job.width), array_of(views[DX]), dout,
-                  job);
+                  job, work.settings.accumulate);
   }
 }
 
