@@ -54,4 +54,12 @@ device.describe("zlua doctor with a GPU", function()
     assert.matches(", with a budget of %d", row(result, "GPUs"))
     assert.equal("works on cuda", row(result, "arithmetic"))
   end)
+
+  it("does not count the cards that only the driver sees", function()
+    local env = device.env()
+    env.LUA_INIT = env.LUA_INIT
+      .. ' require("zlua.native").list_folder = function() return { "a", "b", "c" } end'
+    local result = command.zlua({ "doctor" }, { env = env })
+    assert.matches(", with a budget of [%d.]+ ?%a+$", row(result, "GPUs"))
+  end)
 end)

@@ -55,7 +55,7 @@ local function check_empty(case, size)
     if expected then harness.match_fixture(assert, expected, result) end
   elseif not ok then
     assert.matches(": [%w_%[%]]+: ", result)
-    assert.not_matches("zlua/", result)
+    assert.not_matches(" zlua/", " " .. result) -- a built-in module, and not a checkout's folder
   end
 end
 

@@ -28,15 +28,16 @@ end
 
 local function mpi() return ("%s, %s"):format(native.mpi_version(), count(z.dist.size(), "rank")) end
 
+-- The driver's list has all the host's cards, even those hidden from this process, so it gives no
+-- count of them.
 local function gpus()
-  local cards = #(native.list_folder("/proc/driver/nvidia/gpus") or {})
-  local driver = cards > 0 and ("; the driver has " .. count(cards, "GPU")) or ""
   local ok, problem = pcall(z.set_device, "cuda")
   if not ok then
+    local driver = files.exists("/proc/driver/nvidia") and "; an NVIDIA driver is loaded" or ""
     return "none: " .. without_place(problem):gsub("^cannot compute on cuda: ", "") .. driver
   end
   local budget = z.memory.format(z.memory.stats().gpu.budget)
-  return ("%s, with a budget of %s%s"):format(z.machine().gpu, budget, driver)
+  return ("%s, with a budget of %s"):format(z.machine().gpu, budget)
 end
 
 local function spill_disk()
