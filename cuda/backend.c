@@ -9,9 +9,10 @@
 
 enum { COMPUTE, COLLECTIVES, UPLOADS, DOWNLOADS, STREAMS };
 
+enum { COUNTER_BYTES = ZL_CUDA_COUNTERS * sizeof(unsigned) };
 // What NVIDIA advises for Hopper, and more than older cards need.
 enum { CUBLAS_WORKSPACE_BYTES = 32 << 20 };
-enum { RESERVE_BYTES = ZL_CUDA_WORKSPACE_BYTES + CUBLAS_WORKSPACE_BYTES };
+enum { RESERVE_BYTES = ZL_CUDA_WORKSPACE_BYTES + CUBLAS_WORKSPACE_BYTES + COUNTER_BYTES };
 
 typedef struct cuda_backend {
   zl_backend backend;
@@ -110,6 +111,7 @@ static void close_backend(zl_backend *backend) {
   zl_arena_close(&cuda->host_arena);
   if (cuda->context.cublas) cublasDestroy(cuda->context.cublas);
   cudaFree(cuda->context.workspace);
+  cudaFree(cuda->context.counters);
   cudaFree(cuda->cublas_workspace);
   for (int i = 0; i < STREAMS; i++) {
     zl_stream *stream = &cuda->streams[i].stream;
@@ -130,6 +132,11 @@ static zl_status open_context(cuda_backend *cuda) {
   context->stream = cuda->streams[COMPUTE].handle;
   ZL_TRY(zl_cuda_check(&cuda->device, cudaMalloc(&context->workspace, ZL_CUDA_WORKSPACE_BYTES),
                        "hold the kernels' workspace"));
+  ZL_TRY(zl_cuda_check(&cuda->device, cudaMalloc((void **)&context->counters, COUNTER_BYTES),
+                       "hold the kernels' counters"));
+  ZL_TRY(zl_cuda_check(&cuda->device,
+                       cudaMemsetAsync(context->counters, 0, COUNTER_BYTES, context->stream),
+                       "clear the kernels' counters"));
   ZL_TRY(zl_cuda_check(&cuda->device, cudaMalloc(&cuda->cublas_workspace, CUBLAS_WORKSPACE_BYTES),
                        "hold cuBLAS's workspace"));
   ZL_TRY(check_cublas(cublasCreate(&context->cublas)));

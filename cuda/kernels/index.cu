@@ -48,54 +48,6 @@ __global__ void __launch_bounds__(BLOCK) scatter_add(const indexed job) {
   }
 }
 
-struct lookup {
-  const int64_t *ids;
-  int64_t count, first, rows, width;
-
-  // The table's row for id number i, or -1 if it has none.
-  __device__ int64_t row(int64_t i) const {
-    int64_t found = ids[i] - first;
-    return found >= 0 && found < rows ? found : -1;
-  }
-};
-
-lookup lookup_of(const zl_launch &work, const zl_view &table) {
-  return {(const int64_t *)work.views[2].data, count_of(work.views[2]), work.settings.first,
-          table.shape.size[0], table.shape.size[1]};
-}
-
-__global__ void __launch_bounds__(BLOCK) embed(array out, array table, lookup job) {
-  int64_t packs = packs_in(job.width);
-  for (int64_t item = thread_number(); item < job.count * packs; item += thread_count()) {
-    int64_t i = item / packs, row = job.row(i), at = item % packs * PACK, left = job.width - at;
-    if (row >= 0) store(out, i * job.width + at, load(table, row * job.width + at, left), left);
-  }
-}
-
-constexpr int64_t STRIP = WARP * PACK, MAX_OWNERS = 1024;
-
-// Rows are dealt to `owners`, a power of two. A warp takes a strip of columns for one owner: it
-// reads all the ids, a warpful at a time, and adds those that are its own.
-__global__ void __launch_bounds__(BLOCK)
-    embed_backward(float *dtable, array dout, lookup job, int64_t owners) {
-  int lane = lane_number();
-  for (int64_t item = warp_number(); item < owners * divide_up(job.width, STRIP);
-       item += warp_count()) {
-    int64_t owner = item % owners, at = item / owners * STRIP + lane * PACK, left = job.width - at;
-    for (int64_t first = 0; first < job.count; first += WARP) {
-      int64_t row = first + lane < job.count ? job.row(first + lane) : -1;
-      bool owns = row >= 0 && (row & (owners - 1)) == owner;
-      unsigned owned = warp_reduce((unsigned)owns << lane, plus());
-      for (int64_t i = first; owned && left > 0; i++, owned >>= 1) {
-        if (!(owned & 1)) continue;
-        float *target = dtable + job.row(i) * job.width + at;
-        floats sum = load_pack<PACK>(target, left), term = load(dout, i * job.width + at, left);
-        store_pack(target, each([&](int j) { return sum.at[j] + term.at[j]; }), left);
-      }
-    }
-  }
-}
-
 } // namespace
 
 void run_indexed(const zl_cuda_context &context, const zl_launch &work) {
@@ -117,20 +69,6 @@ void run_indexed(const zl_cuda_context &context, const zl_launch &work) {
   } else {
     launch_threads(context, scatter_add, job.lines, job);
   }
-}
-
-void run_embedding(const zl_cuda_context &context, const zl_launch &work) {
-  lookup job = lookup_of(work, work.views[1]);
-  launch_threads(context, embed, job.count * packs_in(job.width), array_of(work.views[0]),
-                 array_of(work.views[1]), job);
-}
-
-void run_embedding_backward(const zl_cuda_context &context, const zl_launch &work) {
-  lookup job = lookup_of(work, work.views[0]);
-  int64_t owners = 1;
-  while (owners < zl_min(zl_min(job.count / 16, job.rows), MAX_OWNERS)) owners *= 2;
-  launch_warps(context, embed_backward, owners * divide_up(job.width, STRIP),
-               (float *)work.views[0].data, array_of(work.views[1]), job, owners);
 }
 
 } // namespace zl

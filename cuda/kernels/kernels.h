@@ -10,7 +10,7 @@ extern "C" {
 
 #include "backend/kernel.h"
 
-enum { ZL_CUDA_WORKSPACE_BYTES = 64 << 20 };
+enum { ZL_CUDA_WORKSPACE_BYTES = 64 << 20, ZL_CUDA_COUNTERS = 1024 };
 
 typedef struct zl_cuda_context {
   cudaStream_t stream;
@@ -18,6 +18,7 @@ typedef struct zl_cuda_context {
   // Device memory for attention's tiles and for partial sums, aligned to 256 bytes. It holds
   // nothing between launches, and no other stream may use it.
   void *workspace;
+  unsigned *counters; // ZL_CUDA_COUNTERS zeros on the device, which each kernel leaves as zeros
 } zl_cuda_context;
 
 // Queues the kernel on the context's stream, whose device is current, and does not wait for it.

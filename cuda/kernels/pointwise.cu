@@ -1,6 +1,8 @@
-// The kernels that work per element: SwiGLU on vectors, and the others on views of any strides.
+// The kernels that work per element, on views of any strides.
+#include "formats.h"
+#include "formulas.h"
 #include "layout.h"
-#include "packs.h"
+#include "vectors.h"
 
 namespace zl {
 namespace {
@@ -26,123 +28,16 @@ DEVICE piece find_piece(const pointwise &job, int64_t number, int width) {
   return {job.dims.locate(line, position), job.dims.size[0] - position};
 }
 
-DEVICE float sigmoid(float x) {
-  return 1 / (1 + expf(-x));
-}
-
-// The tanh form of GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)).
-constexpr float GELU_LINEAR = 1.59576912F, GELU_CUBIC = 1.59576912F * 0.044715F;
-
-DEVICE float gelu_tanh_gate(float x) {
-  return sigmoid(x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR));
-}
-
-DEVICE float gelu_gate(float x) {
-  return 0.5F * erfcf(-0.70710678F * x);
-}
-
-DEVICE float silu_slope(float x) {
-  float gate = sigmoid(x);
-  return gate * fmaf(x, 1 - gate, 1);
-}
-
-DEVICE float gelu_slope(float x) {
-  return fmaf(x * 0.39894228F, expf(-0.5F * x * x), gelu_gate(x));
-}
-
-DEVICE float gelu_tanh_slope(float x) {
-  float gate = gelu_tanh_gate(x);
-  return fmaf(x * gate * (1 - gate), fmaf(x * x, 3 * GELU_CUBIC, GELU_LINEAR), gate);
-}
-
-// A backward kernel has dy in a and x in b.
-DEVICE floats float_results(zl_kernel kernel, floats as, floats bs) {
-  auto unary = [&](auto compute) { return each([&](int i) { return compute(as.at[i]); }); };
-  auto binary = [&](auto compute) {
-    return each([&](int i) { return compute(as.at[i], bs.at[i]); });
-  };
-  switch (kernel) {
-    case ZL_KERNEL_NEG:
-      return unary([](float a) { return -a; });
-    case ZL_KERNEL_ABS:
-      return unary([](float a) { return fabsf(a); });
-    case ZL_KERNEL_SIGN:
-      return unary([](float a) { return (float)((a > 0) - (a < 0)); });
-    case ZL_KERNEL_FLOOR:
-      return unary([](float a) { return floorf(a); });
-    case ZL_KERNEL_EXP:
-      return unary([](float a) { return expf(a); });
-    case ZL_KERNEL_LOG:
-      return unary([](float a) { return logf(a); });
-    case ZL_KERNEL_SQRT:
-      return unary([](float a) { return sqrtf(a); });
-    case ZL_KERNEL_TANH:
-      return unary([](float a) { return tanhf(a); });
-    case ZL_KERNEL_SIGMOID:
-      return unary([](float a) { return sigmoid(a); });
-    case ZL_KERNEL_RELU:
-      return unary([](float a) { return a < 0 ? 0 : a; });
-    case ZL_KERNEL_SILU:
-      return unary([](float a) { return a * sigmoid(a); });
-    case ZL_KERNEL_GELU:
-      return unary([](float a) { return a * gelu_gate(a); });
-    case ZL_KERNEL_GELU_TANH:
-      return unary([](float a) { return a * gelu_tanh_gate(a); });
-    case ZL_KERNEL_RELU_BACKWARD:
-      return binary([](float a, float b) { return b <= 0 ? 0 : a; });
-    case ZL_KERNEL_SILU_BACKWARD:
-      return binary([](float a, float b) { return a * silu_slope(b); });
-    case ZL_KERNEL_GELU_BACKWARD:
-      return binary([](float a, float b) { return a * gelu_slope(b); });
-    case ZL_KERNEL_GELU_TANH_BACKWARD:
-      return binary([](float a, float b) { return a * gelu_tanh_slope(b); });
-    case ZL_KERNEL_ADD:
-      return binary([](float a, float b) { return a + b; });
-    case ZL_KERNEL_SUB:
-      return binary([](float a, float b) { return a - b; });
-    case ZL_KERNEL_MUL:
-      return binary([](float a, float b) { return a * b; });
-    case ZL_KERNEL_DIV:
-      return binary([](float a, float b) { return a / b; });
-    case ZL_KERNEL_MAXIMUM:
-      return binary([](float a, float b) { return isnan(a) || a > b ? a : b; });
-    case ZL_KERNEL_MINIMUM:
-      return binary([](float a, float b) { return isnan(a) || a < b ? a : b; });
-    default:
-      return as;
-  }
-}
-
 __global__ void __launch_bounds__(BLOCK) map_floats(const pointwise job) {
   const int64_t *stride = job.dims.stride[0].of;
+  array out = job.operand[OUT], a = job.operand[A], b = job.operand[B];
   for (int64_t number = thread_number(); number < job.pieces; number += thread_count()) {
     auto [start, left] = find_piece(job, number, PACK);
-    floats a = load(job.operand[A], start.of[A], left, stride[A]), b = a;
-    if (job.kernel >= ZL_KERNEL_RELU_BACKWARD) {
-      b = load(job.operand[B], start.of[B], left, stride[B]);
-    }
-    store(job.operand[OUT], start.of[OUT], float_results(job.kernel, a, b), left, stride[OUT]);
-  }
-}
-
-__global__ void __launch_bounds__(BLOCK) swiglu(array out, array gates, array ups, int64_t count) {
-  for (int64_t at = PACK * thread_number(); at < count; at += PACK * thread_count()) {
-    floats gate = load(gates, at, count - at), up = load(ups, at, count - at);
-    floats values = each([&](int i) { return gate.at[i] * sigmoid(gate.at[i]) * up.at[i]; });
-    store(out, at, values, count - at);
-  }
-}
-
-__global__ void __launch_bounds__(BLOCK)
-    swiglu_backward(array dgate, array dup, array dout, array gates, array ups, int64_t count) {
-  for (int64_t at = PACK * thread_number(); at < count; at += PACK * thread_count()) {
-    int64_t left = count - at;
-    floats gradient = load(dout, at, left), gate = load(gates, at, left), up = load(ups, at, left);
-    floats open = each([&](int i) { return sigmoid(gate.at[i]); });
-    floats passed = each([&](int i) { return gradient.at[i] * open.at[i]; });
-    floats slope = each([&](int i) { return fmaf(gate.at[i], 1 - open.at[i], 1); });
-    store(dgate, at, each([&](int i) { return passed.at[i] * up.at[i] * slope.at[i]; }), left);
-    store(dup, at, each([&](int i) { return passed.at[i] * gate.at[i]; }), left);
+    loose::held as = loose::fetch(a, start.of[A], left, stride[A]), bs = {};
+    if (job.kernel >= ZL_KERNEL_RELU_BACKWARD) bs = loose::fetch(b, start.of[B], left, stride[B]);
+    floats results =
+        float_results(job.kernel, loose::unpack(a, as), loose::unpack(b, bs), loose::is_half(out));
+    store(out, start.of[OUT], results, left, stride[OUT]);
   }
 }
 
@@ -299,6 +194,16 @@ pointwise job_of(const zl_launch &work) {
   return job;
 }
 
+bool is_contiguous(const pointwise &job) {
+  const int64_t *stride = job.dims.stride[0].of;
+  return job.dims.rank == 1 && stride[OUT] == 1 && stride[A] == 1 && stride[B] == 1;
+}
+
+vectors vectors_of(const pointwise &job) {
+  array b = job.kernel >= ZL_KERNEL_RELU_BACKWARD ? job.operand[B] : array{};
+  return {job.kernel, {job.operand[OUT]}, {job.operand[A], b}, job.dims.size[0]};
+}
+
 template <typename Kernel, typename... Arguments>
 void launch_pieces(const zl_cuda_context &context, Kernel kernel, int width, pointwise job,
                    Arguments... arguments) {
@@ -331,23 +236,9 @@ void run_pointwise(const zl_cuda_context &context, const zl_launch &work) {
   } else if (!zl_dtype_is_floating(out) || !zl_dtype_is_floating(in) || kernel == ZL_KERNEL_WHERE ||
              kernel == ZL_KERNEL_SIN || kernel == ZL_KERNEL_COS || kernel == ZL_KERNEL_POW) {
     launch_pieces(context, map_singly, 1, job);
-  } else {
+  } else if (!is_contiguous(job) || !map_whole_vectors(context, vectors_of(job))) {
     launch_pieces(context, map_floats, PACK, job);
   }
-}
-
-void run_swiglu(const zl_cuda_context &context, const zl_launch &work) {
-  const zl_view *views = work.views;
-  int64_t count = count_of(views[0]);
-  launch_threads(context, swiglu, packs_in(count), array_of(views[0]), array_of(views[1]),
-                 array_of(views[2]), count);
-}
-
-void run_swiglu_backward(const zl_cuda_context &context, const zl_launch &work) {
-  const zl_view *views = work.views;
-  int64_t count = count_of(views[0]);
-  launch_threads(context, swiglu_backward, packs_in(count), array_of(views[0]), array_of(views[1]),
-                 array_of(views[2]), array_of(views[3]), array_of(views[4]), count);
 }
 
 } // namespace zl

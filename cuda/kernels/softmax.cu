@@ -1,19 +1,22 @@
 // Softmax, and cross-entropy over tiles of classes.
 #include "exponentials.h"
+#include "formats.h"
 #include "lines.h"
 
 namespace zl {
 namespace {
 
 // The whole block reads the line once, and each thread gets the result.
-DEVICE exponentials measure_line(array x, int64_t start, int64_t length, int64_t stride) {
+template <typename Format>
+DEVICE exponentials measure_line(array x, int64_t start, int64_t length, int64_t stride,
+                                 bool rough) {
   exponentials own = {-INFINITY, 0};
-  for (int64_t at = PACK * threadIdx.x; at < length; at += PACK * blockDim.x) {
-    floats values = load(x, start + at * stride, length - at, stride);
-    own.raise(fold(values, length - at, larger()));
+  read_line<Format>(x, start, length, stride, [&](int64_t, const floats &values, int size) {
+    own.raise(fold(values, size, larger()), rough);
     float shift = own.shift();
-    own.sum += fold(each([&](int i) { return expf(values.at[i] - shift); }), length - at, plus());
-  }
+    floats terms = each([&](int i) { return exponential(values.at[i] - shift, rough); });
+    own.sum += fold(terms, size, plus());
+  });
   own.raise(block_reduce(own.maximum, larger()));
   return {own.maximum, block_reduce(own.sum, plus())};
 }
@@ -21,12 +24,12 @@ DEVICE exponentials measure_line(array x, int64_t start, int64_t length, int64_t
 __global__ void __launch_bounds__(BLOCK) softmax(array out, array x, lines all, bool logarithm) {
   for (int64_t line = blockIdx.x; line < all.count; line += gridDim.x) {
     int64_t start = all.start(line);
-    exponentials whole = measure_line(x, start, all.length, all.stride);
-    float log_sum = logf(whole.sum), scale = 1 / whole.sum;
+    exponentials terms = measure_line<loose>(x, start, all.length, all.stride, false);
+    float log_sum = logf(terms.sum), scale = 1 / terms.sum;
     for (int64_t at = PACK * threadIdx.x; at < all.length; at += PACK * blockDim.x) {
       floats values = load(x, start + at * all.stride, all.length - at, all.stride);
       values = each([&](int i) {
-        float shifted = values.at[i] - whole.maximum;
+        float shifted = values.at[i] - terms.maximum;
         return logarithm ? shifted - log_sum : expf(shifted) * scale;
       });
       store(out, start + at * all.stride, values, all.length - at, all.stride);
@@ -55,12 +58,16 @@ logit_tile tile_of(const zl_launch &work, int labels) {
           work.settings.ignore};
 }
 
+template <typename Format>
 __global__ void __launch_bounds__(BLOCK)
     scan_loss(loss_stats *all_stats, logit_tile tile, bool accumulate) {
   for (int64_t row = blockIdx.x; row < tile.rows; row += gridDim.x) {
     bool counts = tile.labels[row] != tile.ignore;
     exponentials added = {-INFINITY, 0};
-    if (counts) added = measure_line(tile.logits, row * tile.classes, tile.classes, 1);
+    if (counts) {
+      added = measure_line<Format>(tile.logits, row * tile.classes, tile.classes, 1,
+                                   Format::is_half(tile.logits));
+    }
     if (threadIdx.x > 0) continue;
     loss_stats stats = {{-INFINITY, 0}, 0};
     if (accumulate) stats = all_stats[row];
@@ -87,6 +94,7 @@ __global__ void __launch_bounds__(BLOCK)
   }
 }
 
+template <typename Format>
 __global__ void __launch_bounds__(BLOCK)
     loss_backward(array dlogits, logit_tile tile, const loss_stats *stats, const float *dloss) {
   for (int64_t row = blockIdx.x; row < tile.rows; row += gridDim.x) {
@@ -95,19 +103,32 @@ __global__ void __launch_bounds__(BLOCK)
     float maximum = stats[row].terms.maximum, weight = dloss[row];
     float scale = weight / stats[row].terms.sum;
     // Packs are counted from the start of the tile, so that an odd vocabulary leaves them aligned.
-    for (int64_t from = PACK * threadIdx.x - start % PACK; from < tile.classes;
-         from += PACK * blockDim.x) {
-      int64_t at = from < 0 ? 0 : from, left = least(from + PACK, tile.classes) - at;
-      floats values = {};
-      if (counts) {
-        floats logits = load(tile.logits, start + at, left);
-        values = each([&](int i) {
-          return expf(logits.at[i] - maximum) * scale - (label - at == i ? weight : 0);
-        });
+    int64_t lead = Format::IS_WHOLE ? 0 : least(-start & (PACK - 1), tile.classes);
+#pragma unroll 1
+    for (int64_t from = 0, to = lead ? lead : tile.classes; from < to;
+         from = to, to = tile.classes) {
+      for (int64_t at = from + PACK * threadIdx.x; !counts && at < to; at += PACK * blockDim.x) {
+        Format::put(dlogits, start + at, floats{}, to - at);
       }
-      store(dlogits, start + at, values, left);
+      if (!counts) continue;
+      auto put_gradient = [&](int64_t at, const floats &logits, int size) {
+        floats values = each([&](int i) {
+          return exponential(logits.at[i] - maximum, Format::is_half(dlogits)) * scale;
+        });
+        uint64_t place = label - from - at;
+        if (place < PACK) { // one pack of a row, which spares the others these comparisons
+          values = each([&](int i) { return values.at[i] - ((int)place == i ? weight : 0); });
+        }
+        Format::put(dlogits, start + from + at, values, size);
+      };
+      read_line<Format>(tile.logits, start + from, to - from, 1, put_gradient);
     }
   }
+}
+
+// Each thread takes a few packs, if there are that many.
+int64_t threads_for(const logit_tile &tile) {
+  return divide_up(tile.classes, 4 * PACK);
 }
 
 } // namespace
@@ -120,8 +141,11 @@ void run_softmax(const zl_cuda_context &context, const zl_launch &work) {
 
 void run_loss_scan(const zl_cuda_context &context, const zl_launch &work) {
   logit_tile tile = tile_of(work, 2);
-  launch_blocks(context, scan_loss, tile.rows, packs_in(tile.classes),
-                (loss_stats *)work.views[0].data, tile, work.settings.accumulate);
+  bool is_whole = tile.classes % PACK == 0 && are_whole(tile.logits.dtype, {tile.logits});
+  with_format(tile.logits.dtype, is_whole, [&](auto format) {
+    launch_blocks(context, scan_loss<decltype(format)>, tile.rows, threads_for(tile),
+                  (loss_stats *)work.views[0].data, tile, work.settings.accumulate);
+  });
 }
 
 void run_loss(const zl_cuda_context &context, const zl_launch &work) {
@@ -133,8 +157,12 @@ void run_loss(const zl_cuda_context &context, const zl_launch &work) {
 
 void run_loss_backward(const zl_cuda_context &context, const zl_launch &work) {
   logit_tile tile = tile_of(work, 3);
-  launch_blocks(context, loss_backward, tile.rows, packs_in(tile.classes), array_of(work.views[0]),
-                tile, (const loss_stats *)work.views[2].data, (const float *)work.views[4].data);
+  array dlogits = array_of(work.views[0]);
+  bool is_whole = tile.classes % PACK == 0 && are_whole(dlogits.dtype, {dlogits, tile.logits});
+  with_format(dlogits.dtype, is_whole, [&](auto format) {
+    launch_blocks(context, loss_backward<decltype(format)>, tile.rows, threads_for(tile), dlogits,
+                  tile, (const loss_stats *)work.views[2].data, (const float *)work.views[4].data);
+  });
 }
 
 } // namespace zl

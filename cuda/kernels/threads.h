@@ -31,13 +31,26 @@ inline unsigned block_size(int64_t threads) {
   return (unsigned)zl_round_up(zl_max(1, zl_min(threads, BLOCK)), WARP);
 }
 
+// The least power of two that holds `count`, or else `most`, which is one.
+inline unsigned power_of_two(int64_t count, unsigned most) {
+  unsigned power = 1;
+  while (power < count && power < most) power *= 2;
+  return power;
+}
+
+// Gives each of `items` a block of this shape.
+template <typename Kernel, typename... Arguments>
+void launch_grid(const zl_cuda_context &context, Kernel kernel, int64_t items, dim3 block,
+                 Arguments... arguments) {
+  if (items == 0) return;
+  launch(kernel, (unsigned)zl_min(items, MAX_BLOCKS), block, context.stream, arguments...);
+}
+
 // Gives each of `items` a block, of about `threads` threads.
 template <typename Kernel, typename... Arguments>
 void launch_blocks(const zl_cuda_context &context, Kernel kernel, int64_t items, int64_t threads,
                    Arguments... arguments) {
-  if (items == 0) return;
-  launch(kernel, (unsigned)zl_min(items, MAX_BLOCKS), block_size(threads), context.stream,
-         arguments...);
+  launch_grid(context, kernel, items, block_size(threads), arguments...);
 }
 
 // Gives each of `items` a thread.
@@ -95,6 +108,20 @@ DEVICE T warp_reduce(T value, Combine combine) {
   for (int distance = WARP / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
   }
+  return value;
+}
+
+// This lane's running sum, given that of the earlier warpfuls in `total`, which it brings up to
+// date.
+template <typename T>
+DEVICE T scan_lanes(T value, T &total) {
+  int lane = lane_number();
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    T earlier = __shfl_sync(ALL_LANES, value, lane >= distance ? lane - distance : lane);
+    if (lane >= distance) value += earlier;
+  }
+  value += total;
+  total = __shfl_sync(ALL_LANES, value, WARP - 1);
   return value;
 }
 

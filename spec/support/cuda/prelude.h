@@ -99,3 +99,5 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32;
 template <typename A, typename B> std::common_type_t<A, B> min(A a, B b) { return a < b || b != b ? a : b; }
 template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { return a > b || b != b ? a : b; }
 // clang-format on
+
+#include "intrinsics.h"
