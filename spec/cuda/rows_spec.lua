@@ -205,6 +205,15 @@ device.describe("on a GPU,", function()
     end)
   end
 
+  it("RoPE takes rows of whole packs that lie at odd strides", function()
+    check(
+      function(x, cos, sin) return z.rope(x:narrow(4, 1, 16), cos, sin) end,
+      numbers(1, 1, 3, 5, 17),
+      constant(numbers(2, 5, 8)),
+      constant(numbers(3, 5, 8))
+    )
+  end)
+
   describe("the loss", function()
     for _, classes in ipairs { 5, 72, 1001, 8 * 1100 } do
       it(("over %d classes"):format(classes), function()
