@@ -33,7 +33,8 @@ target_compile_options(zlua_cuda PRIVATE
 if(ZLUA_WERROR)
   target_compile_options(zlua_cuda PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error)
 endif()
-target_link_libraries(zlua_cuda PRIVATE CUDA::cublas ${NCCL_LIBRARY} Threads::Threads m)
+target_link_libraries(zlua_cuda PRIVATE
+  CUDA::cublasLt ${NCCL_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} m)
 # CUDA keeps threads and exit handlers, so its code must stay mapped.
 target_link_options(zlua_cuda PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined

@@ -7,7 +7,7 @@
 #include "cpu/heap.h"
 
 static const int64_t driver_page = 2 * ZL_MIB;
-static const int64_t first_region = 32 * ZL_MIB;
+static const int64_t usual_region = 32 * ZL_MIB;
 
 typedef struct request {
   int64_t bytes, alignment;
@@ -33,7 +33,8 @@ static bool is_unused(const zl_arena_region *region) {
 
 static void release(zl_arena *arena, int64_t index) {
   zl_arena_region *region = &arena->regions.items[index];
-  arena->source->release(arena->context, (void *)(intptr_t)region->whole.start);
+  arena->source->release(arena->context, (void *)(intptr_t)region->whole.start,
+                         region->whole.bytes);
   arena->held -= region->whole.bytes;
   free(region->spare.ranges.items);
   *region = arena->regions.items[--arena->regions.count];
@@ -82,10 +83,10 @@ static zl_status take_best(zl_arena *arena, request wanted, void **address) {
 // Regions grow with the arena, so they are few, but stay a small part of the limit, so one that a
 // single block keeps alive wastes little. Each holds a whole number of the request that caused it.
 static int64_t region_bytes(const zl_arena *arena, int64_t bytes, int64_t limit) {
-  const int64_t target = zl_min(zl_max(first_region, arena->held / 4), limit / 16);
-  const int64_t whole = zl_max(1, target / bytes) * bytes;
+  const int64_t grown = zl_max(zl_min(arena->held + driver_page, usual_region), arena->held / 4);
+  const int64_t whole = zl_max(1, zl_min(grown, limit / 16) / bytes) * bytes;
   // The driver rounds up anyway, but under a small limit the rounding would crowd out blocks.
-  return zl_min(target < first_region ? whole : zl_round_up(whole, driver_page),
+  return zl_min(limit / 16 < usual_region ? whole : zl_round_up(whole, driver_page),
                 limit - arena->held);
 }
 
@@ -98,7 +99,7 @@ static zl_status add_region(zl_arena *arena, int64_t bytes) {
   if (!start) return ZL_OK;
   region.whole = (zl_extent){(intptr_t)start, bytes};
   if (!zl_extents_add(&region.spare, region.whole)) {
-    arena->source->release(arena->context, start);
+    arena->source->release(arena->context, start, bytes);
     return ZL_NO_MEMORY;
   }
   ZL_PUSH(arena->regions) = region;
@@ -136,11 +137,9 @@ static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit,
   ZL_TRY(take_best(arena, wanted, address));
   if (*address) return ZL_OK;
 
-  // The source refused, or gave a region too badly aligned: ask for the least that is sure to do.
-  const int64_t least = wanted.bytes + wanted.alignment - arena->source->small_alignment;
+  // The source refused: ask for the least that will do.
   trim(allocator, 0);
-  ZL_TRY(make_room(arena, least, limit));
-  ZL_TRY(add_region(arena, least));
+  ZL_TRY(add_region(arena, wanted.bytes));
   ZL_TRY(take_best(arena, wanted, address));
   if (*address) return ZL_OK;
   return zl_fail(ZL_NO_MEMORY, "the driver refused %s of %s, with %s held",

@@ -9,10 +9,10 @@ typedef struct zl_arena_source {
   const char *name; // for messages
   // Of a request's address and size: below ZL_HEAP_SMALL bytes, and from there up.
   int64_t small_alignment, large_alignment;
-  // Leaves `address` NULL if there is no such memory.
+  // Gives memory with the large alignment, or leaves `address` NULL if there is none.
   zl_status (*obtain)(void *context, int64_t bytes, void **address);
   // Work that was submitted before the region's last block was freed may still be using it.
-  void (*release)(void *context, void *address);
+  void (*release)(void *context, void *address, int64_t bytes);
 } zl_arena_source;
 
 typedef struct zl_arena_region {

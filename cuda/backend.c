@@ -5,21 +5,26 @@
 #include "arena.h"
 #include "cpu/heap.h"
 #include "kernels/kernels.h"
+#include "overhead.h"
+#include "pinned.h"
 #include "transport.h"
 
-enum { COMPUTE, COLLECTIVES, UPLOADS, DOWNLOADS, STREAMS };
+enum { COMPUTE, COLLECTIVES, UPLOADS, DOWNLOADS };
+
+// Kernels are short and many, so one event serves this many. A copy or a collective has its own.
+enum { KERNELS_FOR_A_MARK = 8 };
 
 enum { COUNTER_BYTES = ZL_CUDA_COUNTERS * sizeof(unsigned) };
-// What NVIDIA advises for Hopper, and more than older cards need.
-enum { CUBLAS_WORKSPACE_BYTES = 32 << 20 };
-enum { RESERVE_BYTES = ZL_CUDA_WORKSPACE_BYTES + CUBLAS_WORKSPACE_BYTES + COUNTER_BYTES };
+enum { WORKSPACES_BYTES = ZL_CUDA_WORKSPACE_BYTES + COUNTER_BYTES + ZL_PRODUCT_WORKSPACE_BYTES };
 
 typedef struct cuda_backend {
   zl_backend backend;
   zl_cuda_device device;
-  zl_cuda_stream streams[STREAMS];
+  zl_cuda_stream streams[ZL_CUDA_STREAMS];
   zl_cuda_context context;
-  void *cublas_workspace;
+  void *product_workspace;
+  zl_nvml *nvml;
+  zl_overhead overhead;
   zl_arena device_arena, host_arena;
 } cuda_backend;
 
@@ -35,41 +40,40 @@ void zl_set_message(const char *format, ...) {
 }
 
 // Running out of memory does not harm the device.
-static zl_status check_allocation(cuda_backend *cuda, cudaError_t error, void **address) {
-  if (error != cudaErrorMemoryAllocation) return zl_cuda_check(&cuda->device, error, "allocate");
+static zl_status obtain_device_memory(void *context, int64_t bytes, void **address) {
+  zl_cuda_device *device = &((cuda_backend *)context)->device;
+  ZL_TRY(zl_cuda_enter(device));
+  device->may_have_grown = true; // by the driver's rounding
+  const cudaError_t error = cudaMalloc(address, bytes);
+  if (error != cudaErrorMemoryAllocation) return zl_cuda_check(device, error, "allocate");
   cudaGetLastError();
   *address = NULL;
   return ZL_OK;
 }
 
-static zl_status obtain_device_memory(void *context, int64_t bytes, void **address) {
-  cuda_backend *cuda = context;
-  ZL_TRY(zl_cuda_enter(&cuda->device));
-  return check_allocation(cuda, cudaMalloc(address, bytes), address);
-}
-
 static zl_status obtain_host_memory(void *context, int64_t bytes, void **address) {
-  cuda_backend *cuda = context;
-  ZL_TRY(zl_cuda_enter(&cuda->device));
-  return check_allocation(cuda, cudaHostAlloc(address, bytes, cudaHostAllocDefault), address);
+  zl_cuda_device *device = &((cuda_backend *)context)->device;
+  device->may_have_grown = true; // by its page tables
+  return zl_pinned_obtain(device, bytes, address);
 }
 
 // CUDA's documentation allows its frees to wait for the device, but does not promise it.
 static void drain(cuda_backend *cuda) {
   cudaSetDevice(cuda->device.index);
-  for (int i = 0; i < STREAMS; i++) {
+  for (int i = 0; i < ZL_CUDA_STREAMS; i++) {
     if (cuda->streams[i].handle) cudaStreamSynchronize(cuda->streams[i].handle);
   }
 }
 
-static void release_device_memory(void *context, void *address) {
+static void release_device_memory(void *context, void *address, int64_t bytes) {
+  (void)bytes;
   drain(context);
   cudaFree(address);
 }
 
-static void release_host_memory(void *context, void *address) {
+static void release_host_memory(void *context, void *address, int64_t bytes) {
   drain(context);
-  cudaFreeHost(address);
+  zl_pinned_release(address, bytes);
 }
 
 static const zl_arena_source device_source = {"GPU memory", 256, 256, obtain_device_memory,
@@ -94,6 +98,12 @@ static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   return zl_cuda_launch(&cuda->context, launch);
 }
 
+static void measure(zl_backend *backend) {
+  cuda_backend *cuda = (cuda_backend *)backend;
+  zl_overhead_refresh(&cuda->overhead, WORKSPACES_BYTES + cuda->device_arena.held);
+  backend->reserve = WORKSPACES_BYTES + cuda->overhead.bound;
+}
+
 // Only a collective can last forever, so with those aborted the streams run out.
 static void stop(zl_backend *backend) {
   cuda_backend *cuda = (cuda_backend *)backend;
@@ -109,22 +119,17 @@ static void close_backend(zl_backend *backend) {
   stop(backend);
   zl_arena_close(&cuda->device_arena);
   zl_arena_close(&cuda->host_arena);
-  if (cuda->context.cublas) cublasDestroy(cuda->context.cublas);
+  zl_products_close(cuda->context.products);
+  zl_nvml_close(cuda->nvml);
   cudaFree(cuda->context.workspace);
   cudaFree(cuda->context.counters);
-  cudaFree(cuda->cublas_workspace);
-  for (int i = 0; i < STREAMS; i++) {
+  cudaFree(cuda->product_workspace);
+  for (int i = 0; i < ZL_CUDA_STREAMS; i++) {
     zl_stream *stream = &cuda->streams[i].stream;
     if (stream->close) stream->close(stream);
   }
   cudaGetLastError();
   free(cuda);
-}
-
-static zl_status check_cublas(cublasStatus_t status) {
-  if (status == CUBLAS_STATUS_SUCCESS) return ZL_OK;
-  return zl_fail(status == CUBLAS_STATUS_ALLOC_FAILED ? ZL_NO_MEMORY : ZL_IO,
-                 "cuBLAS cannot start: %s", cublasGetStatusString(status));
 }
 
 static zl_status open_context(cuda_backend *cuda) {
@@ -137,16 +142,17 @@ static zl_status open_context(cuda_backend *cuda) {
   ZL_TRY(zl_cuda_check(&cuda->device,
                        cudaMemsetAsync(context->counters, 0, COUNTER_BYTES, context->stream),
                        "clear the kernels' counters"));
-  ZL_TRY(zl_cuda_check(&cuda->device, cudaMalloc(&cuda->cublas_workspace, CUBLAS_WORKSPACE_BYTES),
-                       "hold cuBLAS's workspace"));
-  ZL_TRY(check_cublas(cublasCreate(&context->cublas)));
-  // In this order: setting the stream resets the workspace.
-  ZL_TRY(check_cublas(cublasSetStream(context->cublas, context->stream)));
-  ZL_TRY(check_cublas(
-      cublasSetWorkspace(context->cublas, cuda->cublas_workspace, CUBLAS_WORKSPACE_BYTES)));
-  // The default never rounds to TF32, and the flag keeps partial sums of halves in float32.
-  return check_cublas(cublasSetMathMode(
-      context->cublas, CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  ZL_TRY(zl_cuda_check(&cuda->device,
+                       cudaMalloc(&cuda->product_workspace, ZL_PRODUCT_WORKSPACE_BYTES),
+                       "hold cuBLASLt's workspace"));
+  return zl_products_open(context->stream, cuda->product_workspace, &context->products);
+}
+
+// Most of what CUDA loads on first use is loaded now, so that both budgets see it from the start.
+static zl_status measure_overhead(cuda_backend *cuda) {
+  ZL_TRY(zl_products_rehearse(cuda->context.products, cuda->device.properties.multiProcessorCount,
+                              cuda->context.workspace));
+  return zl_overhead_start(&cuda->overhead, &cuda->device, cuda->nvml, WORKSPACES_BYTES);
 }
 
 static zl_status start(const zl_module_host *host, cuda_backend *cuda) {
@@ -166,19 +172,26 @@ static zl_status start(const zl_module_host *host, cuda_backend *cuda) {
       .uploads = &cuda->streams[UPLOADS].stream,
       .downloads = &cuda->streams[DOWNLOADS].stream,
       .index = cuda->device.index,
-      .reserve = RESERVE_BYTES,
+      .measure = measure,
       .copy = copy,
       .launch = launch_kernel,
       .stop = stop,
       .close = close_backend,
   };
-  for (int i = 0; i < STREAMS; i++) ZL_TRY(zl_cuda_stream_open(&cuda->device, &cuda->streams[i]));
+  for (int i = 0; i < ZL_CUDA_STREAMS; i++) {
+    ZL_TRY(zl_cuda_stream_open(&cuda->device, i, i == COMPUTE ? KERNELS_FOR_A_MARK : 1,
+                               &cuda->streams[i]));
+  }
+  // Before the workspaces, whose room it borrows.
+  if (host->owns_process) cuda->nvml = zl_nvml_open(&cuda->device);
   ZL_TRY(open_context(cuda));
+  if (host->owns_process) ZL_TRY(measure_overhead(cuda));
+  measure(&cuda->backend);
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   ZL_TRY(zl_cuda_check(&cuda->device, cudaMemGetInfo(&free_bytes, &total_bytes),
                        "measure its memory"));
-  cuda->backend.available = (int64_t)free_bytes + RESERVE_BYTES;
+  cuda->backend.available = (int64_t)free_bytes + WORKSPACES_BYTES + cuda->overhead.first;
   return zl_cuda_transport_open(host, &cuda->streams[COLLECTIVES], &cuda->backend.transport);
 }
 

@@ -32,8 +32,15 @@ zl_status zl_cuda_check(zl_cuda_device *device, cudaError_t error, const char *a
   return zl_cuda_status(device);
 }
 
-zl_status zl_cuda_enter(zl_cuda_device *device) {
+static zl_status make_current(zl_cuda_device *device) {
   return zl_cuda_check(device, cudaSetDevice(device->index), "be used");
+}
+
+// Asking is cheaper than setting.
+zl_status zl_cuda_enter(zl_cuda_device *device) {
+  int current = -1;
+  const bool is_current = cudaGetDevice(&current) == cudaSuccess && current == device->index;
+  return is_current ? zl_cuda_status(device) : make_current(device);
 }
 
 static zl_status count_devices(int *count) {
@@ -74,5 +81,5 @@ zl_status zl_cuda_device_open(const zl_module_host *host, zl_cuda_device *device
                    "GPU %d (%s) has compute capability %d.%d, and zlua needs %d.0 or newer",
                    device->index, card->name, card->major, card->minor, OLDEST_CAPABILITY);
   }
-  return zl_cuda_enter(device);
+  return make_current(device);
 }

@@ -11,6 +11,7 @@
 typedef struct zl_cuda_device {
   int index;
   struct cudaDeviceProp properties;
+  bool may_have_grown;   // set after a call for which CUDA may have taken more of it
   pthread_mutex_t mutex; // held to fail
   _Atomic zl_status failure;
   char message[ZL_MESSAGE_SIZE];

@@ -12,6 +12,7 @@ static const double seconds_between_checks = 0.05;
 typedef struct communicator {
   zl_ranks ranks;
   ncclComm_t handle;
+  unsigned kinds; // a bit for each that it has run
 } communicator;
 
 typedef struct nccl_transport {
@@ -89,10 +90,10 @@ static zl_status join(nccl_transport *nccl, zl_ranks ranks, ncclComm_t *handle) 
                                           : "connect the ranks");
 }
 
-static ncclComm_t find(const nccl_transport *nccl, zl_ranks ranks) {
+static communicator *find(const nccl_transport *nccl, zl_ranks ranks) {
   for (int64_t i = 0; i < nccl->communicators.count; i++) {
-    const communicator *known = &nccl->communicators.items[i];
-    if (memcmp(&known->ranks, &ranks, sizeof ranks) == 0) return known->handle;
+    communicator *known = &nccl->communicators.items[i];
+    if (memcmp(&known->ranks, &ranks, sizeof ranks) == 0) return known;
   }
   return NULL;
 }
@@ -136,14 +137,20 @@ static ncclResult_t enqueue(const zl_collective *collective, int size, ncclComm_
 static zl_status submit_locked(nccl_transport *nccl, zl_ranks ranks,
                                const zl_collective *collective) {
   ZL_TRY(zl_cuda_status(nccl->device)); // the watchdog may just have aborted the communicators
-  ncclComm_t handle = find(nccl, ranks);
-  if (!handle) {
+  communicator *known = find(nccl, ranks);
+  if (!known) {
+    ncclComm_t handle = NULL;
     ZL_TRY(start_watchdog(nccl));
     ZL_TRY(ZL_RESERVE(nccl->communicators, 1));
     ZL_TRY(join(nccl, ranks, &handle));
-    ZL_PUSH(nccl->communicators) = (communicator){ranks, handle};
+    known = &ZL_PUSH(nccl->communicators);
+    *known = (communicator){ranks, handle, 0};
   }
-  return check(nccl, enqueue(collective, ranks.size, handle, nccl->stream->handle),
+  // NCCL allocates the buffers for each kind of collective when it first runs one.
+  const unsigned kind = 1U << collective->kind;
+  if (!(known->kinds & kind)) nccl->device->may_have_grown = true;
+  known->kinds |= kind;
+  return check(nccl, enqueue(collective, ranks.size, known->handle, nccl->stream->handle),
                "start a collective");
 }
 

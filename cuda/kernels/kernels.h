@@ -1,20 +1,20 @@
 // The kernels of backend/kernel.h on a CUDA device. Callable from C.
 #pragma once
 
-#include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
+#include "../products.h"
 #include "backend/kernel.h"
 
 enum { ZL_CUDA_WORKSPACE_BYTES = 64 << 20, ZL_CUDA_COUNTERS = 1024 };
 
 typedef struct zl_cuda_context {
   cudaStream_t stream;
-  cublasHandle_t cublas; // bound to `stream`, with a workspace of its own, and never using TF32
+  zl_products *products; // on `stream`, with a workspace of their own
   // Device memory for attention's tiles and for partial sums, aligned to 256 bytes. It holds
   // nothing between launches, and no other stream may use it.
   void *workspace;
@@ -22,7 +22,7 @@ typedef struct zl_cuda_context {
 } zl_cuda_context;
 
 // Queues the kernel on the context's stream, whose device is current, and does not wait for it.
-// Fails if CUDA or cuBLAS refuses the work.
+// Fails if CUDA or cuBLASLt refuses the work.
 zl_status zl_cuda_launch(const zl_cuda_context *context, const zl_launch *work);
 
 #ifdef __cplusplus

@@ -65,9 +65,14 @@ struct zl_backend {
   zl_allocator
       *host_memory; // for the RAM tier: pinned, and page-aligned from ZL_HEAP_SMALL bytes up
   zl_stream *uploads, *downloads;
-  int index;         // of its device, as the driver counts them
-  int64_t reserve;   // bytes of its tier that it holds for itself, which a budget must cover
-  int64_t available; // bytes of its tier that were free when it opened, the reserve included
+  int index; // of its device, as the driver counts them
+  // Bytes of its tier that a budget must cover besides `memory`'s: its workspaces and, if the host
+  // `owns_process`, all that the driver holds for the process, with an allowance. It only grows.
+  int64_t reserve;
+  int64_t available;   // bytes of its tier that were free when it opened, or were its own
+  int64_t host_growth; // of the resident size while it opened; set by the runtime
+  // Brings `reserve` up to date. Most calls do nothing, and none waits. It may be NULL.
+  void (*measure)(zl_backend *backend);
   // Submits a copy to one of those two streams, between `memory` and `host_memory`.
   zl_status (*copy)(zl_backend *backend, zl_stream *stream, void *to, const void *from,
                     int64_t bytes);
@@ -78,3 +83,14 @@ struct zl_backend {
   void (*stop)(zl_backend *backend);
   void (*close)(zl_backend *backend);
 };
+
+// A device's libraries load more code as new kernels are used. If they took `opened` bytes of a
+// tier when the back end opened, a budget allows from the start for this many more.
+static inline int64_t zl_late_allowance(int64_t opened) {
+  return opened / 5;
+}
+
+// They may use that up until this much is left, and then the reserve grows.
+static inline int64_t zl_late_margin(int64_t opened) {
+  return opened / 20;
+}

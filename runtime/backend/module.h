@@ -6,12 +6,13 @@
 #include "backend/backend.h"
 
 // Changes with any struct that a module sees.
-enum { ZL_MODULE_VERSION = 3 };
+enum { ZL_MODULE_VERSION = 4 };
 
 // What a module may ask of the runtime. It lasts as long as the back end.
 typedef struct zl_module_host {
   int version;
   int local_rank, local_ranks; // on this host, to choose a device by
+  bool owns_process;           // budgets bound the whole process, and not only the runtime's bytes
   // A module has no zl_set_message of its own: this sets the calling thread's.
   void (*set_message)(const char *text);
   // Collective over `ranks`. Gives them all the first one's bytes, and waits for them.

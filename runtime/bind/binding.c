@@ -181,6 +181,7 @@ static zl_status open_runtime(zl_binding *binding) {
     return status;
   }
   binding->runtime = runtime;
+  runtime->owns_process = binding->host.owns_process;
   zl_comm_set_locator(runtime->comm, locate, binding);
   zl_memory_set_reclaimer(runtime->ram, reclaim, binding);
   zl_memory_set_reclaimer(runtime->dry_ram, reclaim, binding);

@@ -17,9 +17,21 @@ int64_t zl_memory_held(const zl_memory *memory) {
 
 // The process, less the buffers, plus what it may add before the next measure: stacks and library
 // pages that have not been touched yet, and growth of the Lua heap.
-static int64_t measure_reserve(const zl_memory *memory) {
+static int64_t measure_process(const zl_memory *memory) {
   const int64_t rest = zl_resident_bytes() - zl_memory_held(memory);
   return zl_round_up(zl_max(rest, 0), ZL_MIB) + (6 + memory->backend->threads) * ZL_MIB;
+}
+
+static int64_t device_libraries(const zl_memory *memory) {
+  return memory->upper ? memory->upper->backend->host_growth : 0;
+}
+
+static int64_t allowance(const zl_memory *memory) {
+  return zl_round_up(zl_late_allowance(device_libraries(memory)), ZL_MIB);
+}
+
+static int64_t margin(const zl_memory *memory) {
+  return zl_round_up(zl_late_margin(device_libraries(memory)), ZL_MIB);
 }
 
 static void apply(zl_memory *memory, int64_t budget, int64_t reserve) {
@@ -29,27 +41,54 @@ static void apply(zl_memory *memory, int64_t budget, int64_t reserve) {
   trim(memory, memory->stats.capacity);
 }
 
-// The reserve only grows: mapped pages that are not yet touched make a measure too low.
-void zl_budget_refresh(zl_memory *memory) {
+// The reserve only grows: mapped pages that are not yet touched make a measure too low. So the
+// allowance is added once, as work begins, and what a device's libraries then load uses it up.
+static void refresh_ram(zl_memory *memory) {
   if (!memory->measures_reserve || zl_seconds() < memory->measured_at + seconds_between_measures)
     return;
-  apply(memory, memory->stats.budget, zl_max(memory->stats.reserve, measure_reserve(memory)));
+  const int64_t spare = memory->measured_at == 0 ? allowance(memory) : margin(memory);
+  apply(memory, memory->stats.budget,
+        zl_max(memory->stats.reserve, measure_process(memory) + spare));
   memory->measured_at = zl_seconds();
 }
 
+static void refresh_device(zl_memory *memory) {
+  zl_backend *device = memory->backend;
+  if (!device->measure) return;
+  device->measure(device);
+  if (device->reserve > memory->stats.reserve) apply(memory, memory->stats.budget, device->reserve);
+}
+
+void zl_budget_refresh(zl_memory *memory) {
+  if (memory->lower) refresh_device(memory);
+  refresh_ram(memory->lower ? memory->lower : memory);
+}
+
+// The margin is for what the caller's own trials load before it sets a budget.
 int64_t zl_memory_least_reserve(const zl_memory *memory) {
   malloc_trim(0);
-  return memory->measures_reserve ? measure_reserve(memory) : memory->stats.reserve;
+  return memory->measures_reserve ? measure_process(memory) + allowance(memory) + margin(memory)
+                                  : memory->stats.reserve;
 }
 
-static int64_t measure_least_reserve(const zl_memory *memory) {
+static int64_t measure_least_process(const zl_memory *memory) {
   malloc_trim(0);
   trim(memory, 0);
-  return measure_reserve(memory);
+  return measure_process(memory);
 }
 
+void zl_memory_renew_reserve(zl_memory *memory) {
+  if (!memory->measures_reserve) return;
+  apply(memory, memory->stats.budget, measure_least_process(memory) + allowance(memory));
+  memory->measured_at = 0;
+}
+
+// What has been used of the allowance is not allowed for again.
 void zl_budget_shrink_reserve(zl_memory *memory) {
-  if (memory->measures_reserve) apply(memory, memory->stats.budget, measure_least_reserve(memory));
+  if (!memory->measures_reserve) return;
+  const int64_t process = measure_least_process(memory);
+  const int64_t unused = zl_min(memory->stats.reserve - process, allowance(memory));
+  apply(memory, memory->stats.budget, process + zl_max(unused, margin(memory)));
 }
 
 static zl_text budget_for(int64_t capacity, int64_t reserve) {
@@ -58,18 +97,19 @@ static zl_text budget_for(int64_t capacity, int64_t reserve) {
 
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve) {
   const bool measures = reserve == ZL_MEASURED_RESERVE;
-  if (measures) reserve = measure_least_reserve(memory);
+  if (measures) reserve = measure_least_process(memory) + allowance(memory);
   if (budget <= reserve + memory->pinned) {
+    const bool on_gpu = memory->backend->tier == ZL_TIER_GPU;
     return zl_fail(
-        ZL_NO_MEMORY,
-        "a budget of %s leaves no room for tensors: %s takes %s, so it needs at least %s",
-        zl_size_text(budget).chars,
-        memory->backend->tier == ZL_TIER_GPU ? "the GPU's workspace" : "the rest of the process",
+        ZL_NO_MEMORY, "a %sbudget of %s leaves no room for tensors: %s %s, so it needs at least %s",
+        on_gpu ? "GPU " : "", zl_size_text(budget).chars,
+        on_gpu ? "CUDA and the kernels' workspaces take" : "the rest of the process takes",
         zl_size_text(reserve).chars, budget_for(memory->pinned + 1, reserve).chars);
   }
   const zl_memory_stats before = memory->stats;
   const bool measured_before = memory->measures_reserve;
   memory->measures_reserve = measures;
+  memory->measured_at = 0;
   apply(memory, budget, reserve);
   const zl_status status = zl_make_room(memory, 0);
   if (status == ZL_OK) {

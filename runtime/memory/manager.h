@@ -145,7 +145,7 @@ zl_status zl_observe_wait(const zl_buffer *buffer, zl_event event);
 
 // budget.c
 
-// Every so often, measures the rest of the process again.
+// Every so often, measures the reserve again, and that of the tier below.
 void zl_budget_refresh(zl_memory *memory);
 // Gives back all that the process does not need, and measures it afresh.
 void zl_budget_shrink_reserve(zl_memory *memory);

@@ -256,7 +256,7 @@ zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count
                                         : "this tensor was made in a dry run, and has no values");
   }
   if (memory->lower && lane == ZL_LANE_HOST) return zl_pin_below(memory, pins, count);
-  zl_budget_refresh(memory->lower ? memory->lower : memory);
+  zl_budget_refresh(memory);
   zl_moves_poll(memory);
   ZL_TRY(zl_moves_failure(memory));
   int64_t missing = 0;

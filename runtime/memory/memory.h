@@ -86,6 +86,8 @@ enum { ZL_MEASURED_RESERVE = -1 };
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve);
 
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
+// Measures a measured reserve afresh, after a device has come or gone. It may leave no capacity.
+void zl_memory_renew_reserve(zl_memory *memory);
 // The reserve as it would be measured afresh.
 int64_t zl_memory_least_reserve(const zl_memory *memory);
 // What its allocator holds, in use or kept.

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/process.h"
 #include "tensor/runtime.h"
 
 static void set_message(const char *text) {
@@ -20,18 +21,25 @@ static zl_status share(void *comm, zl_ranks ranks, void *bytes, int64_t count) {
   return status;
 }
 
-// Outside a budget go CUDA's context, NCCL's buffers and the kernels' code, which load on use.
+// Some stays free for NCCL, which takes its buffers before they can be measured.
 static int64_t usual_budget(const zl_backend *device) {
   return (device->available - zl_min(device->available / 8, 2 * ZL_GIB)) / ZL_MIB * ZL_MIB;
 }
 
-static zl_status open_cuda(zl_runtime *runtime) {
+static zl_status load_cuda(zl_runtime *runtime) {
   const zl_cores cores = zl_comm_cores(runtime->comm);
-  runtime->module_host = (zl_module_host){ZL_MODULE_VERSION, cores.rank, cores.ranks,
-                                          set_message,       share,      runtime->comm};
-  if (!runtime->device)
-    ZL_TRY(zl_module_load(runtime->module_path, &runtime->module_host, &runtime->device));
+  const int64_t resident = zl_resident_bytes();
+  runtime->module_host =
+      (zl_module_host){ZL_MODULE_VERSION, cores.rank, cores.ranks,  runtime->owns_process,
+                       set_message,       share,      runtime->comm};
+  ZL_TRY(zl_module_load(runtime->module_path, &runtime->module_host, &runtime->device));
   runtime->device->profile = &runtime->profile;
+  runtime->device->host_growth = zl_max(0, zl_resident_bytes() - resident);
+  return ZL_OK;
+}
+
+static zl_status open_cuda(zl_runtime *runtime) {
+  if (!runtime->device) ZL_TRY(load_cuda(runtime));
   if (runtime->device_memory) return ZL_OK;
   ZL_TRY(zl_memory_open(runtime->device, runtime->disk, &runtime->iterations,
                         &runtime->device_memory));
@@ -55,12 +63,14 @@ zl_status zl_runtime_set_device(zl_runtime *runtime, const char *name) {
   const zl_status status = cuda ? open_cuda(runtime) : ZL_OK;
   if (status != ZL_OK) return zl_fail(status, "cannot compute on cuda: %s", zl_message());
   zl_memory_stack(runtime->device_memory, runtime->ram, cuda);
+  zl_memory_renew_reserve(runtime->ram);
   runtime->backend = cuda ? runtime->device : runtime->host;
   runtime->memory = cuda ? runtime->device_memory : runtime->ram;
   return ZL_OK;
 }
 
-// Loading CUDA takes time and 150 MiB, so it waits until a program has had its chance to say no.
+// Loading CUDA takes time and hundreds of MiB, so it waits until a program has had its chance to
+// say no.
 void zl_runtime_choose_device(zl_runtime *runtime) {
   if (runtime->device_chosen) return;
   runtime->device_chosen = true;

@@ -49,6 +49,7 @@ struct zl_runtime {
   zl_comm *comm;
   zl_disk *disk;
 
+  bool owns_process; // as zl_host has it
   bool device_chosen;
   char module_path[PATH_MAX];
   zl_module_host module_host;

@@ -36,6 +36,7 @@ describe("the CUDA emulator", function()
     { "launch", "invalid configuration" },
     { "capacity", "out of memory" },
     { "leading-dimension", "unsupported value or parameter" },
+    { "product-alignment", "less aligned than its algorithm was promised" },
     { "product-types", "not supported" },
     { "collective-count", "mismatched collectives.*of 5 elements" },
     { "collective-order", "mismatched collectives.*all%-reduce" },

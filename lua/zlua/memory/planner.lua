@@ -293,6 +293,7 @@ return function(setup, options)
   if options.gpu and not has_gpu then
     files.refuse("a GPU budget needs a GPU, and the device is the CPU")
   end
+  require "zlua.dist.connect"()
   local stats = native.memory_stats()
   local budget = options.ram and native.size(options.ram, caller, "ram") or stats.budget
   local job = {

@@ -298,6 +298,7 @@ void launch(const Kernel &launched, dim3 grid, dim3 block, cudaStream_t stream) 
   std::vector<max_align_t> copy(launched.argument_bytes / sizeof(max_align_t) + 1);
   memcpy(copy.data(), launched.arguments, launched.argument_bytes);
   const char *name = current_launch ? current_launch : launched.name;
+  load("KERNEL", name);
   submit(stream, name, current_views, [=, launch_views = current_views] {
     const Kernel queued = {name, copy.data(), launched.argument_bytes, launched.run_thread};
     kernel = &queued;

@@ -65,6 +65,13 @@ static cudaError_t check_device(int device) {
 }
 
 static int chosen_device = -1;
+static thread_local int current_device;
+
+void require_current(const char *who) {
+  if (chosen_device > 0 && current_device != chosen_device) {
+    fault("%.300s is started from a thread whose device is another", who);
+  }
+}
 
 } // namespace emulator
 
@@ -73,13 +80,21 @@ using namespace emulator;
 // For specs: see emulator.lua. An unknown name gives -1.
 extern "C" __attribute__((visibility("default"))) int64_t zl_emulator_count(const char *name) {
   const Lock held = lock();
-  const std::pair<const char *, int64_t> all[] = {
-      {"waits", counts.waits},       {"kernels", counts.kernels},
-      {"products", counts.products}, {"collectives", counts.collectives},
-      {"uploaded", counts.uploaded}, {"downloaded", counts.downloaded},
-      {"device", counts.device},     {"device_peak", counts.device_peak},
-      {"pinned", counts.pinned},     {"pinned_peak", counts.pinned_peak},
-      {"chosen", chosen_device}};
+  const std::pair<const char *, int64_t> all[] = {{"waits", counts.waits},
+                                                  {"kernels", counts.kernels},
+                                                  {"products", counts.products},
+                                                  {"collectives", counts.collectives},
+                                                  {"uploaded", counts.uploaded},
+                                                  {"downloaded", counts.downloaded},
+                                                  {"device", counts.device},
+                                                  {"device_peak", counts.device_peak},
+                                                  {"pinned", counts.pinned},
+                                                  {"pinned_peak", counts.pinned_peak},
+                                                  {"events", counts.events},
+                                                  {"plans", counts.plans},
+                                                  {"descriptors", counts.descriptors},
+                                                  {"process_peak", counts.process_peak},
+                                                  {"chosen", chosen_device}};
   for (const auto &[known, value] : all) {
     if (strcmp(known, name) == 0) return value;
   }
@@ -95,7 +110,19 @@ cudaError_t cudaSetDevice(int device) {
   if (const cudaError_t error = check_device(device)) return error;
   const Lock held = lock();
   if (chosen_device >= 0 && chosen_device != device) fault("only one device a process is emulated");
-  chosen_device = device;
+  current_device = chosen_device = device;
+  load("CONTEXT", "the context");
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+  *device = current_device;
+  return check_device(0);
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *bus_id, int length, int device) {
+  if (const cudaError_t error = check_device(device)) return error;
+  snprintf(bus_id, length, "0000:%02x:00.0", device);
   return cudaSuccess;
 }
 

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <string>
 #include <vector>
 
 namespace emulator {
@@ -27,9 +28,22 @@ uint64_t random_below(uint64_t bound);
 
 struct Counts {
   int64_t waits, kernels, products, collectives, uploaded, downloaded;
-  int64_t device, device_peak, pinned, pinned_peak;
+  int64_t events, plans, descriptors;
+  int64_t device, device_peak, pinned, pinned_peak, driver, process_peak;
 };
 extern Counts counts;
+
+// Faults unless the device in use is this thread's current one.
+void require_current(const char *who);
+
+// driver.cpp
+
+// Takes the bytes of the device that the switch of that name gives, and of RAM those that
+// `switch_name`_RAM gives, unless that has been done for `what`.
+void load(const char *switch_name, const std::string &what);
+// The bytes of the device that this process holds, and those that others do.
+int64_t used_by_process();
+int64_t used_by_others();
 
 // memory.cpp
 

@@ -10,7 +10,11 @@
 --     kernels, products, collectives  calls submitted
 --     uploaded, downloaded            bytes copied
 --     device, device_peak             bytes from cudaMalloc, now and at most
---     pinned, pinned_peak             likewise from cudaHostAlloc
+--     pinned, pinned_peak             likewise given to cudaHostRegister
+--     process_peak                    the most bytes of the device held, with the driver's own
+--     events                          events recorded
+--     plans                           times that cuBLASLt was asked for an algorithm
+--     descriptors                     cuBLASLt's objects that are alive
 --     chosen                          the index of the device in use
 --
 -- Its switches are environment variables that hold whole numbers:
@@ -19,6 +23,18 @@
 --   ZLUA_EMULATOR_DEVICES           how many there are, which may be 0 (8)
 --   ZLUA_EMULATOR_MEMORY            the bytes that each has (1 GiB)
 --   ZLUA_EMULATOR_NCCL_FAILS_AFTER  collectives that end on a communicator before it fails
+--   ZLUA_EMULATOR_PINNABLE          the bytes of RAM that can be pinned (any number)
+--   ZLUA_EMULATOR_ALGORITHMS        what cuBLASLt has them for: 0 nothing, 1 products without a
+--                                   bias, 2 all (2)
+--   ZLUA_EMULATOR_NVML              0 if there is no NVML (1)
+--   ZLUA_EMULATOR_OTHERS            bytes of the device that another process holds (0)
+--
+-- These are bytes of the device that the driver takes, and with _RAM added bytes of RAM (all 0):
+--
+--   ZLUA_EMULATOR_CONTEXT           when a device is first set
+--   ZLUA_EMULATOR_LIBRARY           at the first product
+--   ZLUA_EMULATOR_KERNEL            at the first launch of each of the back end's kernels
+--   ZLUA_EMULATOR_NCCL              at the first collective of each communicator
 local command = require "spec.support.command"
 local ffi = require "ffi"
 local lfs = require "lfs"

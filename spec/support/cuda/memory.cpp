@@ -59,36 +59,20 @@ int64_t capacity() {
   return setting("MEMORY", int64_t(1) << 30);
 }
 
-cudaError_t allocate(void **address, size_t bytes, Place place, int64_t &held, int64_t &peak) {
-  *address = nullptr;
-  if (bytes == 0) return cudaSuccess;
-  // Device memory has the 256 bytes of alignment that are promised, and no more.
-  const size_t offset = place == DEVICE ? 256 : 0, mapped = offset + bytes + 1;
-  void *mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
-  if (place == DEVICE) madvise(mapping, mapped, MADV_HUGEPAGE); // which makes mprotect cheap
-  *address = static_cast<char *>(mapping) + offset;
-  poison(*address, bytes);
-  if (place == DEVICE) mprotect(mapping, mapped, PROT_NONE);
-  allocations[uintptr_t(mapping)] = {{*address, bytes, true}, {mapping, mapped}, place, false};
-  peak = std::max(peak, held += bytes);
-  return cudaSuccess;
+int64_t free_on_device() {
+  return std::max<int64_t>(0, capacity() - used_by_process() - used_by_others());
 }
 
-cudaError_t release(void *address, Place place, int64_t &bytes_held) {
-  if (!address) return cudaSuccess;
-  Lock held = lock();
-  wait_for_device(held);
+// Forgets the allocation that starts at `address`, and returns it.
+Allocation forget(void *address, Place place) {
   const Allocation *found = find(uintptr_t(address));
   if (!found || found->place != place || found->range.begin != uintptr_t(address)) {
     fault("%p is freed, but is not an allocation of that kind", address);
   }
-  const Range mapping = found->mapping;
-  bytes_held -= found->range.bytes();
-  munmap(mapping.address(), mapping.bytes());
-  blocks.erase(blocks.lower_bound(mapping.begin), blocks.lower_bound(mapping.end));
-  allocations.erase(mapping.begin);
-  return cudaSuccess;
+  const Allocation old = *found;
+  blocks.erase(blocks.lower_bound(old.mapping.begin), blocks.lower_bound(old.mapping.end));
+  allocations.erase(old.mapping.begin);
+  return old;
 }
 
 Place place_of(const Range &range) {
@@ -190,7 +174,7 @@ using namespace emulator;
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
   const Lock held = lock();
   *total = capacity();
-  *free_bytes = capacity() - counts.device;
+  *free_bytes = free_on_device();
   return cudaSuccess;
 }
 
@@ -198,22 +182,63 @@ cudaError_t cudaMalloc(void **address, size_t bytes) {
   static std::once_flag once;
   std::call_once(once, watch_segfaults);
   const Lock held = lock();
-  if (bytes > size_t(capacity() - counts.device)) return fail(cudaErrorMemoryAllocation);
-  return allocate(address, bytes, DEVICE, counts.device, counts.device_peak);
-}
-
-cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
-  if (flags & ~cudaHostAllocPortable) fault("cudaHostAlloc's flags %#x are not emulated", flags);
-  const Lock held = lock();
-  return allocate(address, bytes, PINNED, counts.pinned, counts.pinned_peak);
+  require_current("an allocation");
+  *address = nullptr;
+  if (bytes == 0) return cudaSuccess;
+  if (bytes > size_t(free_on_device())) return fail(cudaErrorMemoryAllocation);
+  // It has the 256 bytes of alignment that are promised, and no more.
+  const size_t offset = 256, mapped = offset + bytes + 1;
+  void *mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
+  madvise(mapping, mapped, MADV_HUGEPAGE); // which makes mprotect cheap
+  *address = static_cast<char *>(mapping) + offset;
+  poison(*address, bytes);
+  mprotect(mapping, mapped, PROT_NONE);
+  allocations[uintptr_t(mapping)] = {{*address, bytes, true}, {mapping, mapped}, DEVICE, false};
+  counts.device_peak = std::max(counts.device_peak, counts.device += bytes);
+  counts.process_peak = std::max(counts.process_peak, used_by_process());
+  return cudaSuccess;
 }
 
 cudaError_t cudaFree(void *address) {
-  return release(address, DEVICE, counts.device);
+  if (!address) return cudaSuccess;
+  Lock held = lock();
+  wait_for_device(held);
+  const Allocation old = forget(address, DEVICE);
+  counts.device -= old.range.bytes();
+  munmap(old.mapping.address(), old.mapping.bytes());
+  return cudaSuccess;
 }
 
-cudaError_t cudaFreeHost(void *address) {
-  return release(address, PINNED, counts.pinned);
+cudaError_t cudaHostRegister(void *address, size_t bytes, unsigned flags) {
+  if (flags & ~cudaHostRegisterPortable) fault("pinning with flags %#x is not emulated", flags);
+  if (!address || bytes == 0) return fail(cudaErrorInvalidValue);
+  const Lock held = lock();
+  require_current("pinning");
+  const Range range(address, bytes, true);
+  const auto after = allocations.lower_bound(range.end);
+  if (after != allocations.begin() && std::prev(after)->second.mapping.overlaps(range)) {
+    return fail(cudaErrorHostMemoryAlreadyRegistered);
+  }
+  if (bytes > size_t(setting("PINNABLE", INT64_MAX) - counts.pinned)) {
+    return fail(cudaErrorMemoryAllocation);
+  }
+  for (size_t done = 0; done < bytes; done += 4096) { // pinned pages are resident
+    volatile char *byte = range.address() + done;
+    *byte = *byte;
+  }
+  allocations[range.begin] = {range, range, PINNED, false};
+  counts.pinned_peak = std::max(counts.pinned_peak, counts.pinned += bytes);
+  return cudaSuccess;
+}
+
+// Unlike cudaFree, this is not documented to wait for the device.
+cudaError_t cudaHostUnregister(void *address) {
+  const Lock held = lock();
+  const Allocation old = forget(address, PINNED);
+  if (in_use(old.range)) fault("memory is unpinned while a copy may be using it");
+  counts.pinned -= old.range.bytes();
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,

@@ -339,6 +339,7 @@ ncclResult_t ncclGroupEnd() {
     }
   }
   counts.collectives++;
+  load("NCCL", "communicator " + std::to_string(uintptr_t(comm)));
   const int64_t turn = comm->ended + comm->pending.size();
   comm->pending.push_back(
       submit(operation->stream, "a collective", touched, [=, aborted = comm->aborted] {

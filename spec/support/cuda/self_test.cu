@@ -1,7 +1,7 @@
 // Small CUDA programs, each with a correct form and a faulty one.
 //
 //   self_test CASE [faulty]     the status is 0 if the result is right
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cuda_bf16.h>
 #include <nccl.h>
 #include <sys/wait.h>
@@ -31,7 +31,7 @@ void check(cudaError_t error) {
 }
 
 void check(cublasStatus_t status) {
-  expect(status == CUBLAS_STATUS_SUCCESS, cublasGetStatusString(status));
+  expect(status == CUBLAS_STATUS_SUCCESS, cublasLtGetStatusString(status));
 }
 
 void check(ncclResult_t result) {
@@ -46,8 +46,8 @@ T *fresh(int count = N) {
 }
 
 float *pinned() {
-  float *address;
-  check(cudaHostAlloc(&address, N * sizeof(float), cudaHostAllocDefault));
+  float *address = new float[N]();
+  check(cudaHostRegister(address, N * sizeof(float), cudaHostRegisterDefault));
   return address;
 }
 
@@ -197,18 +197,32 @@ void capacity() {
 }
 
 // [0 1 2; 3 4 5] by [0 3; 1 4; 2 5] is [5 14; 14 50].
-void product(int lda, cudaDataType result_type) {
-  cublasHandle_t cublas;
-  check(cublasCreate(&cublas));
-  check(cublasSetStream(cublas, stream));
+void product(int lda, cudaDataType result_type, int shift = 0) {
+  cublasLtHandle_t library;
+  cublasLtMatmulDesc_t operation;
+  cublasLtMatrixLayout_t a, b, c;
+  cublasLtMatmulPreference_t preference;
+  const cublasOperation_t transposed = CUBLAS_OP_T;
+  const uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  check(cublasLtCreate(&library));
+  check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  check(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, 4));
+  check(cublasLtMatrixLayoutCreate(&a, CUDA_R_16BF, 3, 2, lda));
+  check(cublasLtMatrixLayoutCreate(&b, CUDA_R_16BF, 3, 2, 3));
+  check(cublasLtMatrixLayoutCreate(&c, result_type, 2, 2, 2));
+  check(cublasLtMatmulPreferenceCreate(&preference));
+  check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                             &schemes, 4));
+  cublasLtMatmulHeuristicResult_t best;
+  int found;
+  check(
+      cublasLtMatmulAlgoGetHeuristic(library, operation, a, b, c, c, preference, 1, &best, &found));
   const __nv_bfloat16 *x = counted<__nv_bfloat16>();
-  float *out = fresh();
+  float *out = fresh() + shift;
   const float one = 1, zero = 0;
-  check(cublasGemmEx(cublas, CUBLAS_OP_T, CUBLAS_OP_N, 2, 2, 3, &one, x, CUDA_R_16BF, lda, x,
-                     CUDA_R_16BF, 3, &zero, out, result_type, 2, CUBLAS_COMPUTE_32F,
-                     CUBLAS_GEMM_DEFAULT));
+  check(cublasLtMatmul(library, operation, &one, x, a, x, b, &zero, out, c, out, c, &best.algo,
+                       nullptr, 0, stream));
   expect(fetch(out) == 5 && fetch(out + 1) == 14 && fetch(out + 2) == 14 && fetch(out + 3) == 50);
-  check(cublasDestroy(cublas));
 }
 
 // Rank r's element i is 1000 r + i.
@@ -285,6 +299,7 @@ const struct {
     {"launch", launch_limit},
     {"capacity", capacity},
     {"leading-dimension", [] { product(faulty ? 2 : 3, CUDA_R_32F); }},
+    {"product-alignment", [] { product(3, CUDA_R_32F, faulty); }},
     {"product-types", [] { product(3, faulty ? CUDA_R_16F : CUDA_R_32F); }},
     {"collective-count", [] { two_ranks(faulty ? 5 : 4, false); }},
     {"collective-order", [] { two_ranks(4, faulty); }},

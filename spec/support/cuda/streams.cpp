@@ -137,6 +137,7 @@ bool step(CUstream_st *stream) {
 
 Clock submit(cudaStream_t handle, const char *name, const Ranges &touched,
              std::function<bool()> work) {
+  require_current(name);
   CUstream_st &stream = use(handle);
   check_races(stream, name, touched);
   stream.tasks.push_back({stream.clock, claim_blocks(name, touched), std::move(work)});
@@ -245,6 +246,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Lock held = lock();
+  require_current("an event");
+  counts.events++;
   use(event).time = use(stream).clock;
   return cudaSuccess;
 }
