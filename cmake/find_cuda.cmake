@@ -17,6 +17,7 @@ endif()
 set(cuda_include_folders ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cu)
 file(GLOB cuda_host_sources CONFIGURE_DEPENDS cuda/*.c)
-foreach(file base/allocate.c base/fault.c base/extents.c base/sizes.c backend/dtype.c backend/view.c)
+foreach(file base/allocate.c base/fault.c base/extents.c base/sizes.c backend/dtype.c backend/kernel.c
+  backend/view.c)
   list(APPEND cuda_host_sources ${PROJECT_SOURCE_DIR}/runtime/${file})
 endforeach()

@@ -51,6 +51,8 @@ parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR
 parser:option("--policy", "belady, auto, offload, resident, static, lru or a .lua file.", "belady")
 parser:flag("--plan", "Print the plan, and train nothing.")
 parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
+parser:option("--machine", "With --plan: plan for h200, or for a file from zlua doctor.")
+parser:flag("--json", "With --plan: print it as one JSON object.")
 parser:flag("--profile", "Say where the time of a step goes, and write a Perfetto trace.")
 parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
 parser:option("--out", "A folder for metrics, a report, checkpoints and the trained model.")
@@ -65,6 +67,9 @@ if args.eval_every and not args.val_data then z.trainer.refuse("--eval-every nee
 if args.ranks and not args.plan then
   z.trainer.refuse("--ranks needs --plan; use zlua -n to train")
 end
+if (args.machine or args.json) and not args.plan then
+  z.trainer.refuse("--machine and --json need --plan")
+end
 local adapts = args.lora or args.adapter
 if (args.lora_alpha or args.lora_targets or args.merge) and not adapts then
   z.trainer.refuse("--lora-alpha, --lora-targets and --merge need --lora or --adapter")
@@ -74,7 +79,8 @@ if (args.merge or args.save_every or args.resume) and not args.out then
 end
 if args.out == "" then z.trainer.refuse("--out needs a folder's name") end
 
-local has_device, problem = pcall(z.set_device, args.device or z.machine().device)
+local device = args.machine and "cpu" or args.device or z.machine().device -- a machine has its own
+local has_device, problem = pcall(z.set_device, device)
 if not has_device then z.trainer.refuse("%s", problem:gsub("^.-:%d+: ", "")) end
 if args.threads then z.set_threads(args.threads) end
 z.dist.configure { timeout = args.timeout }
@@ -175,9 +181,17 @@ local plan = z.memory.plan(setup, {
   gpu = args.gpu_memory,
   layout = { chunk_size = args.chunk_size, recompute = args.recompute and model.recomputable },
   ranks = args.ranks,
+  machine = args.machine,
   detailed = args.plan,
 })
-if args.plan then return z.dist.rank() == 0 and print(plan) end
+if args.device and args.device ~= (plan.gpu and "cuda" or "cpu") then
+  z.trainer.refuse(
+    "--device is %s, but the machine %s computes on the other",
+    args.device,
+    plan.machine
+  )
+end
+if args.plan then return z.dist.rank() == 0 and print(args.json and plan:json() or plan) end
 z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 
 args.seq, args.lr, args.chunk_size = seq, rates.lr, plan.layout.chunk_size -- for the report

@@ -13,8 +13,8 @@ constexpr int QUAD = 4;
 using quad = pack<float, QUAD>;
 
 __global__ void __launch_bounds__(BLOCK)
-    add_parts(float *total, const float *parts, int64_t count, int64_t part_count, bool accumulate,
-              bool divides, float divisor) {
+    add_parts(float *total, const float *parts, int64_t count, int64_t part_count, int64_t stride,
+              bool accumulate, bool divides, float divisor) {
   for (int64_t at = QUAD * thread_number(); at < count; at += QUAD * thread_count()) {
     int64_t left = count - at, part = 0;
     quad earlier = {}, sum = {};
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(BLOCK)
       sum = load_pack<QUAD>(parts + at, left);
     }
     for (; part < part_count; part++) {
-      quad term = load_pack<QUAD>(parts + part * count + at, left);
+      quad term = load_pack<QUAD>(parts + part * stride + at, left);
 #pragma unroll
       for (int i = 0; i < QUAD; i++) sum.at[i] += term.at[i];
     }
@@ -38,23 +38,45 @@ __global__ void __launch_bounds__(BLOCK)
   }
 }
 
-// A square adds less than 2^46 to a limb, so a thread's limbs hold SQUARES_PER_THREAD uncarried.
-constexpr int SQUARE_LIMBS = 18;
-constexpr int64_t SQUARES_PER_THREAD = 1 << 16;
+// A square adds less than 2^46 to a limb, so a thread's limbs hold all of its squares uncarried.
+constexpr int SQUARE_LIMBS = 18, QUADS_IN_FLIGHT = 4;
+constexpr int64_t SQUARES_PER_BLOCK = 64 * BLOCK;
+
+// Range r is cut into blocks, which are numbered up to ends[r].
+struct square_ranges {
+  zl_range ranges[ZL_MAX_RANGES];
+  int64_t ends[ZL_MAX_RANGES];
+};
 
 // Each thread sums into limbs of its own. Integers add in any order, so blocks then use atomics.
 __global__ void __launch_bounds__(BLOCK)
-    add_squares(unsigned long long *sum, const uint32_t *x, int64_t count) {
+    add_squares(unsigned long long *sums, const uint32_t *x, const square_ranges job) {
   __shared__ uint64_t limbs[SQUARE_LIMBS][BLOCK];
+  int64_t start = 0, count = 0, before = 0;
+  unsigned long long *sum = sums;
+#pragma unroll
+  for (int range = 0; range < ZL_MAX_RANGES; before = job.ends[range++]) {
+    if (blockIdx.x < before || blockIdx.x >= job.ends[range]) continue;
+    int64_t skipped = (blockIdx.x - before) * SQUARES_PER_BLOCK;
+    start = job.ranges[range].first + skipped;
+    count = least(job.ranges[range].count - skipped, SQUARES_PER_BLOCK);
+    sum = sums + range * ZL_EXACT_WORDS;
+  }
   for (int limb = 0; limb < SQUARE_LIMBS; limb++) limbs[limb][threadIdx.x] = 0;
   bool finite = true;
-  for (int64_t at = QUAD * thread_number(); at < count; at += QUAD * thread_count()) {
-    pack<uint32_t, QUAD> bits = load_pack<QUAD>(x + at, count - at);
+  int step = QUAD * blockDim.x;
+  for (int first = QUAD * threadIdx.x; first < count; first += QUADS_IN_FLIGHT * step) {
+    pack<uint32_t, QUAD> quads[QUADS_IN_FLIGHT] = {};
 #pragma unroll
-    for (int i = 0; i < QUAD; i++) {
+    for (int q = 0, at = first; q < QUADS_IN_FLIGHT; q++, at += step) {
+      if (at < count) quads[q] = load_pack<QUAD>(x + start + at, count - at);
+    }
+#pragma unroll
+    for (int i = 0; i < QUADS_IN_FLIGHT * QUAD; i++) {
       // The value is digits * 2^(exponent - 150), where a denormal's exponent counts as 1.
-      int exponent = (int)(bits.at[i] >> 23 & 0xff);
-      uint32_t digits = (bits.at[i] & 0x7fffff) | (exponent ? 0x800000 : 0);
+      uint32_t bits = quads[i / QUAD].at[i % QUAD];
+      int exponent = (int)(bits >> 23 & 0xff);
+      uint32_t digits = (bits & 0x7fffff) | (exponent ? 0x800000 : 0);
       finite &= exponent != 0xff;
       int place = 2 * ((exponent ? exponent : 1) - 150) - ZL_EXACT_LOWEST;
       uint64_t square = (uint64_t)digits * digits;
@@ -64,30 +86,40 @@ __global__ void __launch_bounds__(BLOCK)
   }
   if (!finite) atomicAdd(&sum[ZL_EXACT_NOT_FINITE], 1ULL);
   __syncthreads();
-  unsigned limb = threadIdx.x;
-  if (limb >= SQUARE_LIMBS) return;
-  unsigned long long low = 0, high = 0;
-  for (unsigned thread = 0; thread < blockDim.x; thread++) {
-    uint64_t word = limbs[limb][thread ^ limb]; // each limb from a bank of its own
-    low += word & 0xffffffff;
-    high += word >> 32;
+  for (unsigned limb = threadIdx.x / WARP; limb < SQUARE_LIMBS; limb += blockDim.x / WARP) {
+    unsigned long long total = 0;
+    for (unsigned thread = lane_number(); thread < blockDim.x; thread += WARP) {
+      total += limbs[limb][thread];
+    }
+    total = warp_reduce(total, plus());
+    if (total == 0 || lane_number() > 0) continue;
+    atomicAdd(&sum[limb], total & 0xffffffff);
+    atomicAdd(&sum[limb + 1], total >> 32);
   }
-  atomicAdd(&sum[limb], low);
-  atomicAdd(&sum[limb + 1], high);
-}
-
-__global__ void __launch_bounds__(BLOCK) carry_limbs(int64_t *sum) {
-  if (threadIdx.x == 0) zl_exact_carry(sum);
 }
 
 // State that the rule lacks is null.
 struct update {
-  float *weight, *mean, *variance;
+  float *weight;
+  array rounded;
+  float *mean, *variance;
   const float *gradient;
   int64_t count;
   bool fresh;
   zl_update_factors factors;
 };
+
+DEVICE void store_rounded(array to, int64_t at, quad weight, int64_t left) {
+  uint16_t *halves = (uint16_t *)to.data + at;
+  uint64_t word = 0;
+#pragma unroll
+  for (int i = 0; i < QUAD; i++) word |= (uint64_t)narrow(weight.at[i], to.dtype) << 16 * i;
+  if (left >= QUAD && (uintptr_t)halves % sizeof word == 0) {
+    *(uint64_t *)halves = word;
+  } else {
+    for (int i = 0; i < least(left, QUAD); i++) halves[i] = (uint16_t)(word >> 16 * i);
+  }
+}
 
 template <bool ADAMW>
 __global__ void __launch_bounds__(BLOCK) step_weights(const update job) {
@@ -108,6 +140,7 @@ __global__ void __launch_bounds__(BLOCK) step_weights(const update job) {
       variance.at[i] = next.variance;
     }
     store_pack(job.weight + at, weight, left);
+    if (job.rounded.data) store_rounded(job.rounded, at, weight, left);
     if (job.mean) store_pack(job.mean + at, mean, left);
     if (ADAMW) store_pack(job.variance + at, variance, left);
   }
@@ -123,33 +156,37 @@ void run_ordered_sum(const zl_cuda_context &context, const zl_launch &work) {
   const zl_settings &settings = work.settings;
   int64_t count = count_of(work.views[0]);
   launch_threads(context, add_parts, divide_up(count, QUAD), floats_of(work, 0), floats_of(work, 1),
-                 count, work.views[1].shape.size[0], settings.accumulate, settings.value != 1,
-                 (float)settings.value);
+                 count, work.views[1].shape.size[0], work.views[1].stride[0], settings.accumulate,
+                 settings.value != 1, (float)settings.value);
 }
 
 void run_sum_squares(const zl_cuda_context &context, const zl_launch &work) {
-  int64_t count = count_of(work.views[1]);
-  // Threads take many values each, to repay the merging of their limbs.
-  int64_t threads =
-      zl_max(zl_min(divide_up(count, 64), 1 << 18), divide_up(count, SQUARES_PER_THREAD));
-  launch_threads(context, add_squares, threads, (unsigned long long *)work.views[0].data,
-                 (const uint32_t *)work.views[1].data, count);
-  launch_threads(context, carry_limbs, 1, (int64_t *)work.views[0].data);
+  square_ranges job = {};
+  int64_t blocks = 0, longest = 0;
+  for (int range = 0; range < ZL_MAX_RANGES; range++) {
+    if (range < work.views[0].shape.size[0]) job.ranges[range] = work.settings.ranges[range];
+    job.ends[range] = blocks += divide_up(job.ranges[range].count, SQUARES_PER_BLOCK);
+    longest = zl_max(longest, job.ranges[range].count);
+  }
+  if (blocks == 0) return;
+  launch(add_squares, (unsigned)blocks, block_size(longest * BLOCK / SQUARES_PER_BLOCK),
+         context.stream, (unsigned long long *)work.views[0].data,
+         (const uint32_t *)work.views[1].data, job);
 }
 
 void run_adamw(const zl_cuda_context &context, const zl_launch &work) {
   const zl_update_rule &rule = work.settings.update;
-  update job = {floats_of(work, 0),     floats_of(work, 1),      floats_of(work, 2),
-                floats_of(work, 3),     count_of(work.views[0]), rule.fresh,
-                zl_adamw_factors(&rule)};
+  update job = {floats_of(work, 0), array_of(work.views[1]), floats_of(work, 2),
+                floats_of(work, 3), floats_of(work, 4),      count_of(work.views[0]),
+                rule.fresh,         zl_adamw_factors(&rule)};
   launch_threads(context, step_weights<true>, divide_up(job.count, QUAD), job);
 }
 
 void run_sgd(const zl_cuda_context &context, const zl_launch &work) {
   const zl_update_rule &rule = work.settings.update;
-  update job = {floats_of(work, 0),   floats_of(work, 1),      nullptr,
-                floats_of(work, 2),   count_of(work.views[0]), rule.fresh,
-                zl_sgd_factors(&rule)};
+  update job = {
+      floats_of(work, 0), array_of(work.views[1]), floats_of(work, 2), nullptr,
+      floats_of(work, 3), count_of(work.views[0]), rule.fresh,         zl_sgd_factors(&rule)};
   if (!job.mean) job.factors.nesterov = false;
   launch_threads(context, step_weights<false>, divide_up(job.count, QUAD), job);
 }

@@ -110,6 +110,8 @@
 ---@field resident integer not in a dry run
 ---@field peak_resident integer not in a dry run
 ---@field seconds number only in a dry run
+---@field host_seconds number only in a dry run
+---@field launches number only in a dry run
 ---@field flops number only in a dry run
 ---@field bytes_sent number only in a dry run
 
@@ -160,6 +162,7 @@
 ---runtime.c
 ---@field census fun(): { tensors: integer, nodes: integer, buffers: integer, pins: integer }
 ---@field machine fun(): zlua.Machine
+---@field launches fun(): table<string, integer> how often each kernel has been launched
 ---@field configure fun(options: { threads: integer|false?, instruction_set: string?, late: boolean?, slab_elements: integer|false?, cuda_module: string? })
 ---@field set_device fun(device: "cpu"|"cuda")
 ---@field seed fun(seed: integer)
@@ -213,7 +216,7 @@
 ---@field placeholder fun(bytes: integer, kind: zlua.Kind, name: string, temporary: boolean?): zlua.Tensor
 ---@field discard fun(placeholder: zlua.Tensor)
 ---@field spend fun(seconds: number)
----@field dry_run fun(ranks: integer, rates: zlua.Rates, body: function, ...: any): ...: any
+---@field dry_run fun(ranks: integer, rates: zlua.Rates, waits_for_host: boolean?, body: function, ...: any): ...: any
 ---@field least_reserve fun(): integer
 ---@field set_gpu_budget fun(budget: integer|string)
 ---@field is_dry fun(): boolean

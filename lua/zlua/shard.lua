@@ -186,7 +186,7 @@ function shard.shard(model, options)
     )
   end
   for _, packed in ipairs(chunks) do
-    group:allocate(packed, { size = packed.bytes, fused = not is_floating(packed) })
+    group:allocate(layout.arrange(packed), { size = packed.bytes, fused = not is_floating(packed) })
   end
   fetcher:attach(model)
   native.forget_traces() -- filling the chunks is no part of any iteration

@@ -39,7 +39,13 @@ end
 
 local not_methods = " zeros ones full rand randn arange cat where embedding linear layer_norm "
   .. "rms_norm swiglu rope attention "
-local internal = { argtopk = true, cross_entropy = true, linear_cross_entropy = true, copy_ = true }
+local internal = {
+  adapted_linear = true,
+  argtopk = true,
+  cross_entropy = true,
+  linear_cross_entropy = true,
+  copy_ = true,
+}
 for name, op in pairs(ops) do
   if not internal[name] then add(name, op, not not_methods:find(" " .. name .. " ", 1, true)) end
 end

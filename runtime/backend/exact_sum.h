@@ -5,8 +5,6 @@
 #include <math.h>
 #include <stdint.h>
 
-#include "backend/portable.h"
-
 enum {
   ZL_EXACT_LIMBS = 20,                  // word i counts units of 2^(32 i + ZL_EXACT_LOWEST)
   ZL_EXACT_LOWEST = -320,               // below the last bit of the least square, 2^-298
@@ -14,15 +12,15 @@ enum {
   ZL_EXACT_WORDS,
 };
 
-// Leaves each limb but the last in [0, 2^32). A kernel does so before it returns.
-ZL_PORTABLE void zl_exact_carry(int64_t *sum) {
+// Leaves each limb but the last in [0, 2^32). A device's kernel leaves that to the host's merge.
+static inline void zl_exact_carry(int64_t *sum) {
   for (int limb = 0; limb + 1 < ZL_EXACT_LIMBS; limb++) {
     sum[limb + 1] += sum[limb] >> 32;
     sum[limb] &= 0xffffffff;
   }
 }
 
-ZL_PORTABLE void zl_exact_merge(int64_t *sum, const int64_t *other) {
+static inline void zl_exact_merge(int64_t *sum, const int64_t *other) {
   for (int word = 0; word < ZL_EXACT_WORDS; word++) sum[word] += other[word];
   zl_exact_carry(sum);
 }

@@ -1,21 +1,18 @@
-// The kernels that a back end implements, and what each is given.
+// The kernels that a back end implements, and what each is given. kernel.c has their table.
 //
-// Each comment lists the views in order, written ones first, before the arrow. A view is float32
-// and contiguous unless the comment says otherwise; one marked `?` may be absent. The op layer
-// has checked shapes and indices, so a kernel cannot fail, and it never allocates. It is not
-// launched when all that it writes is empty, but what it reads may be.
+// Each comment lists the views in order, written ones first, before the arrow. A view is contiguous
+// unless the comment says otherwise; one marked `?` may be absent. The op layer has checked shapes
+// and indices, so a kernel cannot fail, and it never allocates. It is not launched when all that it
+// writes is empty, but what it reads may be.
 //
-// On a back end that `takes_halves`, each floating view may instead be float16 or bfloat16. The
-// arithmetic is still float32, rounded to nearest even when it is stored. The exceptions: stats,
-// lse, cos, sin, loss, dloss and the views of ORDERED_SUM, SUM_SQUARES, ADAMW, SGD, UNIFORM, NORMAL
-// and ARANGE are never halves; MATMUL's a, b and bias have one dtype, and out has that or float32;
-// the four-dim views of attention have one dtype; and what EMBEDDING_BACKWARD and SCATTER_ADD add
-// to is float32.
+// Arithmetic on halves is float32, rounded to nearest even when it is stored. MATMUL's a, b and
+// bias have one dtype, and out has that or float32; the four-dim views of attention have one dtype.
 //
 // Results depend on values and shapes alone: never on the thread count, on alignment or, for the
 // kernels marked "per element", on where in a view an element lies.
 #pragma once
 
+#include "backend/grain.h"
 #include "backend/view.h"
 
 typedef enum zl_kernel {
@@ -80,7 +77,6 @@ typedef enum zl_kernel {
   ZL_KERNEL_SCATTER_ADD, // out += source, index, in index order; source has the shape of index
 
   // table [V, C] holds the rows from `first` on; ids [N] (int64) outside it are passed over.
-  // The table may be halves on any back end.
   ZL_KERNEL_EMBEDDING,          // out [N, C] <- table, ids
   ZL_KERNEL_EMBEDDING_BACKWARD, // dtable += dout [N, C], ids, in order of N
 
@@ -127,15 +123,19 @@ typedef enum zl_kernel {
   ZL_KERNEL_LOSS,          // loss [N] <- stats, labels
   ZL_KERNEL_LOSS_BACKWARD, // dlogits <- logits, stats, labels, dloss [N]; dlogits may be logits
 
-  // Per element. total [n] <- parts [P, n]. With a `value` of 1, the parts are added one at a time,
-  // in order, to total if `accumulate` and else to the first part. With any other, their ordered
-  // sum is divided by `value`, and that is stored or added.
+  // Per element. total [n] <- parts [P, n], whose rows have any stride. With a `value` of 1, the
+  // parts
+  // are added one at a time, in order, to total if `accumulate` and else to the first part. With
+  // any
+  // other, their ordered sum is divided by `value`, and that is stored or added.
   ZL_KERNEL_ORDERED_SUM,
-  // sum [ZL_EXACT_WORDS] (int64) += the squares of x [n], exactly: see backend/exact_sum.h
+  // sums [R, ZL_EXACT_WORDS] (int64) += the squares in each of the first R `ranges` of x [n],
+  // exactly: see backend/exact_sum.h
   ZL_KERNEL_SUM_SQUARES,
   // Per element, on [n], with `update`. A `fresh` state is read as zeros, whatever it holds.
-  ZL_KERNEL_ADAMW, // weight, mean, variance <- gradient
-  ZL_KERNEL_SGD,   // weight, momentum? <- gradient
+  // `rounded` gets the new weight too.
+  ZL_KERNEL_ADAMW, // weight, rounded?, mean, variance <- gradient
+  ZL_KERNEL_SGD,   // weight, rounded?, momentum? <- gradient
 
   ZL_KERNEL_COUNT,
 } zl_kernel;
@@ -154,6 +154,8 @@ typedef struct zl_update_rule {
   int64_t step; // from 1, for Adam's bias correction
 } zl_update_rule;
 
+enum { ZL_MAX_RANGES = 32 };
+
 // What a kernel takes besides views. Each reads only the fields that its comment names.
 typedef struct zl_settings {
   bool accumulate, scaled, causal, largest, nan_first, uncentered, inverse;
@@ -161,7 +163,10 @@ typedef struct zl_settings {
   int64_t first, ignore, window;
   double value, step, eps, scale, softcap, dropout;
   zl_draw draw;
-  zl_update_rule update;
+  union {
+    zl_update_rule update;
+    zl_range ranges[ZL_MAX_RANGES];
+  };
 } zl_settings;
 
 enum { ZL_MAX_VIEWS = 10 };
@@ -172,19 +177,42 @@ typedef struct zl_launch {
   zl_view views[ZL_MAX_VIEWS];
 } zl_launch;
 
-// How many of a kernel's views, from the first, it writes.
-static inline int zl_kernel_outputs(zl_kernel kernel) {
-  switch (kernel) {
-    case ZL_KERNEL_LAYER_NORM_BACKWARD:
-    case ZL_KERNEL_ATTENTION_BACKWARD:
-    case ZL_KERNEL_ADAMW:
-      return 3;
-    case ZL_KERNEL_SWIGLU_BACKWARD:
-    case ZL_KERNEL_LAYER_NORM:
-    case ZL_KERNEL_ATTENTION:
-    case ZL_KERNEL_SGD:
-      return 2;
-    default:
-      return 1;
-  }
-}
+// What sets the speed of a kernel's arithmetic. A machine has a rate for each.
+typedef enum zl_pace {
+  ZL_PACE_PRODUCT,
+  ZL_PACE_HALF_PRODUCT,
+  ZL_PACE_MISALIGNED_PRODUCT, // of halves, against the grain's width
+  ZL_PACE_ATTENTION,
+  ZL_PACE_FUSED_ATTENTION,
+  ZL_PACE_FUSED_ATTENTION_BACKWARD,
+  ZL_PACE_COUNT,
+} zl_pace;
+
+typedef struct zl_work {
+  double operations; // 0 if memory alone bounds it
+  zl_pace pace;
+  double bytes;     // read and written
+  int64_t launches; // that a GPU makes of it
+} zl_work;
+
+// What a view may be: a bit for each dtype, and these.
+enum {
+  // Halves are taken even by a back end that computes only on float32.
+  ZL_ALWAYS_NARROW = 1 << ZL_DTYPE_COUNT,
+  // Such a back end reads a float32 weight that is kept as halves without a copy.
+  ZL_AS_KEPT = ZL_ALWAYS_NARROW << 1,
+};
+
+typedef struct zl_kernel_info {
+  const char *name;
+  int outputs; // how many of its views, from the first, it writes
+  unsigned accepts[ZL_MAX_VIEWS];
+  bool keeps_outputs; // it reads them, or leaves parts as they are, even without `accumulate`
+  // Corrects one launch that moves each view once. NULL if that is right.
+  void (*count_work)(const zl_launch *launch, const zl_grain *grain, zl_work *work);
+  const char *activity; // for the profile, if it may fall due inside any op and is no part of it
+} zl_kernel_info;
+
+extern const zl_kernel_info zl_kernels[ZL_KERNEL_COUNT];
+
+zl_work zl_work_of(const zl_launch *launch, const zl_grain *grain);

@@ -14,6 +14,18 @@ typedef struct zl_shape {
 // ZL_SHAPE(2, 3)
 #define ZL_SHAPE(...) ((zl_shape){ZL_COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 
+// Elements [first, first + count).
+typedef struct zl_range {
+  int64_t first, count;
+} zl_range;
+
+// The part of a range inside another. If there is none, it is empty and lies within `outer`.
+static inline zl_range zl_range_within(zl_range inner, zl_range outer) {
+  const int64_t end = outer.first + outer.count;
+  const int64_t first = zl_min(zl_max(inner.first, outer.first), end);
+  return (zl_range){first, zl_max(0, zl_min(inner.first + inner.count, end) - first)};
+}
+
 typedef struct zl_view {
   void *data; // the first element, aligned to its dtype only; NULL if absent or empty
   zl_dtype dtype;

@@ -8,10 +8,9 @@
 
 static const char binding_key[] = "zlua.binding";
 
-// The collector is told of none of a tensor's bytes, so we start it: after this many, or later if
-// Lua's own heap is so large that collecting it would take longer than making them did, or if they
-// are nothing beside the job's.
-static const int64_t least_garbage = 24 * ZL_MIB;
+// The collector is told of none of a tensor's bytes, so we start it: after ZL_LEAST_GARBAGE of RAM,
+// or later if Lua's own heap is so large that collecting it would take longer than making them did,
+// or if they are nothing beside the job's. A device's bytes are left to its manager.
 enum {
   GARBAGE_PER_HEAP_BYTE = 20,
   JOB_BYTES_PER_GARBAGE = 64,
@@ -89,7 +88,7 @@ static int64_t job_bytes(const zl_runtime *runtime) {
 void zl_collect_garbage(zl_binding *binding) {
   const int64_t handed = binding->uncollected;
   const int64_t before = job_bytes(binding->runtime);
-  binding->uncollected = 0;
+  binding->uncollected = binding->uncollected_ram = 0;
   zl_ask_advisor(binding, "finalizer", collect,
                  NULL); // an error in a user's finalizer is not this call's
   binding->live_heap = ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0);
@@ -108,8 +107,8 @@ static void reclaim(void *context, int64_t worth) {
 }
 
 static bool collection_is_due(const zl_binding *binding) {
-  return binding->uncollected > least_garbage &&
-         binding->uncollected > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
+  return binding->uncollected_ram > ZL_LEAST_GARBAGE &&
+         binding->uncollected_ram > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
          likely_garbage(binding) > job_bytes(binding->runtime) / JOB_BYTES_PER_GARBAGE;
 }
 
@@ -293,9 +292,12 @@ void *zl_to_object(lua_State *L, int index, const zl_type *type) {
 void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor) {
   handle->object = zl_tensor_retain(tensor);
   binding->uncollected += BOOKKEEPING_PER_TENSOR;
+  binding->uncollected_ram += BOOKKEEPING_PER_TENSOR;
   if (!tensor || !tensor->storage->buffer || tensor->storage->born <= binding->counted) return;
   binding->counted = tensor->storage->born;
-  binding->uncollected += tensor->storage->count * zl_dtype_size(tensor->dtype);
+  const int64_t bytes = tensor->storage->count * zl_dtype_size(tensor->dtype);
+  binding->uncollected += bytes;
+  if (binding->runtime->backend->tier == ZL_TIER_RAM) binding->uncollected_ram += bytes;
 }
 
 int zl_return_tensor(lua_State *L, zl_scope *scope, zl_handle *handle, zl_tensor *tensor) {

@@ -34,11 +34,12 @@ typedef struct zl_binding {
   int depth;      // of calls from the runtime back into Lua
   int error;      // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
-  int64_t unfinalized; // handles that may yet join those
-  int64_t uncollected; // native bytes handed to Lua since its last full collection
-  int64_t live_heap;   // the bytes of Lua's own that it left
-  bool finds_little;   // of those bytes turned out to be garbage
-  uint64_t counted;    // the birth of the newest storage among them
+  int64_t unfinalized;     // handles that may yet join those
+  int64_t uncollected;     // native bytes handed to Lua since its last full collection
+  int64_t uncollected_ram; // those of them that are not a device's
+  int64_t live_heap;       // the bytes of Lua's own that it left
+  bool finds_little;       // of those bytes turned out to be garbage
+  uint64_t counted;        // the birth of the newest storage among them
 } zl_binding;
 
 extern const zl_type zl_tensor_type, zl_group_type;

@@ -1,4 +1,5 @@
 // The buffer manager from Lua: budgets, statistics, the trace and dry runs.
+#include <math.h>
 
 #include "base/process.h"
 #include "bind/arguments.h"
@@ -66,7 +67,10 @@ static int memory_stats(lua_State *L) {
   zl_set_number(L, "spill_file", stats.spill_file);
   zl_set_number(L, "trace_bytes", zl_history_bytes(zl_memory_history(runtime->memory)));
   if (runtime->backend->dry) {
-    set_seconds(L, "seconds", runtime->dry.seconds);
+    zl_dry_catch_up(&runtime->dry);
+    set_seconds(L, "seconds", zl_dry_horizon(&runtime->dry));
+    set_seconds(L, "host_seconds", runtime->dry.host_seconds);
+    set_seconds(L, "launches", runtime->dry.launches);
     set_seconds(L, "flops", runtime->dry.flops);
     set_seconds(L, "bytes_sent", runtime->dry.network_bytes);
     const int64_t peak =
@@ -288,35 +292,58 @@ static int spend(lua_State *L) {
   return 0;
 }
 
-static double rate_field(lua_State *L, const char *key) {
-  zl_push_option(L, 2, key);
-  const double rate = zl_number_argument(L, -1, "rates", key);
-  if (!(rate > 0)) zl_type_error(L, -1, "rates", key, "above 0");
+// A fallback of NAN makes it required.
+static double rate_field(lua_State *L, const char *key, double fallback) {
+  double rate = fallback;
+  if (zl_push_option(L, 2, key) || isnan(fallback)) {
+    rate = zl_number_argument(L, -1, "rates", key);
+    if (!(rate > 0)) zl_type_error(L, -1, "rates", key, "above 0");
+  }
   lua_pop(L, 1);
   return rate;
 }
 
-// dry_run(ranks, rates, body, ...) imagines a GPU if the rates have one's `link`.
+enum { MOST_RANKS = 1 << 20 };
+
+// As zlua.Rates describes them.
+static zl_dry_rates read_rates(lua_State *L) {
+  const double flops = rate_field(L, "flops", NAN);
+  const double half = rate_field(L, "half_flops", flops);
+  const double attention = rate_field(L, "attention_flops", half / 2);
+  const double network = rate_field(L, "network", NAN);
+  const double link = rate_field(L, "link", 0);
+  return (zl_dry_rates){
+      .operations = {[ZL_PACE_PRODUCT] = flops,
+                     [ZL_PACE_HALF_PRODUCT] = half,
+                     [ZL_PACE_MISALIGNED_PRODUCT] = rate_field(L, "misaligned_flops", half),
+                     [ZL_PACE_ATTENTION] = flops / 2, // its small tiles are about half as fast
+                     [ZL_PACE_FUSED_ATTENTION] = attention,
+                     [ZL_PACE_FUSED_ATTENTION_BACKWARD] =
+                         rate_field(L, "attention_backward_flops", attention)},
+      .memory_bytes = rate_field(L, "memory", NAN),
+      .disk_bytes = rate_field(L, "disk", NAN),
+      .network_bytes = network,
+      .far_network_bytes = rate_field(L, "far_network", network),
+      .ranks_per_host = (int)ceil(fmin(rate_field(L, "ranks_per_host", MOST_RANKS), MOST_RANKS)),
+      .link_bytes = link,
+      .host_bytes = link > 0 ? rate_field(L, "host_memory", NAN) : 0,
+      .launches = rate_field(L, "launches", NAN),
+  };
+}
+
+// dry_run(ranks, rates, waits_for_host, body, ...) imagines a GPU if the rates have one's `link`.
 static int dry_run(lua_State *L) {
-  enum { MOST_RANKS = 1 << 20 };
   zl_binding *binding = zl_enter(L);
   const int ranks = (int)zl_bounded_argument(L, 1, 1, MOST_RANKS, "a dry run", "ranks");
-  const bool with_device = zl_push_option(L, 2, "link");
-  lua_pop(L, 1);
-  const zl_dry_rates rates = {rate_field(L, "flops"),
-                              rate_field(L, "memory"),
-                              rate_field(L, "disk"),
-                              rate_field(L, "network"),
-                              with_device ? rate_field(L, "link") : 0,
-                              with_device ? rate_field(L, "host_memory") : 0,
-                              rate_field(L, "launches")};
-  zl_function_argument(L, 3, "a dry run", "the body");
+  zl_dry_rates rates = read_rates(L);
+  rates.waits_for_host = lua_toboolean(L, 3);
+  zl_function_argument(L, 4, "a dry run", "the body");
   zl_dry_run run;
   ZL_CHECK(L, zl_dry_run_begin(binding->runtime, &run, ranks, &rates));
-  const zl_status status = zl_call_rest(L, 3);
+  const zl_status status = zl_call_rest(L, 4);
   zl_dry_run_end(binding->runtime, &run);
   zl_raise_if(L, status);
-  return lua_gettop(L) - 2;
+  return lua_gettop(L) - 3;
 }
 
 static int is_dry(lua_State *L) {

@@ -34,6 +34,15 @@ static int machine(lua_State *L) {
   return 1;
 }
 
+// How often each kernel has been launched, by name.
+static int launches(lua_State *L) {
+  const zl_runtime *runtime = zl_look(L)->runtime;
+  lua_newtable(L);
+  for (zl_kernel kernel = 0; kernel < ZL_KERNEL_COUNT; kernel++)
+    zl_set_number(L, zl_kernels[kernel].name, runtime->launches[kernel]);
+  return 1;
+}
+
 static void require_no_tensors(lua_State *L, const char *option) {
   zl_binding *binding = zl_look(L);
   zl_collect_garbage(binding);
@@ -70,10 +79,9 @@ static int configure(lua_State *L) {
   }
   if (zl_push_option(L, 1, "slab_elements")) {
     require_no_tensors(L, "slab_elements");
-    runtime->slab_elements =
-        lua_toboolean(L, -1)
-            ? zl_bounded_argument(L, -1, 1, ZL_MAX_SIZE, "configure", "slab_elements")
-            : ZL_SLAB_ELEMENTS;
+    runtime->test_grain = lua_toboolean(L, -1) ? zl_bounded_argument(L, -1, 1, ZL_MAX_SIZE,
+                                                                     "configure", "slab_elements")
+                                               : 0;
   }
   return 0;
 }
@@ -218,6 +226,7 @@ static int size_text(lua_State *L) {
 void zl_open_runtime(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"census", census},
                                    {"machine", machine},
+                                   {"launches", launches},
                                    {"configure", configure},
                                    {"set_device", set_device},
                                    {"seed", seed},

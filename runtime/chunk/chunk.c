@@ -19,9 +19,13 @@ zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor
 void zl_member_fill(zl_scope *scope, const zl_member *member, zl_tensor *array, int stage,
                     zl_tensor *values, int64_t first) {
   const zl_range own = zl_member_within(member, zl_chunk_extent(member->chunk, stage));
-  if (own.count > 0 && array)
-    zl_storage_export(scope, values, first + own.first - member->offset,
-                      zl_chunk_view(scope, member->chunk, array, own));
+  zl_tensor *target = array ? zl_chunk_view(scope, member->chunk, array, own) : NULL;
+  for (zl_range page = {0}; target && zl_next_page(target, (zl_range){0, own.count}, &page);) {
+    const int64_t mark = zl_scope_mark(scope);
+    zl_storage_export(scope, values, first + own.first - member->offset + page.first,
+                      zl_slice(scope, target, 0, page.first, page.count));
+    zl_scope_unwind(scope, mark, NULL);
+  }
 }
 
 zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
@@ -33,6 +37,11 @@ zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *ro
                   zl_buffer_set_name(array->storage->buffer, zl_chunk_purpose(chunk, role).chars))
              ? array
              : NULL;
+}
+
+zl_tensor *zl_chunk_pages(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
+                          int64_t length, int copies) {
+  return zl_paged(scope, length, copies, kind, zl_chunk_purpose(chunk, role).chars);
 }
 
 zl_tensor *zl_chunk_temporary(zl_scope *scope, const zl_chunk *chunk, const char *role,

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "chunk/pool.h"
-#include "tensor/tensor.h"
+#include "tensor/pages.h"
 
 // A slab is in `compute` while an op has it. Otherwise it rests in one of these.
 typedef enum zl_state {
@@ -121,11 +121,6 @@ struct zl_chunk_group {
   } gathered;
 };
 
-// Elements [first, first + count) of a chunk.
-typedef struct zl_range {
-  int64_t first, count;
-} zl_range;
-
 static inline zl_range zl_chunk_share(const zl_chunk *chunk) {
   const int64_t count = chunk->size / chunk->group->ranks.size;
   return (zl_range){chunk->group->ranks.rank * count, count};
@@ -138,11 +133,8 @@ static inline zl_range zl_chunk_extent(const zl_chunk *chunk, int stage) {
 
 enum { ZL_STAGE_OF_STATE = 1, ZL_STAGE_OF_GRADIENT = 2, ZL_STAGE_OF_WEIGHTS = 3 };
 
-// The part of a member inside a range. If there is none, it is empty and lies within the range.
 static inline zl_range zl_member_within(const zl_member *member, zl_range range) {
-  const int64_t end = range.first + range.count;
-  const int64_t first = zl_min(zl_max(member->offset, range.first), end);
-  return (zl_range){first, zl_max(0, zl_min(member->offset + member->count, end) - first)};
+  return zl_range_within((zl_range){member->offset, member->count}, range);
 }
 
 // Views a range in one of the chunk's arrays, whole or share.
@@ -151,6 +143,9 @@ zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor
 // A new array for the chunk. `role` is for its name, as in "replica of".
 zl_tensor *zl_chunk_array(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
                           zl_dtype dtype, int64_t count);
+// One of float32 that is summed or updated a page at a time: see tensor/pages.h.
+zl_tensor *zl_chunk_pages(zl_scope *scope, const zl_chunk *chunk, const char *role, zl_kind kind,
+                          int64_t length, int copies);
 // One that lasts only for a use or a pass, and so has no home.
 zl_tensor *zl_chunk_temporary(zl_scope *scope, const zl_chunk *chunk, const char *role,
                               zl_kind kind, zl_dtype dtype);

@@ -109,8 +109,9 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
   if (!zl_ok(scope)) return (zl_place){0};
   zl_member *member = &parameter->members[slab];
   zl_chunk *chunk = member->chunk;
-  // At stage 0 a use never leads to a collective, so one rank may run the model by itself.
-  if (group->stage > 0) {
+  // At stage 0 a use never leads to a collective, so one rank may run the model by itself. Nor
+  // does a use inside another.
+  if (group->stage > 0 && member->pins == 0) {
     zl_check(scope, zl_group_note_use(group->process_group, parameter->identity + slab,
                                       parameter->name.chars));
   }

@@ -91,8 +91,7 @@ typedef struct slab_span {
 } slab_span;
 
 int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements) {
-  enum { DEVICE_ALIGNMENT = 128 };
-  return zl_round_up(elements, runtime->backend->tier == ZL_TIER_GPU ? DEVICE_ALIGNMENT : 1);
+  return zl_round_up(elements, runtime->backend->grain.alignment);
 }
 
 static slab_span span_of(const zl_runtime *runtime, zl_placement placement) {

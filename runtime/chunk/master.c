@@ -8,9 +8,9 @@
 void zl_master_ensure(zl_scope *scope, zl_chunk *chunk) {
   if (chunk->master || !zl_dtype_is_half(chunk->dtype)) return;
   const zl_range extent = zl_chunk_extent(chunk, ZL_STAGE_OF_STATE);
-  zl_tensor *master = zl_chunk_array(scope, chunk, "master weights of", ZL_KIND_OPTIMIZER,
-                                     ZL_FLOAT32, extent.count);
-  zl_store(scope, master, zl_chunk_view(scope, chunk, chunk->weights, extent), false);
+  zl_tensor *master =
+      zl_chunk_pages(scope, chunk, "master weights of", ZL_KIND_OPTIMIZER, extent.count, 1);
+  zl_store_pages(scope, master, zl_chunk_view(scope, chunk, chunk->weights, extent));
   if (zl_ok(scope)) zl_chunk_keep(&chunk->master, master);
 }
 
@@ -23,12 +23,18 @@ void zl_master_follow(zl_scope *scope, const zl_member *member) {
   zl_master_invalidate(chunk);
   if (!chunk->master) return;
   const zl_range own = zl_member_within(member, zl_chunk_extent(chunk, ZL_STAGE_OF_STATE));
-  zl_tensor *master = zl_chunk_view(scope, chunk, chunk->master, own);
-  zl_tensor *weights = zl_chunk_view(scope, chunk, chunk->weights, own);
-  zl_tensor *same =
-      zl_binary(scope, ZL_KERNEL_EQ, zl_copy_as(scope, master, chunk->dtype), weights);
-  ZL_RUN(scope, ZL_KERNEL_WHERE, NULL, master, same, master,
-         zl_copy_as(scope, weights, ZL_FLOAT32));
+  zl_tensor *masters = zl_chunk_view(scope, chunk, chunk->master, own);
+  zl_tensor *all_weights = zl_chunk_view(scope, chunk, chunk->weights, own);
+  const int64_t mark = zl_scope_mark(scope);
+  for (zl_range page = {0}; zl_next_page(masters, (zl_range){0, own.count}, &page);) {
+    zl_tensor *master = zl_slice(scope, masters, 0, page.first, page.count);
+    zl_tensor *weights = zl_slice(scope, all_weights, 0, page.first, page.count);
+    zl_tensor *same =
+        zl_binary(scope, ZL_KERNEL_EQ, zl_copy_as(scope, master, chunk->dtype), weights);
+    ZL_RUN(scope, ZL_KERNEL_WHERE, NULL, master, same, master,
+           zl_copy_as(scope, weights, ZL_FLOAT32));
+    zl_scope_unwind(scope, mark, NULL);
+  }
 }
 
 typedef struct state_source {
@@ -45,11 +51,17 @@ static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk, zl_tensor *array) {
         scope,
         zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_extent(chunk, ZL_STAGE_OF_STATE)),
         ZL_FLOAT32);
-  if (!zl_ok(scope) || own->shape.size[0] == chunk->size) return own;
+  if (!zl_ok(scope) || (own->shape.size[0] == chunk->size && !own->storage->source)) return own;
   zl_tensor *whole =
       zl_chunk_temporary(scope, chunk, "gathered state of", ZL_KIND_OPTIMIZER, ZL_FLOAT32);
+  if (own->shape.size[0] == chunk->size) {
+    zl_store_pages(scope, whole, own);
+    return whole;
+  }
+  zl_tensor *share = zl_chunk_view(scope, chunk, whole, zl_chunk_share(chunk));
+  zl_store_pages(scope, share, own);
   const char *verb = array ? "gather the optimizer state of" : "gather the master weights of";
-  zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, own, whole, 0,
+  zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, share, whole, 0,
              zl_chunk_purpose(chunk, verb).chars);
   return whole;
 }

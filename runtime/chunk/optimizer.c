@@ -137,8 +137,9 @@ static zl_tensor *flat(zl_scope *scope, const zl_tensor *tensor) {
 }
 
 static zl_tensor *plain_squares(zl_scope *scope, const zl_tensor *gradient) {
-  zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(ZL_EXACT_WORDS), 0);
-  ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL, squares, flat(scope, gradient));
+  zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(1, ZL_EXACT_WORDS), 0);
+  const zl_settings settings = {.ranges = {{0, zl_tensor_count(gradient)}}};
+  ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, &settings, squares, flat(scope, gradient));
   if (zl_ok(scope)) zl_check(scope, zl_buffer_write_back(squares->storage->buffer));
   return squares;
 }
@@ -221,11 +222,11 @@ int zl_optimizer_moments(const zl_optimizer *optimizer) {
 static void ensure_state(zl_scope *scope, const zl_optimizer *optimizer, const zl_chunk *chunk,
                          zl_tensor **state, int64_t elements) {
   if (!zl_ok(scope) || zl_optimizer_moments(optimizer) == 0 || *state) return;
-  const int64_t count = zl_optimizer_moments(optimizer) * elements;
-  zl_chunk_keep(state, chunk ? zl_chunk_array(scope, chunk, "optimizer state of", ZL_KIND_OPTIMIZER,
-                                              ZL_FLOAT32, count)
-                             : zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(count)));
-  if (*state) zl_buffer_set_kind((*state)->storage->buffer, ZL_KIND_OPTIMIZER);
+  const int moments = zl_optimizer_moments(optimizer);
+  const zl_kind kind = ZL_KIND_OPTIMIZER;
+  zl_chunk_keep(state,
+                chunk ? zl_chunk_pages(scope, chunk, "optimizer state of", kind, elements, moments)
+                      : zl_paged(scope, elements, moments, kind, zl_kind_names[kind]));
 }
 
 static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
@@ -235,16 +236,12 @@ static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
   return zl_update_create(scope, optimizer->kernel, weights, gradient, *state);
 }
 
-static void add_piece(zl_scope *scope, zl_update *update, zl_update_piece piece) {
-  if (update && zl_check(scope, ZL_RESERVE(update->pieces, 1))) ZL_PUSH(update->pieces) = piece;
-}
-
 static void update_plain(zl_scope *scope, const zl_optimizer *optimizer, trained *parameter,
                          const zl_update_rule *rule) {
   zl_update *update =
       begin_update(scope, optimizer, NULL, &parameter->state, flat(scope, parameter->tensor),
                    flat(scope, parameter->tensor->grad));
-  add_piece(scope, update, (zl_update_piece){0, zl_tensor_count(parameter->tensor), *rule});
+  zl_update_add(scope, update, (zl_range){0, zl_tensor_count(parameter->tensor)}, rule);
   zl_update_settle(scope, &update);
   zl_update_release(update);
 }
@@ -267,7 +264,7 @@ static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member 
     if (own->update && chunk->master) own->update->rounded = zl_tensor_retain(weights);
   }
   const zl_range piece = zl_member_within(member, extent);
-  add_piece(scope, own->update, (zl_update_piece){piece.first - extent.first, piece.count, *rule});
+  zl_update_add(scope, own->update, (zl_range){piece.first - extent.first, piece.count}, rule);
 }
 
 // Hands each chunk the update that was built for it.
@@ -378,7 +375,7 @@ static zl_tensor *moment_array(zl_scope *scope, zl_optimizer *optimizer, trained
   const int64_t count =
       chunk ? zl_chunk_extent(chunk, ZL_STAGE_OF_STATE).count : zl_tensor_count(parameter->tensor);
   ensure_state(scope, optimizer, chunk, state, count);
-  return zl_slice(scope, *state, 0, moment * count, count);
+  return zl_moment_of(scope, *state, moment, zl_optimizer_moments(optimizer), (zl_range){0, count});
 }
 
 zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index,

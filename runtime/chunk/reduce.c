@@ -36,16 +36,39 @@ static void detach_block(zl_source *source) {
 
 static const zl_source_methods block_methods = {.acquire = acquire_block, .detach = detach_block};
 
+// Adds to the sums of the members from `*first` on that lie in a page of the share, many at a
+// launch.
+static void measure_page(zl_scope *scope, const zl_chunk *chunk, zl_tensor *squares, zl_range page,
+                         int64_t *first) {
+  zl_member *const *members = chunk->members.items;
+  while (*first < chunk->members.count &&
+         members[*first]->offset + members[*first]->count <= page.first)
+    ++*first;
+  for (int64_t next = *first;;) {
+    zl_settings settings = {0};
+    int count = 0;
+    for (; count < ZL_MAX_RANGES && next < chunk->members.count &&
+           members[next]->offset < page.first + page.count;
+         count++) {
+      settings.ranges[count] = zl_member_within(members[next++], page);
+      settings.ranges[count].first -= page.first;
+    }
+    if (count == 0) return;
+    ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, &settings,
+           zl_slice(scope, squares, 0, next - count, count),
+           zl_chunk_view(scope, chunk, chunk->gradient, page));
+  }
+}
+
 static void measure(zl_scope *scope, zl_chunk *chunk) {
   zl_tensor *squares =
-      zl_filled(scope, ZL_INT64, ZL_SHAPE(chunk->members.count * ZL_EXACT_WORDS), 0);
-  for (int64_t i = 0; i < chunk->members.count && chunk->gradient; i++) {
-    const zl_range own = zl_member_within(chunk->members.items[i], zl_chunk_share(chunk));
-    if (own.count == 0) continue;
-    ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, NULL,
-           zl_slice(scope, squares, 0, i * ZL_EXACT_WORDS, ZL_EXACT_WORDS),
-           zl_chunk_view(scope, chunk, chunk->gradient, own));
-  }
+      zl_filled(scope, ZL_INT64, ZL_SHAPE(chunk->members.count, ZL_EXACT_WORDS), 0);
+  const zl_range share = zl_chunk_share(chunk);
+  const zl_tensor *own =
+      chunk->gradient ? zl_chunk_view(scope, chunk, chunk->gradient, share) : NULL;
+  int64_t first = 0;
+  for (zl_range page = {0}; own && zl_next_page(own, (zl_range){0, share.count}, &page);)
+    measure_page(scope, chunk, squares, (zl_range){share.first + page.first, page.count}, &first);
   // On its way to the host before the loss is, so that one wait for the device brings both.
   if (zl_ok(scope) && zl_check(scope, zl_buffer_write_back(squares->storage->buffer)))
     zl_chunk_keep(&chunk->squares, squares);
@@ -53,29 +76,41 @@ static void measure(zl_scope *scope, zl_chunk *chunk) {
 
 zl_tensor *zl_member_squares(zl_scope *scope, const zl_member *member) {
   if (!member->chunk->squares) measure(scope, member->chunk);
-  return zl_slice(scope, member->chunk->squares, 0, member->index * ZL_EXACT_WORDS, ZL_EXACT_WORDS);
+  return zl_slice(scope, member->chunk->squares, 0, member->index, 1);
+}
+
+// One that is gathered in place must be in one piece.
+static zl_tensor *empty_gradient(zl_scope *scope, const zl_chunk *chunk) {
+  const int64_t count = zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count;
+  return count == zl_chunk_share(chunk).count
+             ? zl_chunk_pages(scope, chunk, "gradient of", ZL_KIND_GRADIENT, count, 1)
+             : zl_chunk_array(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32, count);
 }
 
 static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
   zl_chunk *chunk = reduce->chunk;
   const int ranks = chunk->group->ranks.size;
   const zl_range share = zl_chunk_share(chunk);
-  if (ranks == 1 && !chunk->gradient) {
+  // A lone block is its own sum, unless more will come that should meet it a page at a time.
+  const bool more_come = reduce->round.group && !reduce->round.last;
+  if (ranks == 1 && !chunk->gradient &&
+      !(more_come && share.count > zl_grain_of(scope->runtime).page)) {
     zl_chunk_keep(&chunk->gradient, reduce->parts);
     zl_buffer_set_temporary(reduce->parts->storage->buffer, false);
   } else {
     const zl_settings settings = {.accumulate = chunk->gradient != NULL,
                                   .value = reduce->round.group ? 1 : ranks};
-    zl_tensor *total =
-        chunk->gradient ? chunk->gradient
-                        : zl_chunk_array(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32,
-                                         zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count);
+    zl_tensor *total = chunk->gradient ? chunk->gradient : empty_gradient(scope, chunk);
     const int64_t pieces = zl_tensor_count(reduce->parts) / share.count;
     zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(pieces, share.count));
     if (reduce->round.group && pieces > 1)
       parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
-    ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings, zl_chunk_view(scope, chunk, total, share),
-           parts);
+    const zl_tensor *own = zl_chunk_view(scope, chunk, total, share);
+    for (zl_range page = {0}; zl_next_page(own, (zl_range){0, share.count}, &page);) {
+      ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings,
+             zl_slice(scope, own, 0, page.first, page.count),
+             zl_slice(scope, parts, 1, page.first, page.count));
+    }
     if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
   }
   chunk->gradient_stale = zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
@@ -237,7 +272,7 @@ zl_tensor *zl_parameter_gradient(zl_scope *scope, zl_parameter *parameter) {
     zl_tensor *target =
         zl_storage_range(scope, gradient, slab * parameter->weights.slab_elements, member->count);
     if (whole) {
-      zl_store(scope, target, zl_slice(scope, whole, 0, member->offset, member->count), false);
+      zl_store_pages(scope, target, zl_slice(scope, whole, 0, member->offset, member->count));
     } else { // a pass failed before it reached this slab
       zl_fill(scope, target, 0);
     }

@@ -40,7 +40,8 @@ static void fill_tile(const zl_initializer *initializer, zl_scope *scope, zl_ten
     const int64_t row = next / width;
     int64_t run = 0;
     const int64_t source_row = whole_row(spec, row, &run);
-    const int64_t most = zl_max(1, scope->runtime->slab_elements / 4 / whole_width);
+    const int64_t most =
+        zl_max(1, zl_min(zl_grain_of(scope->runtime).slab, zl_cpu_grain.slab) / 4 / whole_width);
     whole.size[0] = tile.size[0] = zl_min(zl_min(run, most), zl_divide_up(end, width) - row);
     zl_tensor *rows = zl_empty(scope, vector->dtype, whole);
     zl_tensor *own = zl_empty(scope, vector->dtype, tile);

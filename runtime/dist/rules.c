@@ -14,7 +14,7 @@
 typedef struct tiled_call {
   const zl_op *op;
   zl_attributes attributes;
-  zl_tensor *inputs[4];
+  zl_tensor *inputs[5];
   int count;
   zl_spec spec; // of the first tiled input
 } tiled_call;
@@ -277,6 +277,25 @@ static zl_tensor *linear(zl_scope *scope, tiled_call *call) {
   return bias ? ZL_APPLY(scope, zl_op_named("add"), NULL, sum, bias) : sum;
 }
 
+// Two weights that are cut by the same outputs make one tile. Any others make two results to add.
+static zl_tensor *adapted(zl_scope *scope, tiled_call *call) {
+  enum { X, WEIGHT, BIAS, HIDDEN, UP };
+  zl_tensor **inputs = call->inputs;
+  if (is_cut_along(call, inputs[WEIGHT], 0) &&
+      zl_spec_equal(&inputs[WEIGHT]->spec, &inputs[UP]->spec) &&
+      inputs[WEIGHT]->spec.whole.size[0] == inputs[UP]->spec.whole.size[0] &&
+      !zl_tensor_is_tiled(inputs[X]) && !zl_tensor_is_tiled(inputs[HIDDEN])) {
+    inputs[HIDDEN] = zl_share_with(scope, call->spec.group, inputs[HIDDEN]);
+    return zl_ok(scope) ? linear(scope, call) : NULL;
+  }
+  const zl_op *product = zl_op_named("linear");
+  zl_tensor *base = ZL_APPLY(scope, product, NULL, inputs[X], inputs[WEIGHT], inputs[BIAS]);
+  zl_tensor *hidden = ZL_APPLY(scope, zl_op_named("mul"), NULL, inputs[HIDDEN],
+                               zl_number(scope, call->attributes.scale));
+  return ZL_APPLY(scope, zl_op_named("add"), NULL, base,
+                  ZL_APPLY(scope, product, NULL, hidden, inputs[UP], NULL));
+}
+
 static bool is_cut_by_vocabulary(const tiled_call *call) {
   return is_cut_along(call, call->inputs[1], 0) && call->inputs[1]->spec.sections == 1 &&
          !zl_tensor_is_tiled(call->inputs[0]);
@@ -340,44 +359,20 @@ static zl_tensor *head(zl_scope *scope, tiled_call *call) {
   return zl_apply_locally(scope, call->op, &call->attributes, call->inputs, 3);
 }
 
-typedef zl_tensor *rule(zl_scope *scope, tiled_call *call);
-
-static bool is_in(const zl_op *const *family, const zl_op *op) {
-  while (*family && *family != op) family++;
-  return *family;
+static zl_tensor *no_rule(zl_scope *scope, tiled_call *call) {
+  return refuse(scope, call, "it has no rule for a sharded tensor");
 }
 
-static rule *rule_of(const zl_op *op) {
-  static const struct {
-    const char *name;
-    rule *apply;
-  } rules[] = {
-      {"dropout", dropout},
-      {"clone", pointwise},
-      {"contiguous", pointwise},
-      {"detach", pointwise},
-      {"to", pointwise},
-      {"copy_", copy},
-      {"permute", reorder},
-      {"transpose", reorder},
-      {"reshape", reshape},
-      {"view", reshape},
-      {"narrow", narrow},
-      {"select", select_along},
-      {"attention", attention},
-      {"linear", linear},
-      {"embedding", embedding},
-      {"linear_cross_entropy", head},
-      {"layer_norm", norm},
-      {"rms_norm", norm},
-      {"rope", rope},
-      {"swiglu", swiglu},
-  };
-  for (int i = 0; i < ZL_COUNT(rules); i++) {
-    if (!strcmp(rules[i].name, op->name)) return rules[i].apply;
-  }
-  return is_in(zl_unary_ops, op) || is_in(zl_binary_ops, op) ? pointwise : NULL;
-}
+static zl_tensor *(*const rules[ZL_TILING_COUNT])(zl_scope *scope, tiled_call *call) = {
+    [ZL_TILES_REFUSED] = no_rule,     [ZL_TILES_POINTWISE] = pointwise,
+    [ZL_TILES_ALIKE] = swiglu,        [ZL_TILES_DROPOUT] = dropout,
+    [ZL_TILES_COPY] = copy,           [ZL_TILES_REORDER] = reorder,
+    [ZL_TILES_RESHAPE] = reshape,     [ZL_TILES_NARROW] = narrow,
+    [ZL_TILES_SELECT] = select_along, [ZL_TILES_ROWS] = norm,
+    [ZL_TILES_ROPE] = rope,           [ZL_TILES_ATTENTION] = attention,
+    [ZL_TILES_LINEAR] = linear,       [ZL_TILES_ADAPTED] = adapted,
+    [ZL_TILES_EMBEDDING] = embedding, [ZL_TILES_HEAD] = head,
+};
 
 zl_tensor *zl_apply_to_tiles(zl_scope *scope, const zl_op *op, zl_attributes attributes,
                              zl_tensor *const *inputs, int count) {
@@ -390,6 +385,5 @@ zl_tensor *zl_apply_to_tiles(zl_scope *scope, const zl_op *op, zl_attributes att
     if (zl_tensor_is_tiled(inputs[i]) && inputs[i]->spec.group != call.spec.group)
       return refuse(scope, &call, "its inputs are sharded in different process groups");
   }
-  rule *apply = rule_of(op);
-  return apply ? apply(scope, &call) : refuse(scope, &call, "it has no rule for a sharded tensor");
+  return rules[op->tiles](scope, &call);
 }

@@ -17,7 +17,7 @@ static int64_t row_width(const zl_stored *stored) {
 }
 
 static int64_t piece_rows(const zl_scope *scope, const zl_stored *stored) {
-  return zl_max(1, zl_min(PIECE_ELEMENTS, scope->runtime->slab_elements) / row_width(stored));
+  return zl_max(1, zl_min(PIECE_ELEMENTS, zl_grain_of(scope->runtime).slab) / row_width(stored));
 }
 
 static piece piece_at(const zl_stored *stored, int64_t row, int64_t rows) {

@@ -3,11 +3,11 @@
 #include <math.h>
 
 #include "base/allocate.h"
+#include "base/clock.h"
 
 #define DRY_OF(pointer, field) ZL_OWNER(pointer, zl_dry, field)
 
-// A transfer's ticket is the time at which it ends.
-static const double tickets_per_second = 1e6;
+static const double tickets_per_second = 1e8;
 
 // What a transfer or a collective takes however small it is.
 static const double disk_latency = 1e-4, network_latency = 3e-5;
@@ -27,37 +27,40 @@ static int64_t trim(zl_allocator *allocator, int64_t limit) {
   return 0;
 }
 
-static double elements(const zl_view *view) {
-  return (double)zl_shape_count(&view->shape);
+void zl_dry_catch_up(zl_dry *dry) {
+  const double now = zl_seconds();
+  dry->host_seconds += now - dry->real_clock;
+  if (dry->rates.waits_for_host) dry->seconds += now - dry->real_clock;
+  dry->real_clock = now;
 }
 
-// In the time of a large matrix product's flops: attention's small tiles are about half as fast.
-static double flops_of(const zl_launch *launch) {
-  const zl_view *views = launch->views;
-  const double seen = launch->settings.causal ? 0.5 : 1;
-  switch (launch->kernel) {
-    case ZL_KERNEL_MATMUL:
-      return 2 * elements(&views[0]) * (double)views[1].shape.size[2];
-    case ZL_KERNEL_ATTENTION:
-      return 2 * 4 * seen * elements(&views[0]) * (double)views[3].shape.size[2];
-    case ZL_KERNEL_ATTENTION_BACKWARD:
-      return 2 * 10 * seen * elements(&views[0]) * (double)views[1].shape.size[2];
-    default:
-      return 0;
+double zl_dry_horizon(const zl_dry *dry) {
+  return fmax(dry->seconds, dry->compute.busy_until);
+}
+
+// Without a lane, the program does the work itself.
+static void spend(zl_dry *dry, zl_dry_lane *lane, double seconds) {
+  zl_dry_catch_up(dry);
+  if (lane) {
+    lane->busy_until = fmax(lane->busy_until, dry->seconds) + seconds;
+  } else {
+    dry->seconds += seconds;
   }
 }
 
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   const bool on_host = backend->tier == ZL_TIER_RAM;
   zl_dry *dry = on_host ? DRY_OF(backend, host) : DRY_OF(backend, device);
-  const double bandwidth =
-      on_host && dry->has_device ? dry->rates.host_bytes : dry->rates.memory_bytes;
-  double bytes = 0;
-  for (int i = 0; i < ZL_MAX_VIEWS; i++)
-    bytes += elements(&launch->views[i]) * (double)zl_dtype_size(launch->views[i].dtype);
-  dry->flops += flops_of(launch);
-  dry->seconds +=
-      1 / dry->rates.launches + fmax(flops_of(launch) / dry->rates.flops, bytes / bandwidth);
+  const zl_dry_rates *rates = &dry->rates;
+  const zl_work work = zl_work_of(launch, &backend->grain);
+  const double bandwidth = on_host && dry->has_device ? rates->host_bytes : rates->memory_bytes;
+  const double launches = on_host ? 1 : (double)work.launches;
+  dry->flops += work.operations;
+  if (on_host != dry->has_device) dry->launches += launches;
+  if (!on_host) dry->host_seconds += launches / rates->launches;
+  dry->seconds += launches / rates->launches;
+  spend(dry, on_host ? NULL : &dry->compute,
+        fmax(work.operations / rates->operations[work.pace], work.bytes / bandwidth));
   return ZL_OK;
 }
 
@@ -67,21 +70,57 @@ static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
   zl_dry *dry = DRY_OF(transport, transport);
   const double bytes =
       (double)collective->bytes * (collective->kind == ZL_BROADCAST ? 1 : ranks.size - 1);
+  const int64_t near = zl_min(ranks.size, zl_divide_up(dry->rates.ranks_per_host, ranks.stride));
+  const double far_bytes = bytes * (double)(ranks.size - near) / (double)zl_max(ranks.size - 1, 1);
   dry->network_bytes += bytes;
-  dry->seconds += network_latency + bytes / dry->rates.network_bytes;
+  spend(dry, dry->has_device ? &dry->collectives : NULL,
+        network_latency + fmax((bytes - far_bytes) / dry->rates.network_bytes,
+                               far_bytes / dry->rates.far_network_bytes));
   return ZL_OK;
 }
 
-static zl_event ending_at(zl_dry *dry, double time) {
-  return (zl_event){&dry->transfers, (uint64_t)fmin(time * tickets_per_second, 0x1p62)};
+static double time_of(uint64_t ticket) {
+  return (double)ticket / tickets_per_second;
+}
+
+static zl_event record(zl_stream *stream) {
+  const zl_dry_lane *lane = (zl_dry_lane *)stream;
+  return (zl_event){stream, (uint64_t)fmin(lane->busy_until * tickets_per_second, 0x1p62)};
+}
+
+static zl_status hold_back(zl_stream *stream, zl_event event) {
+  zl_dry_lane *lane = (zl_dry_lane *)stream;
+  lane->busy_until = fmax(lane->busy_until, time_of(event.ticket));
+  return ZL_OK;
+}
+
+static bool reached(zl_stream *stream, uint64_t ticket) {
+  return ((zl_dry_lane *)stream)->dry->seconds >= time_of(ticket);
+}
+
+static zl_status synchronize(zl_stream *stream, uint64_t ticket) {
+  zl_dry *dry = ((zl_dry_lane *)stream)->dry;
+  zl_dry_catch_up(dry);
+  dry->seconds = fmax(dry->seconds, time_of(ticket));
+  return ZL_OK;
+}
+
+static zl_event record_nothing(zl_stream *stream) {
+  (void)stream;
+  return (zl_event){0};
+}
+
+static zl_status wait_in_line(zl_stream *stream, zl_event event) {
+  (void)stream;
+  return zl_event_synchronize(event);
 }
 
 // Reads and writes share one queue.
 static zl_status submit_transfer(zl_disk *disk, const zl_transfer *transfer, zl_event *done) {
   zl_dry *dry = DRY_OF(disk, disk);
-  dry->disk_busy_until = fmax(dry->disk_busy_until, dry->seconds) + disk_latency +
-                         (double)transfer->bytes / dry->rates.disk_bytes;
-  *done = ending_at(dry, dry->disk_busy_until);
+  hold_back(&dry->transfers.stream, transfer->after);
+  spend(dry, &dry->transfers, disk_latency + (double)transfer->bytes / dry->rates.disk_bytes);
+  *done = record(&dry->transfers.stream);
   *transfer->error = 0;
   return ZL_OK;
 }
@@ -90,70 +129,56 @@ static double seconds(const zl_disk *disk) {
   return DRY_OF(disk, disk)->seconds;
 }
 
-static bool transfer_ended(zl_stream *stream, uint64_t ticket) {
-  return DRY_OF(stream, transfers)->seconds >= (double)ticket / tickets_per_second;
-}
-
-static zl_status await_transfer(zl_stream *stream, uint64_t ticket) {
-  zl_dry *dry = DRY_OF(stream, transfers);
-  dry->seconds = fmax(dry->seconds, (double)ticket / tickets_per_second);
-  return ZL_OK;
-}
-
-static zl_event record(zl_stream *stream) {
-  (void)stream;
-  return (zl_event){0};
-}
-
-static zl_status wait_for(zl_stream *stream, zl_event event) {
-  (void)stream;
-  return zl_event_synchronize(event);
-}
-
 static zl_status copy(zl_backend *backend, zl_stream *stream, void *to, const void *from,
                       int64_t bytes) {
   (void)to, (void)from;
   zl_dry *dry = DRY_OF(backend, device);
-  double *busy_until =
-      stream == &dry->uploads ? &dry->uploads_busy_until : &dry->downloads_busy_until;
-  *busy_until = fmax(*busy_until, dry->seconds) + (double)bytes / dry->rates.link_bytes;
+  dry->host_seconds += 1 / dry->rates.launches;
+  dry->seconds += 1 / dry->rates.launches;
+  spend(dry, (zl_dry_lane *)stream, (double)bytes / dry->rates.link_bytes);
   return ZL_OK;
 }
 
-static zl_event record_upload(zl_stream *stream) {
-  return ending_at(DRY_OF(stream, uploads), DRY_OF(stream, uploads)->uploads_busy_until);
-}
-
-static zl_event record_download(zl_stream *stream) {
-  return ending_at(DRY_OF(stream, downloads), DRY_OF(stream, downloads)->downloads_busy_until);
+void zl_dry_start(zl_dry *dry, const zl_dry_rates *rates) {
+  dry->rates = *rates;
+  dry->has_device = dry->transport.sums = rates->link_bytes > 0;
+  dry->seconds = zl_dry_horizon(dry);
+  dry->real_clock = zl_seconds();
 }
 
 void zl_dry_init(zl_dry *dry) {
+  const zl_dry_lane lane = {{record, hold_back, reached, synchronize, NULL}, dry, 0};
   *dry = (zl_dry){
       .host = {.name = "cpu",
                .variant = "dry",
                .tier = ZL_TIER_RAM,
+               .grain = zl_cpu_grain,
                .threads = 1,
                .dry = true,
                .memory = &dry->allocator,
-               .compute = &dry->instant,
-               .collectives = &dry->instant,
+               .compute = &dry->in_line,
+               .collectives = &dry->in_line,
                .transport = &dry->transport,
                .launch = launch_kernel},
       .allocator = {allocate, free_nothing, trim},
       .transport = {.submit = submit_collective},
       .disk = {.folder = "a dry run", .submit = submit_transfer, .seconds = seconds},
-      .instant = {.record = record, .wait = wait_for},
-      .transfers = {.reached = transfer_ended, .synchronize = await_transfer},
-      .uploads = {.record = record_upload, .wait = wait_for},
-      .downloads = {.record = record_download, .wait = wait_for},
+      .in_line = {.record = record_nothing, .wait = wait_in_line},
+      .compute = lane,
+      .collectives = lane,
+      .uploads = lane,
+      .downloads = lane,
+      .transfers = lane,
   };
   dry->device = dry->host;
   dry->device.name = "cuda";
   dry->device.tier = ZL_TIER_GPU;
+  dry->device.grain = zl_gpu_grain;
   dry->device.takes_halves = true;
   dry->device.host_memory = &dry->allocator;
-  dry->device.uploads = &dry->uploads;
-  dry->device.downloads = &dry->downloads;
+  dry->device.compute = &dry->compute.stream;
+  dry->device.collectives = &dry->collectives.stream;
+  dry->device.uploads = &dry->uploads.stream;
+  dry->device.downloads = &dry->downloads.stream;
   dry->device.copy = copy;
 }

@@ -62,6 +62,9 @@ typedef struct zl_memory_stats {
 // Frees buffers that only a collector can tell are garbage, if there may be `worth` bytes of them.
 typedef void zl_reclaimer(void *context, int64_t worth);
 
+// Less is not worth a collection, unless room is short.
+enum { ZL_LEAST_GARBAGE = 24 << 20 };
+
 // Borrows all three.
 zl_status zl_memory_open(zl_backend *backend, zl_disk *disk, const zl_iterations *iterations,
                          zl_memory **memory);

@@ -2,10 +2,7 @@
 
 #include "memory/manager.h"
 
-// The look ahead stops at this many uses, or once they need this much more memory, or a third of
-// the capacity if that is less. Looking further would push out what is needed sooner.
-enum { FARTHEST_USE = 128, MOST_UPCOMING = 64 };
-static const int64_t most_bytes_ahead = 256 * ZL_MIB;
+enum { MOST_UPCOMING = 64 };
 
 // Small buffers free little for the cost of a transfer, so they are offered only after the rest.
 enum { SMALL_BYTES = 16384, MOST_SMALL_CANDIDATES = 256 };
@@ -95,7 +92,16 @@ static zl_status keep_room(zl_memory *memory, int64_t bytes) {
   return evict_for(memory, bytes + room, memory->history.now);
 }
 
+// Nothing else paces the collector by a device's bytes. So garbage only fills room that the job has
+// needed before, and a step that repeats itself collects about once.
+static void reclaim_before_new_peak(zl_memory *memory, int64_t bytes) {
+  const zl_tier_stats *tier = zl_compute_tier(memory);
+  if (memory->lower && can_reclaim(memory) && tier->used + bytes > tier->peak)
+    memory->reclaimer(memory->reclaimer_context, zl_max(tier->used / 256, ZL_LEAST_GARBAGE));
+}
+
 zl_status zl_make_room(zl_memory *memory, int64_t bytes) {
+  reclaim_before_new_peak(memory, bytes);
   if (memory->pinned > memory->stats.capacity) zl_budget_shrink_reserve(memory);
   if (memory->pinned > memory->stats.capacity) return zl_budget_exceeded(memory, bytes, false);
   ZL_TRY(keep_room(memory, bytes));
@@ -149,7 +155,8 @@ static outlook survey(zl_memory *memory, int64_t window) {
   int64_t net = 0;
   int64_t loads = 0;
   memory->looks++;
-  for (int64_t step = 0; step < zl_min(FARTHEST_USE, log->uses.count); step++) {
+  for (int64_t step = 0; step < zl_min(memory->backend->grain.uses_ahead, log->uses.count);
+       step++) {
     const int64_t use = (chapter->shapes.cursor + step) % log->uses.count;
     int64_t dying = 0;
     for (int64_t i = log->uses.items[use].first_touch;
@@ -203,7 +210,9 @@ static zl_status act_on(zl_memory *memory, outlook *ahead) {
 
 zl_status zl_look_ahead(zl_memory *memory) {
   if (!memory->policy || !(has_absent(memory) || is_overcommitted(memory))) return ZL_OK;
-  const outlook ahead = survey(memory, zl_min(memory->stats.capacity / 3, most_bytes_ahead));
+  // Looking further than a third of the capacity would push out what is needed sooner.
+  const outlook ahead =
+      survey(memory, zl_min(memory->stats.capacity / 3, memory->backend->grain.bytes_ahead));
   outlook chosen = ahead;
   const zl_status status = act_on(memory, &chosen);
   // They were retained because making room may collect garbage.

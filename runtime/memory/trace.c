@@ -22,7 +22,7 @@ bool zl_track_repeats(const zl_track *track) {
 
 void zl_track_turn(zl_track *track, int64_t iteration, bool adopt) {
   if (track->iteration == iteration) return;
-  if (adopt) {
+  if (adopt && !zl_track_repeats(track)) { // or else its index stays good
     const __typeof__(track->known) spent = track->known;
     track->known = track->recording;
     track->recording = spent;

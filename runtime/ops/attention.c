@@ -114,6 +114,7 @@ static const zl_op attention = {
     rule,
     forward,
     .backward = backward,
+    .tiles = ZL_TILES_ATTENTION,
 };
 
 static void rope_rule(zl_scope *scope, zl_call *call) {
@@ -157,6 +158,7 @@ static const zl_op rope = {"rope",
                            {ZL_INPUT, ZL_TENSOR("cos"), ZL_TENSOR("sin")},
                            rope_rule,
                            rope_forward,
-                           .backward = rope_backward};
+                           .backward = rope_backward,
+                           .tiles = ZL_TILES_ROPE};
 
 const zl_op *const zl_attention_ops[] = {&attention, &rope, NULL};

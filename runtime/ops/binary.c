@@ -145,7 +145,8 @@ static const zl_op where = {"where",
                             {ZL_TENSOR("condition"), OPERAND("input"), OPERAND("other")},
                             where_rule,
                             where_forward,
-                            .backward = where_backward};
+                            .backward = where_backward,
+                            .tiles = ZL_TILES_POINTWISE};
 
 zl_tensor *zl_where(zl_scope *scope, zl_tensor *condition, zl_tensor *a, zl_tensor *b) {
   return ZL_APPLY(scope, &where, NULL, condition, a, b);
@@ -179,19 +180,19 @@ static void swiglu_backward(zl_scope *scope, const zl_call *call, zl_tensor *gra
   }
 }
 
-static const zl_op swiglu = {"swiglu",
-                             {ZL_TENSOR("gate"), ZL_TENSOR("up")},
-                             swiglu_rule,
-                             swiglu_forward,
-                             .backward = swiglu_backward};
+static const zl_op swiglu = {
+    "swiglu",       {ZL_TENSOR("gate"), ZL_TENSOR("up")}, swiglu_rule,
+    swiglu_forward, .backward = swiglu_backward,          .tiles = ZL_TILES_ALIKE};
 
-#define BINARY(name, forward, backward, kernel, meta)                                 \
-  &(const zl_op) {                                                                    \
-    name, {OPERAND("input"), OPERAND("other")}, rule, forward, backward, kernel, meta \
+#define BINARY(name, forward, backward, kernel, meta)                                  \
+  &(const zl_op) {                                                                     \
+    name, {OPERAND("input"), OPERAND("other")}, rule, forward, backward, kernel, meta, \
+        ZL_TILES_POINTWISE                                                             \
   }
-#define COMPARISON(name, id)                                                  \
-  &(const zl_op) {                                                            \
-    name, {OPERAND("input"), OPERAND("other")}, rule, forward, .kernel = (id) \
+#define COMPARISON(name, id)                                                               \
+  &(const zl_op) {                                                                         \
+    name, {OPERAND("input"), OPERAND("other")}, rule, forward, .kernel = (id),             \
+                                                               .tiles = ZL_TILES_POINTWISE \
   }
 
 const zl_op *const zl_binary_ops[] = {

@@ -123,16 +123,24 @@ static zl_tensor *to_forward(zl_scope *scope, const zl_call *call) {
                                      : zl_copy_as(scope, input, call->dtype);
 }
 
-static const zl_op clone_op = {
-    "clone", {ZL_INPUT}, .forward = clone_forward, .backward = pass_backward};
-static const zl_op contiguous = {
-    "contiguous", {ZL_INPUT}, .forward = contiguous_forward, .backward = pass_backward};
-static const zl_op detach = {"detach", {ZL_INPUT}, .forward = detach_forward};
+static const zl_op clone_op = {"clone",
+                               {ZL_INPUT},
+                               .forward = clone_forward,
+                               .backward = pass_backward,
+                               .tiles = ZL_TILES_POINTWISE};
+static const zl_op contiguous = {"contiguous",
+                                 {ZL_INPUT},
+                                 .forward = contiguous_forward,
+                                 .backward = pass_backward,
+                                 .tiles = ZL_TILES_POINTWISE};
+static const zl_op detach = {
+    "detach", {ZL_INPUT}, .forward = detach_forward, .tiles = ZL_TILES_POINTWISE};
 static const zl_op to = {"to",
                          {ZL_INPUT, {"dtype", ZL_ARG_DTYPE, ZL_REQUIRED, ZL_FIELD(dtype), 0}},
                          to_rule,
                          to_forward,
-                         .backward = pass_backward};
+                         .backward = pass_backward,
+                         .tiles = ZL_TILES_POINTWISE};
 
 // Sorted by stride, each dim must step over all that the dims before it cover.
 static bool overlaps_itself(const zl_tensor *tensor) {
@@ -178,7 +186,8 @@ static zl_tensor *copy_forward(zl_scope *scope, const zl_call *call) {
 static const zl_op copy = {"copy_",
                            {ZL_INPUT, {.name = "source", .type = ZL_ARG_OPERAND}},
                            copy_rule,
-                           .forward = copy_forward};
+                           .forward = copy_forward,
+                           .tiles = ZL_TILES_COPY};
 
 const zl_op *const zl_create_ops[] = {&zeros,    &ones,       &full,   &uniform, &normal, &arange,
                                       &clone_op, &contiguous, &detach, &to,      &copy,   NULL};

@@ -165,10 +165,8 @@ static void embedding_backward(zl_scope *scope, const zl_call *call, zl_tensor *
   }
 }
 
-static const zl_op embedding = {"embedding",
-                                {ZL_TENSOR("ids"), ZL_TENSOR("weight")},
-                                embedding_rule,
-                                embedding_forward,
-                                .backward = embedding_backward};
+static const zl_op embedding = {
+    "embedding",       {ZL_TENSOR("ids"), ZL_TENSOR("weight")}, embedding_rule,
+    embedding_forward, .backward = embedding_backward,          .tiles = ZL_TILES_EMBEDDING};
 
 const zl_op *const zl_index_ops[] = {&gather, &scatter_add, &cat, &embedding, NULL};

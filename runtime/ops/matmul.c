@@ -26,9 +26,10 @@ static zl_tensor *as_stack(zl_scope *scope, zl_tensor *tensor) {
 }
 
 void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
-                      bool accumulate) {
+                      double scale, bool accumulate) {
   if (!zl_ok(scope)) return;
-  ZL_RUN(scope, ZL_KERNEL_MATMUL, &(zl_settings){.accumulate = accumulate}, as_stack(scope, out),
+  const zl_settings settings = {.accumulate = accumulate, .scaled = scale != 1, .scale = scale};
+  ZL_RUN(scope, ZL_KERNEL_MATMUL, &settings, as_stack(scope, out),
          as_stack(scope, zl_as(scope, a, b->dtype)), as_stack(scope, b),
          bias ? zl_as(scope, bias, b->dtype) : NULL);
 }
@@ -62,11 +63,11 @@ static zl_tensor *product(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
   const int64_t inner = a->shape.size[a->shape.rank - 1];
   zl_tensor *out = zl_empty(scope, b->dtype, shape);
   if (b->shape.rank == 2 && a->shape.rank > 2) {
-    zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, NULL, false);
+    zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, NULL, 1, false);
   } else {
     a = zl_broadcast(scope, a, stacked(scope, batch_of(&shape), shape.size[shape.rank - 2], inner));
     b = zl_broadcast(scope, b, stacked(scope, batch_of(&shape), inner, shape.size[shape.rank - 1]));
-    zl_multiply_into(scope, out, a, b, NULL, false);
+    zl_multiply_into(scope, out, a, b, NULL, 1, false);
   }
   return out;
 }
@@ -128,85 +129,4 @@ static const zl_op matmul = {"matmul",
                              matmul_forward,
                              .backward = matmul_backward};
 
-void zl_linear_rule(zl_scope *scope, zl_call *call) {
-  const zl_tensor *input = call->inputs[0];
-  const zl_tensor *weight = call->inputs[1];
-  zl_require_floating(scope, input, "the input");
-  zl_require_floating(scope, weight, "the weight");
-  zl_require_rank(scope, input, 1, ZL_MAX_DIMS, "the input");
-  zl_require_rank(scope, weight, 2, 2, "the weight");
-  if (!zl_ok(scope)) return;
-  int64_t *width = &call->shape.size[call->shape.rank - 1];
-  if (*width != weight->shape.size[1]) {
-    zl_refuse(scope, "a weight of shape %s takes inputs whose last dim is %lld, not shape %s",
-              zl_shape_text(&weight->shape).chars, (long long)weight->shape.size[1],
-              zl_shape_text(&input->shape).chars);
-  }
-  *width = weight->shape.size[0];
-  call->dtype = weight->dtype;
-}
-
-static void linear_rule(zl_scope *scope, zl_call *call) {
-  zl_linear_rule(scope, call);
-  zl_require_floating(scope, call->inputs[2], "the bias");
-  zl_require_shape(scope, call->inputs[2], ZL_SHAPE(call->inputs[1]->shape.size[0]), "the bias");
-}
-
-// The outputs that one slab of the weight makes.
-static zl_tensor *outputs_of(zl_scope *scope, const zl_tensor *tensor, zl_slabs slabs,
-                             int64_t slab) {
-  if (!tensor) return NULL;
-  const int last = tensor->shape.rank - 1;
-  return zl_slice(scope, tensor, last, slab * slabs.rows,
-                  zl_min(slabs.rows, tensor->shape.size[last] - slab * slabs.rows));
-}
-
-static zl_tensor *linear_forward(zl_scope *scope, const zl_call *call) {
-  const zl_slabs slabs = zl_slabs_of(scope->runtime, &call->inputs[1]->shape);
-  zl_tensor *x = zl_as_rows(scope, zl_as(scope, call->inputs[0], call->dtype));
-  zl_tensor *weight = zl_packed(scope, call->inputs[1]);
-  zl_tensor *bias = call->inputs[2] ? zl_packed(scope, call->inputs[2]) : NULL;
-  zl_tensor *out = zl_result(scope, call);
-  zl_tensor *rows = zl_as_rows(scope, out);
-  for (int64_t slab = 0; slab < slabs.count; slab++) {
-    zl_multiply_into(scope, outputs_of(scope, rows, slabs, slab), x,
-                     transposed(scope, zl_slab(scope, weight, slab)),
-                     outputs_of(scope, bias, slabs, slab), false);
-  }
-  zl_save(scope, call->node, zl_wants(call->node, 1) ? x : NULL);
-  zl_save(scope, call->node, zl_wants(call->node, 0) ? weight : NULL);
-  return out;
-}
-
-static void linear_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
-  zl_node *node = call->node;
-  const zl_slabs slabs = zl_slabs_of(scope->runtime, &node->inputs[1].shape);
-  zl_tensor *x = zl_load(scope, node, 0);
-  zl_tensor *weight = zl_load(scope, node, 1);
-  zl_tensor *dy = zl_as_rows(scope, gradient);
-  zl_tensor *dx =
-      weight ? zl_empty(scope, slabs.count > 1 ? ZL_FLOAT32 : call->dtype, node->inputs[0].shape)
-             : NULL;
-  if (zl_wants(node, 2)) zl_give_summed(scope, call, 2, dy);
-  for (int64_t slab = 0; slab < slabs.count; slab++) {
-    zl_tensor *part = outputs_of(scope, dy, slabs, slab);
-    if (dx)
-      zl_multiply_into(scope, zl_as_rows(scope, dx), part, zl_slab(scope, weight, slab), NULL,
-                       slab > 0);
-    if (!x) continue;
-    bool accumulate = false;
-    zl_tensor *target = zl_gradient_slab(scope, node, 1, slab, &accumulate);
-    zl_multiply_into(scope, target, transposed(scope, part), x, NULL, accumulate);
-    zl_gradient_slab_written(scope, node, 1, slab);
-  }
-  if (dx) zl_give(scope, node, 0, dx);
-}
-
-static const zl_op linear = {
-    "linear",
-    {ZL_INPUT, ZL_TENSOR("weight"), {.name = "bias", .type = ZL_ARG_TENSOR, .use = ZL_OPTIONAL}},
-    linear_rule,
-    linear_forward,
-    .backward = linear_backward};
-
-const zl_op *const zl_matmul_ops[] = {&matmul, &linear, NULL};
+const zl_op *const zl_matmul_ops[] = {&matmul, NULL};

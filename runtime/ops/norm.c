@@ -41,16 +41,17 @@ static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) 
   zl_tensor *x = zl_load(scope, node, 0);
   zl_tensor *stats = zl_load(scope, node, 1);
   zl_tensor *weight = zl_load(scope, node, 2);
-  zl_tensor *results[3] = {NULL, NULL, NULL};
-  for (int i = 0; i < call->input_count; i++) {
-    if (i == 0 || zl_wants(node, i))
-      results[i] = zl_empty(scope, i == 0 ? call->dtype : ZL_FLOAT32, node->inputs[i].shape);
+  zl_settings settings = settings_of(call);
+  zl_tensor *results[3] = {
+      zl_wants(node, 0) ? zl_gradient_target(scope, node, 0, call->dtype, &settings.accumulate)
+                        : zl_result(scope, call)};
+  for (int i = 1; i < call->input_count; i++) {
+    if (zl_wants(node, i)) results[i] = zl_gradient_target(scope, node, i, ZL_FLOAT32, NULL);
   }
-  const zl_settings settings = settings_of(call);
   ZL_RUN(scope, ZL_KERNEL_LAYER_NORM_BACKWARD, &settings, zl_as_rows(scope, results[0]), results[1],
          results[2], zl_as_rows(scope, gradient), x, stats, weight);
   for (int i = 0; i < call->input_count; i++) {
-    if (zl_wants(node, i)) zl_give(scope, node, i, results[i]);
+    if (zl_wants(node, i)) zl_gradient_written(scope, node, i, results[i]);
   }
 }
 
@@ -63,6 +64,7 @@ static const zl_op layer_norm = {
     rule,
     forward,
     .backward = backward,
+    .tiles = ZL_TILES_ROWS,
 };
 
 static const zl_op rms_norm = {
@@ -73,6 +75,7 @@ static const zl_op rms_norm = {
     rule,
     forward,
     .backward = backward,
+    .tiles = ZL_TILES_ROWS,
 };
 
 const zl_op *const zl_norm_ops[] = {&layer_norm, &rms_norm, NULL};

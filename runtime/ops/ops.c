@@ -3,8 +3,8 @@
 #include <string.h>
 
 const zl_op *const *const zl_op_families[] = {
-    zl_create_ops, zl_view_ops, zl_unary_ops,     zl_binary_ops, zl_reduce_ops, zl_index_ops,
-    zl_matmul_ops, zl_norm_ops, zl_attention_ops, zl_loss_ops,   NULL,
+    zl_create_ops, zl_view_ops,   zl_unary_ops, zl_binary_ops,    zl_reduce_ops, zl_index_ops,
+    zl_matmul_ops, zl_linear_ops, zl_norm_ops,  zl_attention_ops, zl_loss_ops,   NULL,
 };
 
 const zl_op *zl_op_named(const char *name) {

@@ -11,6 +11,7 @@ extern const zl_op *const zl_binary_ops[];
 extern const zl_op *const zl_reduce_ops[];
 extern const zl_op *const zl_index_ops[];
 extern const zl_op *const zl_matmul_ops[];
+extern const zl_op *const zl_linear_ops[];
 extern const zl_op *const zl_norm_ops[];
 extern const zl_op *const zl_attention_ops[];
 extern const zl_op *const zl_loss_ops[];
@@ -40,11 +41,17 @@ zl_tensor *zl_sum_to(zl_scope *scope, zl_tensor *tensor, zl_shape shape);
 // Gives an input that was broadcast its share of a gradient of the result's shape.
 void zl_give_summed(zl_scope *scope, const zl_call *call, int input, zl_tensor *gradient);
 
-// out [M, N] = a [M, K] · b [K, N] + bias, or with `accumulate` out += that. Also takes stacks of
-// matrices, [G, M, N]. The rows of out must be contiguous, and its dtype that of b or float32; a
-// and the bias are converted to b's.
+// out [M, N] = scale · a [M, K] · b [K, N] + bias, or with `accumulate` out += that. Also takes
+// stacks of matrices, [G, M, N]. The rows of out must be contiguous, and its dtype that of b or
+// float32; a and the bias are converted to b's.
 void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
-                      bool accumulate);
+                      double scale, bool accumulate);
+
+// The dtype in which to add up that many products that are wanted in `dtype`: each addition rounds.
+static inline zl_dtype zl_sum_dtype(zl_dtype dtype, int64_t products) {
+  enum { MOST_ROUNDINGS = 4 };
+  return products > MOST_ROUNDINGS ? ZL_FLOAT32 : dtype;
+}
 
 // As a contiguous matrix whose rows are the last dim.
 zl_tensor *zl_as_rows(zl_scope *scope, zl_tensor *tensor);

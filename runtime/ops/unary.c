@@ -111,14 +111,20 @@ static void dropout_backward(zl_scope *scope, const zl_call *call, zl_tensor *gr
   zl_give(scope, call->node, 0, drop(scope, call, gradient));
 }
 
-#define UNARY(name, rule, forward, id)                        \
-  &(const zl_op) {                                            \
-    name, {ZL_INPUT}, rule, forward, backward, .kernel = (id) \
+#define UNARY(name, rule, forward, id)                                                     \
+  &(const zl_op) {                                                                         \
+    name, {ZL_INPUT}, rule, forward, backward, .kernel = (id), .tiles = ZL_TILES_POINTWISE \
   }
 
 const zl_op *const zl_unary_ops[] = {
-    &(const zl_op){
-        "neg", {ZL_INPUT}, keep_integers, forward, backward, ZL_KERNEL_NEG, .takes_meta = true},
+    &(const zl_op){"neg",
+                   {ZL_INPUT},
+                   keep_integers,
+                   forward,
+                   backward,
+                   ZL_KERNEL_NEG,
+                   true,
+                   ZL_TILES_POINTWISE},
     UNARY("abs", keep_integers, forward_saving_input, ZL_KERNEL_ABS),
     UNARY("sign", keep_integers, forward, ZL_KERNEL_SIGN),
     UNARY("floor", make_float, forward, ZL_KERNEL_FLOOR),
@@ -137,11 +143,13 @@ const zl_op *const zl_unary_ops[] = {
         make_float,
         forward_saving_input,
         backward,
-        .kernel = ZL_KERNEL_GELU},
+        .kernel = ZL_KERNEL_GELU,
+        .tiles = ZL_TILES_POINTWISE},
     &(const zl_op){"dropout",
                    {ZL_INPUT, {"p", ZL_ARG_NUMBER, ZL_OPTIONAL, ZL_FIELD(dropout), 0.5}},
                    dropout_rule,
                    dropout_forward,
-                   .backward = dropout_backward},
+                   .backward = dropout_backward,
+                   .tiles = ZL_TILES_DROPOUT},
     NULL,
 };

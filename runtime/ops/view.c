@@ -41,7 +41,8 @@ static const zl_op reshape = {"reshape",
                               {ZL_INPUT, {"shape", ZL_ARG_SHAPE, ZL_REQUIRED, ZL_FIELD(list), 0}},
                               zl_reshape_rule,
                               reshape_forward,
-                              .backward = reshape_backward};
+                              .backward = reshape_backward,
+                              .tiles = ZL_TILES_RESHAPE};
 
 static zl_tensor *view_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *view = zl_view_as(scope, call->inputs[0], call->shape);
@@ -56,7 +57,8 @@ static const zl_op view_op = {"view",
                               {ZL_INPUT, {"shape", ZL_ARG_SHAPE, ZL_REQUIRED, ZL_FIELD(list), 0}},
                               zl_reshape_rule,
                               view_forward,
-                              .backward = reshape_backward};
+                              .backward = reshape_backward,
+                              .tiles = ZL_TILES_RESHAPE};
 
 static void permute_rule(zl_scope *scope, zl_call *call) {
   zl_shape *order = &call->attributes.list;
@@ -108,13 +110,15 @@ static const zl_op permute = {
     {ZL_INPUT, {"dims", ZL_ARG_POSITIONS, ZL_REQUIRED, ZL_FIELD(list), 0}},
     permute_rule,
     permute_forward,
-    .backward = permute_backward};
+    .backward = permute_backward,
+    .tiles = ZL_TILES_REORDER};
 static const zl_op transpose = {
     "transpose",
     {ZL_INPUT, ZL_DIM, {"other dim", ZL_ARG_POSITION, ZL_REQUIRED, ZL_FIELD(other_dim), 0}},
     transpose_rule,
     permute_forward,
-    .backward = permute_backward};
+    .backward = permute_backward,
+    .tiles = ZL_TILES_REORDER};
 
 static void expand_rule(zl_scope *scope, zl_call *call) {
   const zl_shape *from = &call->inputs[0]->shape;
@@ -170,9 +174,16 @@ static zl_tensor *narrow_forward(zl_scope *scope, const zl_call *call) {
 // Adds into one gradient for the whole input, so that n slices cost no more than the input's size.
 static void narrow_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   const zl_attributes *range = &call->attributes;
-  zl_tensor *part = every(scope, zl_gradient(scope, call->node, 0, false), range->dim, range->start,
-                          range->length, range->step);
-  if (part) zl_store(scope, part, reshaped(scope, gradient, part->shape), true);
+  zl_shape shape = input_shape(call);
+  shape.size[range->dim] = range->length;
+  gradient = reshaped(scope, gradient, shape);
+  if (range->step == 1) {
+    zl_give_slice(scope, call->node, 0, (int)range->dim, range->start, gradient);
+    return;
+  }
+  const zl_tensor *whole = zl_gradient(scope, call->node, 0, false);
+  zl_store(scope, every(scope, whole, range->dim, range->start, range->length, range->step),
+           gradient, true);
 }
 
 static const zl_op narrow = {
@@ -185,6 +196,7 @@ static const zl_op narrow = {
     narrow_rule,
     narrow_forward,
     .backward = narrow_backward,
+    .tiles = ZL_TILES_NARROW,
 };
 
 static void select_rule(zl_scope *scope, zl_call *call) {
@@ -205,7 +217,8 @@ static const zl_op select_op = {
     {ZL_INPUT, ZL_DIM, {"position", ZL_ARG_POSITION, ZL_REQUIRED, ZL_FIELD(start), 0}},
     select_rule,
     select_forward,
-    .backward = narrow_backward};
+    .backward = narrow_backward,
+    .tiles = ZL_TILES_SELECT};
 
 static void unfold_rule(zl_scope *scope, zl_call *call) {
   zl_attributes *window = &call->attributes;

@@ -106,7 +106,8 @@ static void run_backward(zl_scope *scope, zl_node *node) {
       reached ? zl_scope_allocate(scope, node->output_count, sizeof(zl_tensor *)) : NULL;
   if (!gradients) return;
   for (int i = 0; i < node->output_count; i++) {
-    const zl_sink *sink = &node->outputs[i];
+    zl_sink *sink = &node->outputs[i];
+    zl_sink_complete(scope, sink);
     gradients[i] =
         sink->gradient
             ? zl_as(scope, sink->gradient, sink->dtype)

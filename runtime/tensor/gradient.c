@@ -40,9 +40,21 @@ static void make_writable(zl_scope *scope, zl_sink *sink, bool wide) {
   }
 }
 
+void zl_sink_complete(zl_scope *scope, zl_sink *sink) {
+  const int64_t size = sink->shape.size[sink->dim];
+  const int64_t end = sink->given.first + sink->given.count;
+  if (sink->partial && sink->given.count < size) {
+    make_writable(scope, sink, false);
+    zl_fill(scope, zl_slice(scope, sink->gradient, sink->dim, 0, sink->given.first), 0);
+    zl_fill(scope, zl_slice(scope, sink->gradient, sink->dim, end, size - end), 0);
+  }
+  sink->partial = false;
+}
+
 static zl_tensor *take_slab(zl_scope *scope, zl_sink *sink, int64_t slab, bool wide,
                             bool *accumulate) {
   assert(!zl_ok(scope) || slab <= sink->written);
+  zl_sink_complete(scope, sink);
   make_writable(scope, sink, wide);
   *accumulate = slab < sink->written;
   sink->written = zl_max(sink->written, slab + 1);
@@ -78,6 +90,7 @@ static void slab_written(zl_scope *scope, zl_sink *sink, int64_t slab) {
 void zl_sink_add(zl_scope *scope, zl_sink *sink, zl_tensor *gradient) {
   if (!zl_ok(scope)) return;
   assert(zl_shape_equal(&gradient->shape, &sink->shape));
+  zl_sink_complete(scope, sink);
   if (!sink->gradient) {
     replace(sink, zl_alias(scope, zl_as(scope, gradient, sink->dtype)), false);
     sink->written = slab_count(scope, sink);
@@ -97,6 +110,82 @@ void zl_sink_add(zl_scope *scope, zl_sink *sink, zl_tensor *gradient) {
 
 void zl_give(zl_scope *scope, zl_node *node, int input, zl_tensor *gradient) {
   zl_sink_add(scope, sink_of(node, input), gradient);
+}
+
+static bool is_same_view(const zl_tensor *a, const zl_tensor *b) {
+  bool same = a && a->storage == b->storage && a->offset == b->offset && a->dtype == b->dtype;
+  for (int dim = 0; same && dim < b->shape.rank; dim++)
+    same = b->shape.size[dim] == 1 || a->stride[dim] == b->stride[dim];
+  return same;
+}
+
+// The gradient of the sink's shape of which this slice is already a view, or NULL.
+static zl_tensor *surrounding(zl_scope *scope, const zl_sink *sink, int64_t start,
+                              const zl_tensor *slice) {
+  const int64_t count = zl_shape_count(&sink->shape);
+  if (slice->storage->source || slice->storage->count != count || slice->dtype != sink->dtype)
+    return NULL;
+  zl_tensor *whole = zl_view_as(scope, zl_storage_range(scope, slice, 0, count), sink->shape);
+  return is_same_view(zl_slice(scope, whole, sink->dim, start, 0), slice) ? whole : NULL;
+}
+
+void zl_give_slice(zl_scope *scope, zl_node *node, int input, int dim, int64_t start,
+                   zl_tensor *gradient) {
+  if (!zl_ok(scope)) return;
+  zl_sink *sink = sink_of(node, input);
+  const int64_t length = gradient->shape.size[dim];
+  if (!sink->gradient && !sink->leaf) {
+    sink->partial = true;
+    sink->dim = dim;
+    sink->given = (zl_range){start, 0};
+    sink->written = slab_count(scope, sink);
+    replace(sink, surrounding(scope, sink, start, gradient), false);
+  }
+  const zl_range given = sink->given;
+  if (!sink->partial || sink->dim != dim ||
+      (start + length != given.first && start != given.first + given.count)) {
+    zl_tensor *whole = zl_gradient(scope, node, input, false);
+    zl_store(scope, zl_slice(scope, whole, dim, start, length), gradient, true);
+    return;
+  }
+  sink->given = (zl_range){zl_min(start, given.first), given.count + length};
+  if (sink->gradient && is_same_view(zl_slice(scope, sink->gradient, dim, start, 0), gradient))
+    return;
+  make_writable(scope, sink, false);
+  zl_store(scope, zl_slice(scope, sink->gradient, dim, start, length), gradient, false);
+}
+
+static bool is_another_input(const zl_node *node, int input) {
+  for (int i = 0; i < node->input_count; i++) {
+    if (i != input && zl_wants(node, i) && sink_of(node, i) == sink_of(node, input)) return true;
+  }
+  return false;
+}
+
+// Adding in the kernel rounds otherwise than adding after it, so only the tape decides between
+// them.
+zl_tensor *zl_gradient_target(zl_scope *scope, zl_node *node, int input, zl_dtype dtype,
+                              bool *accumulate) {
+  zl_sink *sink = sink_of(node, input);
+  const int64_t slabs = slab_count(scope, sink);
+  const bool is_direct = (sink->dtype == dtype || sink->dtype == ZL_FLOAT32) &&
+                         (accumulate || sink->written == 0) && (!sink->leaf || slabs == 1) &&
+                         !is_another_input(node, input);
+  if (accumulate) *accumulate = is_direct && sink->written > 0;
+  if (!is_direct) return zl_empty(scope, dtype, sink->shape);
+  zl_sink_complete(scope, sink);
+  make_writable(scope, sink, false);
+  sink->written = slabs;
+  return zl_alias(scope, sink->gradient);
+}
+
+void zl_gradient_written(zl_scope *scope, zl_node *node, int input, zl_tensor *target) {
+  zl_sink *sink = sink_of(node, input);
+  if (zl_ok(scope) && sink->gradient && sink->gradient->storage == target->storage) {
+    slab_written(scope, sink, 0);
+  } else {
+    zl_sink_add(scope, sink, target);
+  }
 }
 
 void zl_pass_on(zl_scope *scope, zl_node *node, zl_tensor *const *gradients) {
@@ -161,6 +250,6 @@ void zl_sink_finish(zl_scope *scope, zl_sink *sink) {
 void zl_sink_clear(zl_sink *sink) {
   zl_tensor_release(sink->gradient);
   sink->gradient = NULL;
-  sink->owned = false;
+  sink->owned = sink->partial = false;
   sink->written = 0;
 }

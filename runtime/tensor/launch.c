@@ -109,13 +109,24 @@ void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pi
   }
 }
 
-// The weights that a back end which computes only on float32 still widens as it reads them.
-static bool reads_halves(zl_kernel kernel, int view) {
-  return (kernel == ZL_KERNEL_MATMUL && view == 2) || (kernel == ZL_KERNEL_EMBEDDING && view == 1);
+zl_tensor *zl_hold(zl_scope *scope, zl_tensor *tensor) {
+  if (!zl_ok(scope)) return NULL;
+  zl_source *source = tensor->storage->source;
+  if (!source || zl_tensor_count(tensor) == 0) return tensor;
+  if (first_slab(tensor) != last_slab(tensor)) return zl_copy(scope, tensor);
+  source->methods->acquire(source, scope, first_slab(tensor), ZL_READ);
+  return zl_ok(scope) ? tensor : NULL;
 }
 
-static bool is_too_narrow(zl_kernel kernel, zl_tensor *const *tensors, int view) {
-  return tensors[view] && zl_dtype_is_half(tensors[view]->dtype) && !reads_halves(kernel, view);
+void zl_let_go(zl_scope *scope, zl_tensor *held) {
+  zl_operand operand = {.tensor = held};
+  operand.acquired = has_elements(&operand) && held->storage->source;
+  release_slabs(scope, &operand, 1);
+}
+
+static bool is_too_narrow(const zl_backend *backend, unsigned accepts, const zl_tensor *tensor) {
+  return tensor && zl_dtype_is_half(tensor->dtype) &&
+         !(accepts >> tensor->dtype & 1 && (backend->takes_halves || accepts & ZL_ALWAYS_NARROW));
 }
 
 static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor) {
@@ -123,17 +134,6 @@ static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor) {
   zl_tensor *kept = zl_alias(scope, tensor);
   if (kept) kept->dtype = tensor->storage->dtype;
   return kept;
-}
-
-static bool needs_widening(const zl_backend *backend, zl_kernel kernel, zl_tensor *const *tensors,
-                           int count) {
-  if (backend->takes_halves || kernel == ZL_KERNEL_COPY || kernel == ZL_KERNEL_FILL ||
-      kernel == ZL_KERNEL_WHERE || kernel == ZL_KERNEL_GATHER)
-    return false;
-  for (int i = 0; i < count; i++) {
-    if (is_too_narrow(kernel, tensors, i)) return true;
-  }
-  return false;
 }
 
 // A transposed matrix stays so, since transposing it would cost more than the conversion.
@@ -144,49 +144,35 @@ static zl_tensor *widened(zl_scope *scope, zl_kernel kernel, zl_tensor *tensor) 
                       2);
 }
 
-// For a back end whose kernels compute only on float32.
-static void run_widened(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
-                        zl_tensor *const *tensors, int count) {
-  const int outputs = zl_kernel_outputs(kernel);
-  const bool keeps_output = kernel == ZL_KERNEL_EMBEDDING || (settings && settings->accumulate);
+static void run_widened(zl_scope *scope, const zl_backend *backend, zl_kernel kernel,
+                        const zl_settings *settings, zl_tensor *const *tensors, int count) {
+  const zl_kernel_info *info = &zl_kernels[kernel];
+  const bool keeps_outputs = info->keeps_outputs || (settings && settings->accumulate);
   const int64_t mark = zl_scope_mark(scope);
   zl_tensor *wide[ZL_MAX_VIEWS] = {NULL};
   for (int i = 0; i < count; i++) {
     wide[i] = tensors[i];
-    if (!is_too_narrow(kernel, tensors, i)) continue;
-    wide[i] = i >= outputs   ? widened(scope, kernel, tensors[i])
-              : keeps_output ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
-                             : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);
+    if (!is_too_narrow(backend, info->accepts[i], tensors[i])) continue;
+    wide[i] = i >= info->outputs ? widened(scope, kernel, tensors[i])
+              : keeps_outputs    ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
+                                 : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);
   }
   zl_run(scope, kernel, settings, wide, count);
-  for (int i = 0; i < outputs && i < count; i++) {
+  for (int i = 0; i < info->outputs && i < count; i++) {
     if (wide[i] != tensors[i]) zl_store(scope, tensors[i], wide[i], false);
   }
   zl_scope_unwind(scope, mark, NULL);
 }
 
-// An update or a reduce may fall due inside any op, and is no part of it.
-static const char *activity_of(const zl_runtime *runtime, zl_kernel kernel) {
-  switch (kernel) {
-    case ZL_KERNEL_ADAMW:
-    case ZL_KERNEL_SGD:
-      return "optimizer update";
-    case ZL_KERNEL_ORDERED_SUM:
-      return "gradient sum";
-    case ZL_KERNEL_SUM_SQUARES:
-      return "gradient norm";
-    default:
-      return runtime->running ? runtime->running : "other copies";
-  }
-}
-
 static void submit(zl_scope *scope, zl_backend *backend, const zl_launch *launch) {
   const double began = zl_profile_now(backend->profile);
+  scope->runtime->launches[launch->kernel]++;
   zl_check(scope, backend->launch(backend, launch));
   if (began == 0) return;
   zl_check(scope, zl_stream_synchronize(backend->compute));
-  zl_profile_add(backend->profile, ZL_PROFILE_COMPUTE, began,
-                 activity_of(scope->runtime, launch->kernel),
+  const char *activity = zl_kernels[launch->kernel].activity;
+  if (!activity) activity = scope->runtime->running ? scope->runtime->running : "other copies";
+  zl_profile_add(backend->profile, ZL_PROFILE_COMPUTE, began, activity,
                  launch->kernel == ZL_KERNEL_MATMUL ? "product" : NULL, 0);
 }
 
@@ -196,9 +182,14 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   if (!zl_ok(scope)) return;
   zl_backend *backend = scope->on_host ? scope->runtime->host : scope->runtime->backend;
   const zl_lane lane = scope->on_host ? ZL_LANE_HOST : ZL_LANE_COMPUTE;
-  if (needs_widening(backend, kernel, tensors, count)) {
-    run_widened(scope, kernel, settings, tensors, count);
-    return;
+  const zl_kernel_info *info = &zl_kernels[kernel];
+  for (int i = 0; i < count; i++) {
+    if (is_too_narrow(backend, info->accepts[i], tensors[i])) {
+      run_widened(scope, backend, kernel, settings, tensors, count);
+      return;
+    }
+    if (tensors[i] && !(info->accepts[i] >> tensors[i]->dtype & 1))
+      zl_refuse(scope, "the kernel %s takes no %s", info->name, zl_dtype_name(tensors[i]->dtype));
   }
   zl_operand operands[ZL_MAX_VIEWS];
   zl_pin pins[ZL_MAX_VIEWS];
@@ -206,9 +197,9 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   bool fetches = false; // a rank with an empty batch must still gather as the others do
   const int64_t mark = zl_scope_mark(scope);
   for (int i = 0; i < count; i++) {
-    const bool takes_kept = !backend->takes_halves && reads_halves(kernel, i);
+    const bool takes_kept = !backend->takes_halves && info->accepts[i] & ZL_AS_KEPT;
     operands[i] = (zl_operand){.tensor = takes_kept ? as_kept(scope, tensors[i]) : tensors[i],
-                               .access = i < zl_kernel_outputs(kernel) ? ZL_WRITE : ZL_READ};
+                               .access = i < info->outputs ? ZL_WRITE : ZL_READ};
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
     fetches |= tensors[i] && tensors[i]->storage->source;
   }
@@ -286,6 +277,24 @@ void zl_tensor_read(zl_scope *scope, zl_tensor *tensor, void *bytes) {
 void zl_tensor_write(zl_scope *scope, zl_tensor *tensor, const void *bytes) {
   assert(!zl_ok(scope) || zl_tensor_is_contiguous(tensor));
   transfer(scope, tensor, NULL, bytes);
+}
+
+static int64_t *copy_integers(const zl_view *view, int dim, const int64_t *from, int64_t *to) {
+  if (dim == view->shape.rank) {
+    *to = *from;
+    return to + 1;
+  }
+  for (int64_t i = 0; i < view->shape.size[dim]; i++)
+    to = copy_integers(view, dim + 1, from + i * view->stride[dim], to);
+  return to;
+}
+
+void zl_read_integers(zl_scope *scope, zl_tensor *tensor, int64_t *values) {
+  zl_operand operand = {.tensor = tensor};
+  zl_pin pin;
+  if (!zl_ok(scope) || !zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
+  if (operand.view.data) copy_integers(&operand.view, 0, operand.view.data, values);
+  zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
 }
 
 // The first index outside [0, limit), other than `*except`, or NULL.

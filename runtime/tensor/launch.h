@@ -18,6 +18,11 @@ typedef struct zl_operand {
 bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pins, int count);
 void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pin *pins, int count);
 
+// Makes any number of reads of a slab, none included, count as one use of its parameter, so that
+// ranks with different data agree. Read the result, and then let go of it, even if it is NULL.
+zl_tensor *zl_hold(zl_scope *scope, zl_tensor *tensor);
+void zl_let_go(zl_scope *scope, zl_tensor *held);
+
 // Launches a kernel on tensors in the order that backend/kernel.h gives. `settings` may be NULL.
 void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
             zl_tensor *const *tensors, int count);
@@ -47,6 +52,10 @@ zl_tensor *zl_packed(zl_scope *scope, zl_tensor *tensor);
 // can be written.
 void zl_tensor_read(zl_scope *scope, zl_tensor *tensor, void *bytes);
 void zl_tensor_write(zl_scope *scope, zl_tensor *tensor, const void *bytes);
+
+// Reads int64 of any strides with no kernel, so that a device is not waited for if the host made
+// them. A dry run leaves `values` as they are.
+void zl_read_integers(zl_scope *scope, zl_tensor *tensor, int64_t *values);
 
 // Refuses int64 indices outside [0, limit), other than `*except`. `what` is, say, "token id".
 void zl_check_indices(zl_scope *scope, zl_tensor *indices, int64_t limit, const int64_t *except,

@@ -58,6 +58,27 @@ typedef struct zl_argument {
 #define ZL_DIM \
   { "dim", ZL_ARG_POSITION, ZL_REQUIRED, ZL_FIELD(dim), 0 }
 
+// What an op does with a tensor that is cut over ranks. dist/rules.c has a rule for each.
+typedef enum zl_tiling {
+  ZL_TILES_REFUSED,
+  ZL_TILES_POINTWISE,
+  ZL_TILES_ALIKE, // pointwise, without broadcasting
+  ZL_TILES_DROPOUT,
+  ZL_TILES_COPY,
+  ZL_TILES_REORDER,
+  ZL_TILES_RESHAPE,
+  ZL_TILES_NARROW,
+  ZL_TILES_SELECT,
+  ZL_TILES_ROWS, // it works along the last dim, with whole parameters
+  ZL_TILES_ROPE,
+  ZL_TILES_ATTENTION,
+  ZL_TILES_LINEAR,
+  ZL_TILES_ADAPTED,
+  ZL_TILES_EMBEDDING,
+  ZL_TILES_HEAD,
+  ZL_TILING_COUNT,
+} zl_tiling;
+
 typedef struct zl_op zl_op;
 
 typedef struct zl_call {
@@ -83,6 +104,7 @@ struct zl_op {
   void (*backward)(zl_scope *scope, const zl_call *call, zl_tensor *gradient);
   zl_kernel kernel; // for ops that share their functions
   bool takes_meta;
+  zl_tiling tiles;
 };
 
 // Checks, runs and records an op. `attributes` may be NULL.

@@ -25,7 +25,6 @@ zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime) {
   pthread_mutex_init(&opened->profile.mutex, NULL);
   opened->recording = true;
   opened->loss_scale = 65536;
-  opened->slab_elements = ZL_SLAB_ELEMENTS;
   const zl_status status = start(opened, communicator);
   if (status == ZL_OK) {
     *runtime = opened;
@@ -90,10 +89,8 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
   *run = (zl_dry_run){runtime->backend,    runtime->host,       runtime->memory,
                       runtime->ram,        runtime->random,     runtime->iterations,
                       runtime->loss_scale, runtime->clean_steps};
-  dry->rates = *rates;
+  zl_dry_start(dry, rates);
   dry->host.team = runtime->host->team; // the tokenizer really runs
-  dry->has_device = rates->link_bytes > 0;
-  dry->transport.sums = runtime->backend->transport->sums;
   zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);
   runtime->host = &dry->host;
   runtime->ram = runtime->dry_ram;

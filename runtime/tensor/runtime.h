@@ -15,9 +15,6 @@ typedef struct zl_scope zl_scope;
 typedef struct zl_node zl_node;
 typedef struct zl_span zl_span;
 
-// 10 MiB of float32: GPT-2's largest layer is one slab, and a few fit in any workable budget.
-enum { ZL_SLAB_ELEMENTS = 2621440 };
-
 typedef struct zl_random {
   uint64_t seed;
   uint64_t draws;                      // made outside micro-batches, and the same on every rank
@@ -69,7 +66,7 @@ struct zl_runtime {
   zl_random random;
   zl_round round;
   zl_iterations iterations;
-  int64_t slab_elements;
+  int64_t test_grain;  // unless it is 0, the elements in a slab, a tile and a page
   double loss_scale;   // for float16; the optimizer moves it
   int64_t clean_steps; // since it last moved
   double pass_scale;   // of the running backward pass: that, or 1
@@ -79,12 +76,19 @@ struct zl_runtime {
                                struct zl_attributes attributes, zl_tensor *const *inputs,
                                int count);
   zl_traffic traffic;
+  int64_t launches[ZL_KERNEL_COUNT];
   zl_profile profile;
   const char *running; // the outermost op, or in backward the node, for the profile
 
   ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
   int64_t live_tensors, live_nodes;
 };
+
+static inline zl_grain zl_grain_of(const zl_runtime *runtime) {
+  zl_grain grain = runtime->backend->grain;
+  if (runtime->test_grain) grain.slab = grain.tile = grain.page = runtime->test_grain;
+  return grain;
+}
 
 // Collective. `communicator` is as for zl_mpi_open.
 zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime);

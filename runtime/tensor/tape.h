@@ -11,6 +11,10 @@ typedef struct zl_sink {
   zl_tensor *gradient;
   bool owned;      // nothing else sees the gradient, so it may be written in place
   int64_t written; // slabs are written in order; this many hold a value
+  // Of a node's result that has only been given slices so far: the rest holds nothing yet.
+  bool partial;
+  int dim;
+  zl_range given;
   // Of a leaf:
   zl_tensor *leaf;
   int64_t uses;     // by nodes that have not run yet

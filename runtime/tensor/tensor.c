@@ -220,9 +220,10 @@ zl_slabs zl_slabs_of(const zl_runtime *runtime, const zl_shape *shape) {
   enum { ROUND_ROWS = 64 }; // whole tiles for the matrix kernels
   const int64_t elements = zl_shape_count(shape);
   const int64_t all_rows = shape->rank ? shape->size[0] : 1;
-  if (elements <= runtime->slab_elements) return (zl_slabs){1, all_rows, elements};
+  const int64_t most = zl_grain_of(runtime).slab;
+  if (elements <= most) return (zl_slabs){1, all_rows, elements};
   const int64_t width = elements / all_rows;
-  const int64_t most_rows = zl_max(1, runtime->slab_elements / width);
+  const int64_t most_rows = zl_max(1, most / width);
   const int64_t multiple = most_rows >= ROUND_ROWS ? ROUND_ROWS : 1;
   const int64_t count = zl_divide_up(all_rows, most_rows / multiple * multiple);
   const int64_t rows = zl_round_up(zl_divide_up(all_rows, count), multiple);

@@ -1,6 +1,6 @@
 -- Lists a model's matrix products for products.c.
 
--- zlua multiplies by the head in slabs of at most ZL_SLAB_ELEMENTS. A block's weights are left whole.
+-- zlua multiplies by the head in slabs of the CPU's grain. A block's weights are left whole.
 local slab_elements = 2621440
 
 local function gpt2(config)

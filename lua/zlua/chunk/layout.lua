@@ -33,6 +33,20 @@ function layout.pieces(parameters, halves)
   return pieces
 end
 
+---Matrices first. They often differ from the rest in weight decay, and neighbours that share a rule
+---are updated in one launch.
+---@param chunk zlua.ChunkLayout
+---@return zlua.Piece[]
+function layout.arrange(chunk)
+  local pieces = {}
+  for _, matrices in ipairs { true, false } do
+    for _, piece in ipairs(chunk) do
+      if piece[1]:dim() >= 2 == matrices then pieces[#pieces + 1] = piece end
+    end
+  end
+  return pieces
+end
+
 ---Fills chunks of up to `size` bytes in order. A larger piece gets a chunk to itself.
 ---@param pieces zlua.Piece[]
 ---@param size number

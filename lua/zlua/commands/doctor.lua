@@ -2,16 +2,18 @@
 -- first half alone.
 local columns = require "zlua.columns"
 local files = require "zlua.io.files"
+local machines = require "zlua.memory.machines"
 local native = require "zlua.native"
 local process = require "zlua.io.process"
 local wording = require "zlua.wording"
 local z = require "zlua"
 
 local usage = [[
-usage: zlua doctor [--brief]
+usage: zlua doctor [--brief | --save-machine FILE]
 
 Reports what zlua finds on this machine, and tries it. The status is 1 if something does not work.
-  --brief   only report, as 'zlua --version' does]]
+  --brief              only report, as 'zlua --version' does
+  --save-machine FILE  only measure this machine, for 'train.lua --plan --machine FILE']]
 
 local count, without_place = wording.count, wording.without_place
 
@@ -116,6 +118,13 @@ end
 local function doctor(arguments)
   local function say(text)
     if z.dist.rank() == 0 then print(text) end
+  end
+  if arguments[1] == "--save-machine" then
+    if #arguments ~= 2 then files.refuse("doctor: --save-machine takes one file's name") end
+    local machine = machines.measure()
+    files.on_first_rank(files.write_json, arguments[2], machine)
+    say(("saved %s in %s"):format(machine.name, arguments[2]))
+    return 0
   end
   local is_brief = arguments[1] == "--brief"
   if #arguments > (is_brief and 1 or 0) then

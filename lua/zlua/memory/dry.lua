@@ -9,13 +9,19 @@ dry.unlimited = 2 ^ 52
 
 ---Each is per second.
 ---@class zlua.Rates
----@field flops number
+---@field flops number of float32 products
 ---@field memory number bytes that a pointwise kernel reads and writes
 ---@field disk number bytes, reads and writes together
 ---@field network number bytes that a rank sends
 ---@field launches number
 ---@field link number? bytes between the GPU and RAM; a machine without it has no GPU
 ---@field host_memory number? like `memory`, for the CPU beside a GPU
+---@field half_flops number? of products of halves on a GPU; `flops` by default
+---@field misaligned_flops number? of those whose contiguous sizes are no multiples of 8
+---@field attention_flops number? of fused attention; half of `half_flops` by default
+---@field attention_backward_flops number?
+---@field far_network number? like `network`, to other hosts
+---@field ranks_per_host integer? by default all
 
 ---For runs whose times will not be looked at.
 ---@type zlua.Rates
@@ -38,22 +44,26 @@ dry.nominal_gpu_rates = {
 ---@field gpu_capacity number?
 ---@field policy zlua.Policy|string
 ---@field rates zlua.Rates
+---@field waits_for_host boolean? whether the time that this process takes delays the machine
 
-local counters =
-  { "seconds", "stall_seconds", "bytes_read", "bytes_written", "bytes_sent", "flops" }
+local counters = {
+  "seconds",
+  "host_seconds",
+  "stall_seconds",
+  "bytes_read",
+  "bytes_written",
+  "bytes_sent",
+  "flops",
+  "launches",
+}
 
-local function run_steps(machine, steps, setup)
-  policies.install(machine.policy)
-  native.set_budget(machine.capacity, 0)
-  if machine.gpu_capacity then native.set_gpu_budget(machine.gpu_capacity) end
+---How many steps a run under a budget takes to repeat itself: the first has no trace, the second
+---makes the optimizer's state, and the third is the first to fetch it.
+dry.steps_to_settle = 4
 
-  local step = setup()
-  collectgarbage() -- what earlier runs left in the Lua heap would slow the collector's pace
-  local before
-  for number = 1, steps do
-    before = native.memory_stats()
-    step(number)
-  end
+local function measure_step(step, number)
+  local before = native.memory_stats()
+  step(number)
   local after = native.memory_stats()
   for _, counter in ipairs(counters) do
     after[counter] = after[counter] - before[counter]
@@ -64,25 +74,44 @@ local function run_steps(machine, steps, setup)
   return after
 end
 
+local function run_steps(machine, steps, setup)
+  policies.install(machine.policy)
+  native.set_budget(machine.capacity, 0)
+  if machine.gpu_capacity then native.set_gpu_budget(machine.gpu_capacity) end
+
+  local step = setup()
+  collectgarbage() -- what earlier runs left in the Lua heap would slow the collector's pace
+  local settled = {}
+  for number = 1, steps do
+    local stats = measure_step(step, number)
+    if number == steps or machine.waits_for_host and number >= dry.steps_to_settle then
+      settled[#settled + 1] = stats
+    end
+  end
+  local last = settled[#settled]
+  for _, time in ipairs { "seconds", "host_seconds" } do -- real time varies, so take the median
+    table.sort(settled, function(a, b) return a[time] < b[time] end)
+    last[time] = settled[math.ceil(#settled / 2)][time]
+  end
+  return last
+end
+
 ---Calls `setup`, and then the function that it returns, `steps` times.
 ---@param machine zlua.DryMachine
 ---@param steps integer
 ---@param setup fun(): fun(step: integer)
----@return zlua.MemoryStats stats with the peaks of the whole run, and the counters of its last step
+---@return zlua.MemoryStats stats with the peaks of the whole run, and the counters of a settled step
 function dry.run(machine, steps, setup)
   return iteration.apart(
     native.dry_run,
     machine.ranks,
     machine.rates,
+    machine.waits_for_host,
     run_steps,
     machine,
     steps,
     setup
   )
 end
-
----How many steps a run under a budget takes to repeat itself: the first has no trace, the second
----makes the optimizer's state, and the third is the first to fetch it.
-dry.steps_to_settle = 4
 
 return dry

@@ -1,9 +1,11 @@
 -- The planner tries layouts in dry runs of the job itself, and keeps the one that ends soonest.
 local builtin = require "zlua.policy"
 local check = require "zlua.check"
+local connect = require "zlua.dist.connect"
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"
 local files = require "zlua.io.files"
+local machines = require "zlua.memory.machines"
 local measure_rates = require "zlua.memory.rates"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
@@ -12,6 +14,7 @@ local report = require "zlua.memory.report"
 local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
 local small_job, steps_of_small_job = 512 * MiB, 8
+local timed_steps = dry.steps_to_settle + 4
 -- A layout replaces the best so far if its step takes less than this many times as long:
 local worthwhile = 0.97 -- as a rule, since the earlier one is the simpler
 local worth_memory = 0.92 -- if it keeps more chunks gathered
@@ -33,7 +36,7 @@ local function with(layout, key, value)
   return changed
 end
 
-local function try(job, layout, capacity, steps)
+local function try(job, layout, capacity, steps, waits_for_host)
   local trial = { layout = layout }
   local machine = {
     ranks = job.ranks,
@@ -41,6 +44,7 @@ local function try(job, layout, capacity, steps)
     gpu_capacity = job.gpu_capacity,
     policy = job.policy,
     rates = job.rates,
+    waits_for_host = waits_for_host,
   }
 
   trial.stats = dry.run(machine, steps, function()
@@ -200,7 +204,7 @@ local function survey(job)
   if job.gpu_budget then first = fit_gpu(job, first) end
   -- Running the job's code, even dry, has made the process larger for good.
   collectgarbage()
-  job.reserve = math.max(job.reserve, native.least_reserve())
+  job.reserve = math.max(job.reserve, native.least_reserve() + job.reserve_elsewhere)
   job.capacity = job.budget - job.reserve - growth(job, first)
   job.first = shrink_chunks(job, first, job.capacity)
   if job.first.stats.peak_pinned > job.capacity then
@@ -219,8 +223,11 @@ local function decide(job, needs_search, detailed)
   end
   if not ok and job.never_evicts and is_out_of_memory(best) then refuse_budget(job, job.first) end
   if not ok then error(best, 0) end
-  -- Much of a small job's peak is garbage, which takes several steps to build up.
-  if detailed and not job.spills and not job.gpu_budget and best.stats.ram.peak < small_job then
+  if detailed and job.gpu_budget then
+    -- Only now is the host's real time let in, so that its noise cannot sway the choice.
+    best = try(job, best.layout, job.capacity, timed_steps, true)
+  elseif detailed and not job.spills and best.stats.ram.peak < small_job then
+    -- Much of a small job's peak is garbage, which takes several steps to build up.
     best = try(job, best.layout, job.capacity, steps_of_small_job)
   end
   local stats, rest = best.stats, job.process + growth(job, best)
@@ -240,6 +247,8 @@ local function decide(job, needs_search, detailed)
     peak_without_budget = rest + math.max(stats.held, job.first.stats.held),
     gpu = stats.gpu,
     gpu_budget = job.gpu_budget,
+    gpu_reserve = job.gpu_reserve,
+    machine = job.machine,
     ram = stats.ram,
     disk = stats.disk,
     disk_space = stats.spill_file,
@@ -247,6 +256,8 @@ local function decide(job, needs_search, detailed)
     bytes_written = stats.bytes_written,
     bytes_sent = stats.bytes_sent,
     seconds = detailed and stats.seconds or nil,
+    host_seconds = detailed and stats.host_seconds or nil,
+    launches = detailed and stats.launches or nil,
     stall_seconds = detailed and stats.stall_seconds or nil,
     rates = detailed and job.rates or nil,
   }
@@ -274,11 +285,39 @@ local function require_disk_space(plan)
   )
 end
 
+-- The budgets, reserves and rates of the machine that this is running on.
+local function describe_here(job, ram, gpu)
+  connect()
+  local has_gpu, stats = native.machine().gpu, native.memory_stats()
+  job.budget = dist.all_reduce(ram or stats.budget, { op = "min" })
+  job.reserve, job.reserve_elsewhere = dist.all_reduce(stats.reserve, { op = "max" }), 0
+  job.process = stats.reserve > 0 and stats.resident - stats.held or 0
+  job.rates = has_gpu and dry.nominal_gpu_rates or dry.nominal_rates
+  if not has_gpu then return end
+  job.gpu_budget = dist.all_reduce(gpu or stats.gpu.budget, { op = "min" })
+  job.gpu_reserve = dist.all_reduce(stats.gpu.reserve, { op = "max" })
+end
+
+-- The job's code will make the process there grow as much as it makes this one.
+local function describe_elsewhere(job, machine, ram, gpu)
+  job.machine, job.rates, job.budget = machine.name, machine.rates, ram or machine.ram
+  job.reserve, job.process = machine.ram_reserve, machine.ram_reserve
+  job.reserve_elsewhere = machine.ram_reserve - native.least_reserve()
+  job.gpu_budget, job.gpu_reserve = machine.gpu and (gpu or machine.gpu), machine.gpu_reserve
+  if machine.gpu and job.gpu_budget > machine.gpu then
+    local format = "a GPU budget of %s is more than the %s that %s has"
+    files.refuse(format, native.size_text(gpu), native.size_text(machine.gpu), machine.name)
+  end
+end
+
+local Plan = { __tostring = report.plan, __index = { json = report.plan_json } }
+
 ---@class zlua.PlanOptions
 ---@field ram integer|string|nil this rank's budget; by default the one in force
 ---@field gpu integer|string|nil likewise for its GPU
 ---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer? }? what is not to be chosen
 ---@field ranks integer? to plan for another job than this one
+---@field machine string|zlua.Machine|nil to plan for another one: a built-in one's name, or a file
 ---@field detailed boolean? also find the step's time and the least budget
 
 ---Collective. Plans for the smallest of the ranks' budgets, or refuses it with one that works.
@@ -287,35 +326,33 @@ end
 ---@return zlua.Plan
 return function(setup, options)
   local caller = "z.memory.plan"
-  options = check.options(options, caller, "ram", "gpu", "layout", "ranks", "detailed")
+  options = check.options(options, caller, "ram", "gpu", "layout", "ranks", "machine", "detailed")
   local detailed = check.boolean(options.detailed, caller, "detailed", false)
-  local has_gpu = native.machine().gpu
-  if options.gpu and not has_gpu then
-    files.refuse("a GPU budget needs a GPU, and the device is the CPU")
-  end
-  require "zlua.dist.connect"()
-  local stats = native.memory_stats()
-  local budget = options.ram and native.size(options.ram, caller, "ram") or stats.budget
+  local ram = options.ram and native.size(options.ram, caller, "ram")
+  local gpu = options.gpu and native.size(options.gpu, caller, "gpu")
   local job = {
     setup = check.callable(setup, caller, "the set-up"),
     fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute"),
     ranks = check.integer(options.ranks or dist.size(), caller, "ranks", 1),
     policy = policies.current,
     never_evicts = policies.current == "resident" or policies.current == builtin.resident,
-    rates = dry.nominal_rates,
-    budget = dist.all_reduce(budget, { op = "min" }),
-    reserve = dist.all_reduce(stats.reserve, { op = "max" }),
-    process = stats.reserve > 0 and stats.resident - stats.held or 0,
   }
-  if has_gpu then
-    local own = options.gpu and native.size(options.gpu, caller, "gpu") or stats.gpu.budget
-    job.gpu_budget, job.gpu_reserve = dist.all_reduce(own, { op = "min" }), stats.gpu.reserve
-    job.gpu_capacity, job.rates = dry.unlimited, dry.nominal_gpu_rates
+  if options.machine ~= nil then
+    describe_elsewhere(job, machines.resolve(options.machine), ram, gpu)
+  else
+    describe_here(job, ram, gpu)
   end
+  if gpu and not job.gpu_budget then
+    files.refuse("a GPU budget needs a GPU, and the device is the CPU")
+  end
+  job.gpu_capacity = job.gpu_budget and dry.unlimited
   local outlook = from_first_rank(survey, job)
   local needs_search = detailed or outlook.spills or outlook.offloads or job.ranks > 1
-  if needs_search then job.rates = measure_rates(outlook.room / 2, outlook.spills) end
+  if needs_search and not job.machine then
+    job.rates = measure_rates(outlook.room / 2, outlook.spills)
+  end
   local plan = from_first_rank(decide, job, needs_search, detailed)
-  if plan.disk_space > 0 and job.ranks == dist.size() then require_disk_space(plan) end
-  return setmetatable(plan, { __tostring = report.plan })
+  local runs_here = job.ranks == dist.size() and not job.machine
+  if plan.disk_space > 0 and runs_here then require_disk_space(plan) end
+  return setmetatable(plan, Plan)
 end

@@ -31,6 +31,26 @@ local function send_away(tensor, to_disk)
   end
 end
 
+-- A GPU is kept busy by several at once, or the wait for it would be most of the time.
+local function queued_rate(amount, fn)
+  local times = 8
+  return rate(times * amount, 3, function()
+    for _ = 1, times do
+      native.discard(fn())
+    end
+  end)
+end
+
+local function measure_halves(rates, side)
+  side = side - side % 8
+  local function product_rate(columns)
+    local x = ops.full({ side, side }, 0.5, { dtype = "bfloat16" })
+    local weight = ops.narrow(x, 1, 1, columns)
+    return queued_rate(2 * side * side * columns, function() return ops.linear(x, weight) end)
+  end
+  rates.half_flops, rates.misaligned_flops = product_rate(side), product_rate(side - 1)
+end
+
 local function measure(bytes, with_disk)
   local side = math.max(16, math.floor(math.sqrt(bytes / 4 / 4)))
   local square = ops.full({ side, side }, 0.5)
@@ -43,11 +63,12 @@ local function measure(bytes, with_disk)
   local rates = {
     flops = rate(2 * side * outer:numel(), 4, function() return ops.matmul(inner, outer) end),
     memory = rate(3 * size, 4, function() return ops.add(square, square) end),
-    launches = rate(1, 8, function() return ops.add(one, one) end),
+    launches = queued_rate(1, function() return ops.add(one, one) end),
     disk = with_disk and moving(true) or dry.nominal_rates.disk,
   }
   if native.machine().gpu then
     rates.link, rates.host_memory = moving(false), dry.nominal_gpu_rates.host_memory
+    measure_halves(rates, side)
   end
   -- Ranks that are only imagined are taken to be on this host.
   rates.network = rates.memory / 4

@@ -1,5 +1,7 @@
 -- Statistics, plans and simulations as text.
+local check = require "zlua.check"
 local columns = require "zlua.columns"
+local files = require "zlua.io.files"
 local native = require "zlua.native"
 
 local report = {}
@@ -18,6 +20,8 @@ local size = native.size_text
 ---@field peak_without_budget integer
 ---@field gpu zlua.GpuStats?
 ---@field gpu_budget integer?
+---@field gpu_reserve integer? the part of it that is not for tensors
+---@field machine string? the name of the one that it is for, unless that is this one
 ---@field ram zlua.TierStats
 ---@field disk zlua.TierStats
 ---@field disk_space integer
@@ -26,8 +30,11 @@ local size = native.size_text
 ---@field bytes_sent integer
 ---@field least_budget integer? this and the rest only if `detailed`
 ---@field seconds number?
+---@field host_seconds number? that the program's thread needs, apart from waits and the CPU's kernels
+---@field launches integer?
 ---@field stall_seconds number?
 ---@field rates zlua.Rates?
+---@field json fun(self: zlua.Plan): string
 
 local function tiers(plan)
   local names = plan.gpu and { "gpu", "ram", "disk" } or { "ram", "disk" }
@@ -91,6 +98,7 @@ function report.plan(plan)
   local rows = {}
   local function line(label, format, ...) rows[#rows + 1] = { label, format:format(...) } end
   local layout, rates = plan.layout, plan.rates
+  if plan.machine then line("machine", "%s; all that follows is an estimate", plan.machine) end
   line("ranks", "%d; what follows is for each", plan.ranks)
   line("budget", "%s, with the policy %s", size(plan.budget), plan.policy)
   if plan.gpu then
@@ -101,6 +109,8 @@ function report.plan(plan)
       size(plan.gpu.bytes_read),
       size(plan.gpu.bytes_written)
     )
+    local format = "%s, with %s for the driver and workspaces"
+    line("peak on the gpu", format, size(plan.gpu.peak + plan.gpu_reserve), size(plan.gpu_reserve))
   end
   if plan.least_budget then line("least budget", "%dMiB", plan.least_budget / 2 ^ 20) end
   line("peak resident", "%s (%s with no budget)", size(plan.peak), size(plan.peak_without_budget))
@@ -124,17 +134,49 @@ function report.plan(plan)
     size(plan.bytes_sent)
   )
   if rates then
-    line("step time", "%.3g s, with %.3g s waiting for the disk", plan.seconds, plan.stall_seconds)
+    local format = "%.3g s (an estimate), with %.3g s waiting for the disk"
+    line("step time", format, plan.seconds, plan.stall_seconds)
+    if plan.gpu then
+      line("host time", "%.3g s, with %d launches", plan.host_seconds, plan.launches)
+    end
     local disk = plan.disk_space > 0 and (", disk %.0f MB/s"):format(rates.disk / 1e6) or ""
     line(
-      "measured",
-      "%.0f GFLOP/s, memory %.1f GB/s%s",
+      plan.machine and "rates" or "measured",
+      "%.0f GFLOP/s%s, memory %.1f GB/s%s",
       rates.flops / 1e9,
+      rates.half_flops and (" (%.0f on halves)"):format(rates.half_flops / 1e9) or "",
       rates.memory / 1e9,
       disk
     )
   end
   return columns(rows, 2) .. "\n\n" .. tiers(plan)
+end
+
+---A step on a rank, as one JSON object.
+---@param plan zlua.Plan
+---@return string
+function report.plan_json(plan)
+  check.that(type(plan) == "table" and plan.seconds, plan, "json", "the plan", "a detailed one")
+  local gpu = plan.gpu or { bytes_read = 0, bytes_written = 0, peak = 0 }
+  return (
+    files.need(native.json_encode {
+      estimate = true,
+      machine = plan.machine,
+      ranks = plan.ranks,
+      recomputed = plan.layout.recompute,
+      step_seconds = plan.seconds,
+      host_seconds = plan.host_seconds,
+      launches = plan.launches,
+      uploaded_bytes = gpu.bytes_read,
+      downloaded_bytes = gpu.bytes_written,
+      read_bytes = plan.bytes_read,
+      written_bytes = plan.bytes_written,
+      sent_bytes = plan.bytes_sent,
+      peak_gpu_bytes = gpu.peak,
+      gpu_reserve_bytes = plan.gpu_reserve or 0,
+      peak_ram_bytes = plan.peak,
+    })
+  )
 end
 
 ---@param results zlua.Simulation[]

@@ -13,8 +13,8 @@ local Adapted = layers.Linear:extend("LoRALinear")
 ---@return zlua.Tensor
 function Adapted:forward(x)
   local dropped = self.training and self.lora_dropout > 0 and z.dropout(x, self.lora_dropout) or x
-  local change = z.linear(z.linear(dropped, self.lora_A) * self.lora_scale, self.lora_B)
-  return z.linear(x, self.weight, self.bias) + change
+  local hidden = z.linear(dropped, self.lora_A)
+  return native.ops.adapted_linear(x, self.weight, self.bias, hidden, self.lora_B, self.lora_scale)
 end
 
 ---@param module zlua.Module

@@ -77,6 +77,25 @@ local function own_parameters(module)
   return parameters
 end
 
+local function search(value, matches, seen)
+  seen[value] = true
+  for _, field in next, value do
+    if type(field) == "userdata" then
+      if matches(field) and native.role(field) == "parameter" then return true end
+    elseif type(field) == "table" and not seen[field] then
+      local is_searched = not getmetatable(field) or is_module(field)
+      if is_searched and search(field, matches, seen) then return true end
+    end
+  end
+  return false
+end
+
+---Far quicker than listing them, as it needs no order and no names.
+---@param module zlua.Module
+---@param matches fun(value: userdata): boolean is also given userdata that are no parameters
+---@return boolean
+local function has_parameter(module, matches) return search(module, matches, {}) end
+
 local function named(module, role)
   local values, names = find(module, role)
   local i = 0
@@ -146,12 +165,15 @@ function Module:hook(functions)
   return hooks.add(self, "_hooks", entry)
 end
 
-local function replace(module, list, event, values)
-  for _, hook in ipairs(list) do
-    local returned = hook[event] and pack(hook[event](module, unpack(values, 1, values.n)))
-    if returned and returned[1] ~= nil then values = returned end
-  end
-  return values
+local function pack_if_any(first, ...) return first ~= nil and pack(first, ...) end
+
+-- Passes the values through the hooks from the i-th on. Few return any, so that case allocates nothing.
+local function replace(module, list, i, event, ...)
+  local hook = list[i]
+  if not hook then return ... end
+  local returned = hook[event] and pack_if_any(hook[event](module, ...))
+  if returned then return replace(module, list, i + 1, event, unpack(returned, 1, returned.n)) end
+  return replace(module, list, i + 1, event, ...)
 end
 
 -- Apart from the call, whose tensors these closures would otherwise keep alive.
@@ -161,14 +183,21 @@ local function backward_events(module)
   end
 end
 
+local function spanned(module, ...)
+  local enter, leave = backward_events(module)
+  return native.span(enter, leave, module.forward, module, ...)
+end
+
 local function call_with_hooks(module, ...)
   local list = module._hooks
   iteration.touch(module)
-  local values = replace(module, list, "pre_forward", pack(...))
-  local enter, leave = backward_events(module)
-  values = pack(native.span(enter, leave, module.forward, module, unpack(values, 1, values.n)))
-  values = replace(module, list, "post_forward", values)
-  return unpack(values, 1, values.n)
+  return replace(
+    module,
+    list,
+    1,
+    "post_forward",
+    spanned(module, replace(module, list, 1, "pre_forward", ...))
+  )
 end
 
 local outermost, last_error
@@ -249,4 +278,9 @@ function Module:forward(...) check.fail("%s has no forward method", self._class_
 
 make_class(Module)
 
-return { Module = Module, is_module = is_module, own_parameters = own_parameters }
+return {
+  Module = Module,
+  has_parameter = has_parameter,
+  is_module = is_module,
+  own_parameters = own_parameters,
+}

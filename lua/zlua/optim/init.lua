@@ -45,7 +45,8 @@ end
 
 ---Takes in the parameters that its model has gained, if it was made from one.
 function Optimizer:follow_model()
-  if not self.model then return end
+  local function is_new(value) return not self.has[value] end
+  if not (self.model and modules.has_parameter(self.model, is_new)) then return end
   for name, parameter in self.model:named_parameters() do
     if not self.has[parameter] then
       if not native.is_sharded(parameter) then native.set_name(parameter, name) end
@@ -55,23 +56,33 @@ function Optimizer:follow_model()
 end
 
 -- A parameter that was added or unfrozen after z.shard is not in the lists that the user made.
+local function is_forgotten(value)
+  return not trained[value]
+    and native.role(value) == "parameter"
+    and value:requires_grad()
+    and select(2, shard.origin(value)) ~= false
+end
+
+local function name_forgotten(self, model)
+  for name, parameter in model:named_parameters() do
+    if is_forgotten(parameter) then
+      check.fail(
+        "%s: %s was %s after z.shard, and no optimizer trains it; freeze it, or make a new optimizer",
+        self.name,
+        name,
+        select(2, shard.origin(parameter)) and "unfrozen" or "added"
+      )
+    end
+  end
+end
+
 local function refuse_forgotten(self)
   local checked = {}
   for _, own in ipairs(self.parameters) do
     local model = shard.origin(own)
     if model and model ~= self.model and not checked[model] then
       checked[model] = true
-      for name, parameter in model:named_parameters() do
-        local _, was_frozen = shard.origin(parameter)
-        if was_frozen ~= false and parameter:requires_grad() and not trained[parameter] then
-          check.fail(
-            "%s: %s was %s after z.shard, and no optimizer trains it; freeze it, or make a new optimizer",
-            self.name,
-            name,
-            was_frozen and "unfrozen" or "added"
-          )
-        end
-      end
+      if modules.has_parameter(model, is_forgotten) then name_forgotten(self, model) end
     end
   end
 end

@@ -63,6 +63,7 @@ INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int6
       if (row >= whole->rows) break;
       float *to = whole->out.data + row * whole->out.row_stride + column;
       floats sum = sums[row];
+      if (whole->scale) sum *= *whole->scale;
       if (whole->bias && start == 0) sum += load(whole->bias + column);
       if (whole->accumulate || start > 0) sum += load(to);
       store(to, sum);

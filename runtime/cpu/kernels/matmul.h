@@ -47,7 +47,7 @@ INLINE void fetch_line(lookahead *ahead) {
 // A product of at most a patch. Strides are between rows, and steps are along the inner dim.
 typedef struct patch_product {
   float *out;
-  const float *a, *b, *bias;
+  const float *a, *b, *scale, *bias;
   int64_t out_stride, a_stride, a_step, b_step;
   int64_t rows, columns, depth;
   bool accumulate;
@@ -88,7 +88,7 @@ INLINE void multiply_patch_of(int vectors, const patch_product *patch, lookahead
     }
   }
   // The stores below could alias the patch, so it is read first.
-  const float *bias = patch->bias;
+  const float *scale = patch->scale, *bias = patch->bias;
   const bool accumulate = patch->accumulate;
   float *out = patch->out;
   const int64_t stride = patch->out_stride, rows = patch->rows, columns = patch->columns;
@@ -100,6 +100,7 @@ INLINE void multiply_patch_of(int vectors, const patch_product *patch, lookahead
       float *to = out + row * stride + v * LANES;
       int64_t left = v + 1 < vectors ? LANES : columns - v * LANES;
       floats sum = sums[row][v];
+      if (scale) sum *= *scale;
       if (bias) sum += load_left(bias + v * LANES, left);
       if (accumulate) sum += load_left(to, left);
       store_left(to, sum, left);
@@ -186,6 +187,7 @@ INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, 
   int64_t inner = block->triangle == UPPER_A ? greatest(0, edge) : 0;
   int64_t end = block->triangle == LOWER_A ? greatest(0, edge + rows) : block->depth;
   patch_product patch = {.a = a.data + inner * a.column_stride,
+                         .scale = block->scale,
                          .out_stride = block->out.row_stride,
                          .a_stride = a.row_stride,
                          .a_step = a.column_stride,
@@ -294,6 +296,7 @@ static void multiply(product whole, packing *scratch) {
 
 typedef struct matmul_job {
   const zl_view *views;
+  const float *scale;
   bool accumulate;
   int64_t rows, columns; // of a tile
 } matmul_job;
@@ -323,6 +326,7 @@ static void multiply_tiles(const void *job, int64_t first, int64_t end) {
             .rows = least(tiles->rows, rows - row),
             .columns = least(tiles->columns, columns - column),
             .depth = views[1].shape.size[2],
+            .scale = tiles->scale,
             .bias = floats_at(&views[3], column),
             .accumulate = tiles->accumulate,
         },
@@ -341,7 +345,9 @@ static void run_matmul(const zl_launch *launch, zl_team *team) {
   int64_t cost = product_cost(size[1], size[2], depth);
   int64_t threads = useful_threads(team, (double)size[0] * (double)cost);
   // Of the grids with about a tile for each thread, take the one that finishes first.
-  matmul_job job = {launch->views, launch->settings.accumulate, size[1], size[2]};
+  const float scale = (float)launch->settings.scale;
+  matmul_job job = {launch->views, launch->settings.scaled ? &scale : NULL,
+                    launch->settings.accumulate, size[1], size[2]};
   int64_t tiles = size[0], best = INT64_MAX;
   for (int64_t across = 1; across <= threads; across++) {
     int64_t down = greatest(1, threads / (across * size[0]));

@@ -63,7 +63,7 @@ static void run_layer_norm(const zl_launch *launch, zl_team *team) {
 enum { NORM_DX, NORM_DWEIGHT, NORM_DBIAS, NORM_DOUT, NORM_X, NORM_STATS, NORM_WEIGHT };
 
 INLINE void norm_backward_row(float *dx, const float *dout, const float *x, const float *weight,
-                              norm_stats stats, int64_t width, bool uncentered) {
+                              norm_stats stats, int64_t width, const zl_settings *settings) {
   double total = 0, total_along = 0; // of the normalized row's gradient, and its part along the row
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0}, along = {0};
@@ -77,12 +77,14 @@ INLINE void norm_backward_row(float *dx, const float *dout, const float *x, cons
     total_along += sum_lanes(along);
   }
   double share = 1 / (double)width;
-  float mean = uncentered ? 0 : (float)(total * share);
+  float mean = settings->uncentered ? 0 : (float)(total * share);
+  const bool accumulate = settings->accumulate;
   floats slope = splat((float)(-total_along * share * stats.scale * stats.scale));
   for (int64_t i = 0; i < width; i += LANES) {
     floats gradient = load_left(dout + i, width - i) * load_or(weight, i, width, 1);
     floats centered = load_left(x + i, width - i) - stats.mean;
-    store_left(dx + i, multiply_add(centered, slope, gradient - mean) * stats.scale, width - i);
+    floats result = multiply_add(centered, slope, gradient - mean) * stats.scale;
+    store_left(dx + i, accumulate ? result + load_left(dx + i, width - i) : result, width - i);
   }
 }
 
@@ -95,7 +97,7 @@ static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
     int64_t at = row * width;
     norm_backward_row((float *)views[NORM_DX].data + at, (float *)views[NORM_DOUT].data + at,
                       (float *)views[NORM_X].data + at, views[NORM_WEIGHT].data, stats[row], width,
-                      launch->settings.uncentered);
+                      &launch->settings);
   }
 }
 

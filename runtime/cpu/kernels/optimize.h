@@ -20,7 +20,8 @@ static void add_parts(const void *job, int64_t first, int64_t end) {
     const float *sum = total;
     if (divides || !accumulate) sum = part++ < part_count ? floats_at(parts, start) : zeros;
     for (; part < part_count; part++, sum = target) {
-      compute_floats(ZL_KERNEL_ADD, target, sum, floats_at(parts, part * size + start), count);
+      compute_floats(ZL_KERNEL_ADD, target, sum, floats_at(parts, part * parts->stride[0] + start),
+                     count);
     }
     if (!divides) {
       if (sum != total) memcpy(total, sum, (size_t)count * sizeof *total);
@@ -90,10 +91,16 @@ static float add_squares(int64_t *sum, const float *x, int64_t count, float top,
   return largest_lane(below);
 }
 
-static void sum_square_runs(const void *job, int64_t first, int64_t end) {
-  const zl_launch *launch = job;
-  const float *x = launch->views[1].data;
-  int64_t count = count_of(&launch->views[1]), sum[ZL_EXACT_WORDS] = {0};
+typedef struct squares_job {
+  int64_t *sum;
+  const float *x;
+  int64_t count;
+} squares_job;
+
+static void sum_square_runs(const void *data, int64_t first, int64_t end) {
+  const squares_job *job = data;
+  const float *x = job->x;
+  int64_t count = job->count, sum[ZL_EXACT_WORDS] = {0};
   for (int64_t start = first * RUN; start < end * RUN; start += RUN) {
     int64_t length = least(RUN, count - start);
     int32_t largest = 0; // as bits, which put NaN above infinity
@@ -111,13 +118,17 @@ static void sum_square_runs(const void *job, int64_t first, int64_t end) {
   }
   static pthread_mutex_t merging = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&merging);
-  zl_exact_merge(launch->views[0].data, sum);
+  zl_exact_merge(job->sum, sum);
   pthread_mutex_unlock(&merging);
 }
 
 static void run_sum_squares(const zl_launch *launch, zl_team *team) {
-  spread(sum_square_runs, launch, divide_up(count_of(&launch->views[1]), RUN), (int64_t)2 * RUN,
-         team);
+  for (int64_t i = 0; i < launch->views[0].shape.size[0]; i++) {
+    const zl_range range = launch->settings.ranges[i];
+    const squares_job job = {(int64_t *)launch->views[0].data + i * ZL_EXACT_WORDS,
+                             floats_at(&launch->views[1], range.first), range.count};
+    spread(sum_square_runs, &job, divide_up(range.count, RUN), (int64_t)2 * RUN, team);
+  }
 }
 
 // Zeroes a run of fresh state, which the step then finds in cache.
@@ -126,13 +137,20 @@ static void clear_fresh(const zl_launch *launch, float *state, int64_t start, in
     memset(state + start, 0, (size_t)(stop - start) * sizeof *state);
 }
 
+static void round_weights(const zl_launch *launch, int64_t start, int64_t stop) {
+  const zl_view *rounded = &launch->views[1];
+  if (rounded->data)
+    narrow((uint16_t *)rounded->data + start, rounded->dtype, floats_at(&launch->views[0], start),
+           stop - start);
+}
+
 // The compiler vectorizes these loops. Its scalar tails round as its vectors do, since the steps
 // use IEEE operations alone.
 static void adamw_runs(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
-  float *weight = launch->views[0].data, *mean = launch->views[1].data;
-  float *variance = launch->views[2].data;
-  const float *gradient = launch->views[3].data;
+  float *weight = launch->views[0].data, *mean = launch->views[2].data;
+  float *variance = launch->views[3].data;
+  const float *gradient = launch->views[4].data;
   const zl_update_factors factors = zl_adamw_factors(&launch->settings.update);
   int64_t count = count_of(&launch->views[0]);
   for (int64_t start = first * RUN; start < end * RUN; start += RUN) {
@@ -146,6 +164,7 @@ static void adamw_runs(const void *job, int64_t first, int64_t end) {
       mean[i] = next.mean;
       variance[i] = next.variance;
     }
+    round_weights(launch, start, stop);
   }
 }
 
@@ -155,8 +174,8 @@ static void run_adamw(const zl_launch *launch, zl_team *team) {
 
 static void sgd_runs(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
-  float *weight = launch->views[0].data, *momentum = launch->views[1].data;
-  const float *gradient = launch->views[2].data;
+  float *weight = launch->views[0].data, *momentum = launch->views[2].data;
+  const float *gradient = launch->views[3].data;
   zl_update_factors factors = zl_sgd_factors(&launch->settings.update);
   if (!momentum) factors.nesterov = false;
   int64_t count = count_of(&launch->views[0]);
@@ -169,6 +188,7 @@ static void sgd_runs(const void *job, int64_t first, int64_t end) {
       weight[i] = next.weight;
       if (momentum) momentum[i] = next.mean;
     }
+    round_weights(launch, start, stop);
   }
 }
 

@@ -38,11 +38,11 @@ typedef enum triangle {
   LOWER_A,   // a is zero after it
 } triangle;
 
-// out [rows, columns] <- a [rows, depth] * b [depth, columns] + bias? [columns]
+// out [rows, columns] <- scale? * a [rows, depth] * b [depth, columns] + bias? [columns]
 typedef struct product {
   matrix out, a, b; // the rows of out are contiguous
   int64_t rows, columns, depth;
-  const float *bias;
+  const float *scale, *bias;
   bool accumulate;
   triangle triangle; // the dim that it cuts must fit one block
   int64_t diagonal;

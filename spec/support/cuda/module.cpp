@@ -7,7 +7,6 @@ zl_module_open zl_open_unwatched_backend;
 }
 
 #include <map>
-#include <string>
 #include <thread>
 
 #include "emulator.h"
@@ -49,9 +48,7 @@ zl_status synchronize(zl_stream *stream, uint64_t ticket) {
 }
 
 zl_status launch(zl_backend *backend, const zl_launch *work) {
-  static auto &names = *new std::map<zl_kernel, std::string>;
-  current_launch = names.emplace(work->kernel, "zl_kernel " + std::to_string(work->kernel))
-                       .first->second.c_str();
+  current_launch = zl_kernels[work->kernel].name;
   for (int i = 0; i < ZL_MAX_VIEWS; i++) {
     const zl_view &view = work->views[i];
     if (!view.data || zl_shape_count(&view.shape) == 0) continue;
@@ -60,7 +57,7 @@ zl_status launch(zl_backend *backend, const zl_launch *work) {
       last += (view.shape.size[dim] - 1) * view.stride[dim];
     }
     current_views.emplace_back(view.data, (last + 1) * zl_dtype_size(view.dtype),
-                               i < zl_kernel_outputs(work->kernel));
+                               i < zl_kernels[work->kernel].outputs);
   }
   const zl_status status = unwatched_launch(backend, work);
   current_launch = nullptr;
