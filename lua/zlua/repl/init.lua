@@ -80,6 +80,7 @@ local function check_in_step(host, problem)
   local reason = wording.without_place(failure)
   local cause = problem and problem:match("[^\n]*")
   if cause and not cause:find(reason:sub(1, 40), 1, true) then reason = cause .. "\n" .. reason end
+  if not cause then native.sleep(0.5) end -- the first to fail reports, and another may know why
   host.fail(reason)
 end
 
