@@ -1,5 +1,6 @@
 -- Makes the models and the tokens that zlua and PyTorch share.
 local files = require "zlua.io.files"
+local gpu_jobs = require "scripts.bench.gpu_jobs"
 local shell = require "scripts.bench.shell"
 local z = require "zlua"
 
@@ -11,8 +12,9 @@ local function tiny(layers, positions)
   return config
 end
 
--- Small models that are not presets.
+-- Models that are not presets.
 local shapes = {
+  ["qwen2.5-0.5b"] = gpu_jobs[2].config,
   ["tiny-deep"] = tiny(40, 256),
   ["tiny-long"] = tiny(4, 1024),
   ["tiny-llama"] = {
@@ -60,7 +62,7 @@ end
 ---@param steps integer
 ---@return string path
 function inputs.tokens(paths, work, steps)
-  local vocabulary = inputs.config(paths, work.model).vocab_size
+  local vocabulary = math.min(inputs.config(paths, work.model).vocab_size, 2 ^ 16) -- two bytes each
   math.randomseed(1)
   local bytes = {}
   for i = 1, steps * work.batch * work.seq + 1 do

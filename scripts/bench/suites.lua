@@ -148,22 +148,21 @@ local function budget(options)
 end
 
 local function gpu(options)
-  local works = {}
-  for i, precision in ipairs { "bf16", "fp32" } do
-    works[i] = {
-      model = options.model,
-      batch = 16,
-      seq = 256,
-      device = "cuda",
-      precision = precision,
-      timed = 10 * options.steps,
-      setups = {
-        setup("PyTorch eager", "pytorch", { mode = "eager", untimed = 3 }),
-        setup("zlua", "zlua", { untimed = 3 }),
-      },
-    }
+  local function on_gpu(model, batch, seq, precision)
+    local result = work(model, batch, seq, 10 * options.steps, {
+      setup("PyTorch eager", "pytorch", { mode = "eager", untimed = 3 }),
+      setup("torch.compile", "pytorch", { mode = "compile", untimed = 3, optional = true }),
+      setup("zlua", "zlua", { untimed = 3 }),
+    })
+    result.device, result.precision = "cuda", precision
+    return result
   end
-  return works
+  local is_trial = options.model == "tiny"
+  return {
+    on_gpu(options.model, 16, is_trial and 256 or 1024, "bf16"),
+    on_gpu(is_trial and "tiny-llama" or "qwen2.5-0.5b", 4, 2048, "bf16"),
+    on_gpu(options.model, 16, 256, "fp32"),
+  }
 end
 
 ---@class bench.Suite

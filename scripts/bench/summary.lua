@@ -55,7 +55,11 @@ function summary.rows(work)
   return rows
 end
 
-local model_names = { gpt2 = "GPT-2 124M", ["smollm2-135m"] = "SmolLM2-135M shape" }
+local model_names = {
+  gpt2 = "GPT-2 124M",
+  ["smollm2-135m"] = "SmolLM2-135M shape",
+  ["qwen2.5-0.5b"] = "Qwen2.5-0.5B shape",
+}
 
 ---@param work bench.Work
 ---@return string
