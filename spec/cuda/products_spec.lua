@@ -1,5 +1,6 @@
 local command = require "spec.support.command"
 local device = require "spec.support.device"
+local native = require "zlua.native"
 local z = require "zlua"
 
 device.describe("a product on a GPU", function()
@@ -96,6 +97,18 @@ device.describe("a product on a GPU", function()
     end)
     assert.equal(400, counts.products)
     assert.is_true(counts.events > 0 and counts.events <= 51)
+  end)
+
+  emulated("is read by the host without a wait for much later ones", function()
+    local x = z.ones(2, 2)
+    local products = {}
+    for i = 1, 40 do
+      products[i] = x:matmul(x)
+    end
+    assert.same({ { 2, 2 }, { 2, 2 } }, products[30]:totable())
+    local waits = device.emulator.count "waits"
+    native.settle()
+    assert.equal(waits + 1, device.emulator.count "waits") -- the last ones were still to run
   end)
 
   for algorithms, case in pairs { [0] = "any product", "one with a bias" } do
