@@ -90,6 +90,12 @@ local function each_piece(item, visit)
   end
 end
 
+-- The temporaries of `archive:write`, for a dry run to count.
+local function rehearse_write(item, rows)
+  local stored = item.transposed and rows:t() or rows
+  stored:to(item.dtype or rows:dtype()):contiguous()
+end
+
 local function save(items)
   local entries, numbers = arrange(items)
   local rank, archives, failure = native.process_group():rank(), {}, nil
@@ -100,12 +106,16 @@ local function save(items)
   -- A rank that does not write, or has failed to, still reads, so that all stay in step.
   for _, item in ipairs(items) do
     local path, number = item.path, numbers[item]
-    if number == 1 and (item.writer or 0) == rank and not failure then
+    local writes = (item.writer or 0) == rank
+    if number == 1 and writes and not failure and not native.is_dry() then
       archives[path] = attempt(native.create_safetensors(path, entries[path]))
     end
     local archive = archives[path]
     each_piece(item, function(rows, first)
-      if archive and not failure then
+      if not writes or failure then return end
+      if native.is_dry() then
+        rehearse_write(item, rows)
+      else
         attempt(archive:write(number, item.transposed, rows, first))
       end
     end)
@@ -114,7 +124,7 @@ local function save(items)
   files.share_failure(failure)
 end
 
----Collective. A failure to write is raised on every rank.
+---Collective. A failure to write is raised on every rank. A dry run touches no file.
 ---@param items zlua.SavedTensor[]
 function safetensors.save(items) native.no_grad(save, items) end
 

@@ -5,6 +5,7 @@ local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
 local lora = require "zlua.nn.lora"
+local native = require "zlua.native"
 local open_source = require "zlua.models.source"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
@@ -226,7 +227,7 @@ function adapters.export(model, folder)
   for name in model:named_modules() do
     names[#names + 1] = adapted[name] and name or nil
   end
-  publish(folder, function(staged)
+  local function write_weights(staged)
     local items = {}
     for _, name in ipairs(names) do
       for _, matrix in ipairs { "A", "B" } do
@@ -236,6 +237,10 @@ function adapters.export(model, folder)
       end
     end
     iteration.run(caller, safetensors.save, items)
+  end
+  if native.is_dry() then return write_weights(tostring) end
+  publish(folder, function(staged)
+    write_weights(staged)
     files.on_first_rank(files.write_json, staged(config_name), describe(model, names))
   end)
 end

@@ -93,6 +93,10 @@ return function(model, folder, options)
   local dtype =
     check.choice(options.dtype or "float32", caller, "dtype", "float32", "bfloat16", "float16")
   local file_size = native.size(options.file_size or 5e9, caller, "file_size")
+  if native.is_dry() then
+    iteration.run(caller, write_weights, model, family, dtype, file_size, tostring)
+    return
+  end
   publish(folder, function(staged)
     local index = iteration.run(caller, write_weights, model, family, dtype, file_size, staged)
     files.on_first_rank(write_rest, model, dtype, index, staged)

@@ -76,9 +76,8 @@ local function read_options(model, prompt, options)
     "on_token"
   )
   local stop_ids, stops = options.stop or model.stop_ids or {}, {}
-  for _, id in
-    ipairs(check.that(type(stop_ids) == "table", stop_ids, caller, "stop", "a list of ids"))
-  do
+  check.that(type(stop_ids) == "table", stop_ids, caller, "stop", "a list of ids")
+  for _, id in ipairs(native.is_dry() and {} or stop_ids) do -- a plan is for the longest text
     stops[id] = true
   end
   local tokens = check.integer(options.tokens or 50, caller, "tokens", 0)
@@ -113,6 +112,10 @@ return function(model, prompt, options)
   local cache =
     setmetatable({ length = 0, capacity = #prompt + chosen.tokens - 1, layers = {} }, Cache)
   local made, going = {}, chosen.tokens > 0
+  local function add(id)
+    made[#made + 1] = id
+    if chosen.on_token then chosen.on_token(id) end
+  end
   while dist.all_reduce(going and 1 or 0) > 0 do
     local ids = { made[#made] or 0 }
     if going and cache.length < #prompt then
@@ -121,13 +124,12 @@ return function(model, prompt, options)
     local logits = inference(caller, model, last_logits, model, ids, going and cache or nil)
     if going and cache.length >= #prompt then
       local id = pick(logits, chosen, #made)
-      if not chosen.stops[id] then
-        made[#made + 1] = id
-        if chosen.on_token then chosen.on_token(id) end
+      if not chosen.stops[id] then add(id) end
+      -- Later tokens need no more memory than the second, so a dry run only repeats that.
+      while native.is_dry() and #made >= 2 and #made < chosen.tokens do
+        add(id)
       end
-      -- Later tokens need no more memory than the second, so a dry run ends there.
-      going = not chosen.stops[id]
-        and #made < (native.is_dry() and math.min(2, chosen.tokens) or chosen.tokens)
+      going = not chosen.stops[id] and #made < chosen.tokens
     end
   end
   return made
