@@ -34,7 +34,7 @@ set_source_files_properties(${cuda_host_sources} PROPERTIES
   "zl_open_backend=zl_open_unwatched_backend;dlopen=zl_emulated_dlopen;dlsym=zl_emulated_dlsym")
 
 add_library(cuda_stand_ins OBJECT
-  blocks.cpp cublas.cpp device.cpp driver.cpp memory.cpp nccl.cpp streams.cpp)
+  blocks.cpp cublas.cpp device.cpp driver.cpp memory.cpp nccl.cpp ptx.cpp streams.cpp)
 target_link_libraries(cuda_stand_ins PUBLIC Threads::Threads ubsan rt)
 
 add_library(zlua_cuda_emulated MODULE module.cpp ${cuda_host_sources} ${cuda_kernel_sources})

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <numeric>
 
 #include "emulator.h"
@@ -44,8 +45,16 @@ namespace {
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
 constexpr size_t MAX_ARGUMENT_BYTES = 32764;
 constexpr size_t STACK_BYTES = (128 << 10) + 320; // the odd size spreads stacks over cache sets
+// Of dynamic shared memory: what any kernel may have, and what a consumer card gives one that asks.
+constexpr int USUAL_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 99 << 10;
 
-enum Stop { NOT_STARTED, AT_BARRIER, AT_WARP_BARRIER, AT_SHUFFLE, EXITED };
+enum Stop { NOT_STARTED, AT_BARRIER, AT_WARP_BARRIER, AT_SHUFFLE, AT_INSTRUCTION, EXITED };
+
+struct Copy {
+  char *to;
+  const void *from;
+  size_t bytes;
+};
 
 struct Thread {
   uint3 index;
@@ -56,6 +65,8 @@ struct Thread {
   void *context;
   uint64_t bits;
   unsigned source;
+  void (*instruction)(void *const *lanes);
+  void *operands;
 };
 
 // The last write and an unordered read of one byte of shared memory.
@@ -69,6 +80,11 @@ struct Shadow {
 // The library that holds the kernels. Its zeroed part has their __shared__ variables.
 Range image, shared;
 Shadow *shadows;
+
+// The second half is there to catch what runs past the first.
+alignas(128) char dynamic_shared[2 * MAX_SHARED_BYTES];
+auto &shared_limits = *new std::map<const void *, int>;
+auto *const unfinished_copies = new std::vector<Copy>[MAX_THREADS];
 
 // Time passes at each barrier, and at the start of each block.
 uint64_t now, block_start, block_barrier, warp_barrier[MAX_THREADS / WARP];
@@ -165,8 +181,10 @@ void stop_at(Stop stop, unsigned mask, int line) {
 }
 
 void check_converged(const Thread &a, const Thread &b) {
-  if (a.stop == b.stop && a.line == b.line) return;
-  const char *const stops[] = {"", "__syncthreads", "__syncwarp", "a shuffle", "its end"};
+  const bool same_instruction = a.stop != AT_INSTRUCTION || a.instruction == b.instruction;
+  if (a.stop == b.stop && a.line == b.line && same_instruction) return;
+  const char *const stops[] = {"",          "__syncthreads",        "__syncwarp",
+                               "a shuffle", "a warp's instruction", "its end"};
   fault("%s diverges: thread %u is at %s (line %d), and thread %u at %s (line %d)", kernel->name,
         a.number, stops[a.stop], a.line, b.number, stops[b.stop], b.line);
 }
@@ -192,6 +210,11 @@ void run_warp(Thread *lanes, unsigned count) {
       if (count < WARP) poison(given, sizeof given);
       for (unsigned i = 0; i < count; i++) given[i] = lanes[i].bits;
       for (unsigned i = 0; i < count; i++) lanes[i].bits = given[lanes[i].source % WARP];
+    } else if (lanes->stop == AT_INSTRUCTION) {
+      if (count < WARP) fault("%s gives a warp's instruction to %u threads", kernel->name, count);
+      void *operands[WARP];
+      for (unsigned i = 0; i < WARP; i++) operands[i] = lanes[i].operands;
+      lanes->instruction(operands);
     } else {
       return;
     }
@@ -228,6 +251,7 @@ void run_grid() {
     blockIdx = position(block, gridDim);
     block_start = now + 1;
     for (unsigned i = 0; i < count; i++) threads[i].stop = NOT_STARTED;
+    for (unsigned i = 0; i < count && kernel->shared_bytes > 0; i++) unfinished_copies[i].clear();
     while (threads[0].stop != EXITED) {
       block_barrier = ++now;
       in_any_order((count + WARP - 1) / WARP, [&](unsigned warp) {
@@ -251,6 +275,11 @@ void check_order(Touch touch, const char *verb, const char *earlier_verb) {
 }
 
 void check_shared(const Range &access, bool atomic) {
+  const uintptr_t place = access.begin - uintptr_t(dynamic_shared);
+  if (place < sizeof dynamic_shared && place + access.bytes() > size_t(kernel->shared_bytes)) {
+    fault("%s is out of bounds: %zu bytes at %zu of %d of shared memory", who(), access.bytes(),
+          place, kernel->shared_bytes);
+  }
   const Touch touch = {now, current->number};
   Shadow *shadow = shadows + (access.begin - shared.begin);
   for (const Shadow *end = shadow + access.bytes(); shadow < end; shadow++) {
@@ -284,6 +313,15 @@ inline void check(const void *address, size_t bytes, bool written, bool atomic =
   if (!image.allows(access)) check_new(access);
 }
 
+char *checked_place(int place, size_t bytes, bool written) {
+  if (place < 0 || place >= MAX_SHARED_BYTES || place % bytes) {
+    fault("%s has a stray or misaligned address: %zu bytes at %d of shared memory", who(), bytes,
+          place);
+  }
+  check_shared({dynamic_shared + place, bytes, written}, false);
+  return dynamic_shared + place;
+}
+
 } // namespace
 
 void launch(const Kernel &launched, dim3 grid, dim3 block, cudaStream_t stream) {
@@ -294,13 +332,20 @@ void launch(const Kernel &launched, dim3 grid, dim3 block, cudaStream_t stream) 
     return;
   }
   const Lock held = lock();
+  const auto limit = shared_limits.find(launched.function);
+  if (launched.shared_bytes > (limit == shared_limits.end() ? USUAL_SHARED_BYTES : limit->second)) {
+    fail(cudaErrorInvalidValue);
+    return;
+  }
   counts.kernels++;
   std::vector<max_align_t> copy(launched.argument_bytes / sizeof(max_align_t) + 1);
   memcpy(copy.data(), launched.arguments, launched.argument_bytes);
   const char *name = current_launch ? current_launch : launched.name;
   load("KERNEL", name);
   submit(stream, name, current_views, [=, launch_views = current_views] {
-    const Kernel queued = {name, copy.data(), launched.argument_bytes, launched.run_thread};
+    Kernel queued = launched;
+    queued.name = name;
+    queued.arguments = copy.data();
     kernel = &queued;
     views = &launch_views;
     gridDim = grid;
@@ -326,6 +371,23 @@ uint64_t shuffle(unsigned mask, uint64_t bits, unsigned source, int line) {
   return thread->bits;
 }
 
+void run_in_warp(void (*instruction)(void *const *lanes), void *operands) {
+  current->instruction = instruction;
+  current->operands = operands;
+  stop_at(AT_INSTRUCTION, ~0u, 0);
+}
+
+bool any_in_warp(unsigned mask, bool vote, int line) {
+  current->operands = &vote;
+  current->instruction = [](void *const *lanes) {
+    bool any = false;
+    for (unsigned i = 0; i < WARP; i++) any |= *static_cast<bool *>(lanes[i]);
+    for (unsigned i = 0; i < WARP; i++) *static_cast<bool *>(lanes[i]) = any;
+  };
+  stop_at(AT_INSTRUCTION, mask, line);
+  return vote;
+}
+
 unsigned lane() {
   return current->number % WARP;
 }
@@ -340,7 +402,44 @@ uint64_t atomic_add(void *address, uint64_t value, size_t bytes) {
   return old;
 }
 
+char *dynamic_shared_memory() {
+  return dynamic_shared;
+}
+
+void read_shared(void *into, int place, size_t bytes) {
+  memcpy(into, checked_place(place, bytes, false), bytes);
+}
+
+void start_copy(int place, const void *from, size_t bytes) {
+  if (uintptr_t(from) % bytes) fault("%s copies from a misaligned address", who());
+  if (from) check(from, bytes, false);
+  char *to = checked_place(place, bytes, true);
+  Shadow *shadow = shadows + (uintptr_t(to) - shared.begin);
+  for (size_t i = 0; i < bytes; i++) shadow[i].write = {};
+  unfinished_copies[current->number].push_back({to, from, bytes});
+}
+
+void finish_copies() {
+  std::vector<Copy> &copies = unfinished_copies[current->number];
+  for (const Copy &copy : copies) {
+    check_shared({copy.to, copy.bytes, true}, false);
+    copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  }
+  copies.clear();
+}
+
 } // namespace emulator
+
+cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value) {
+  using namespace emulator;
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) {
+    fault("a kernel's attribute %d is not emulated", attribute);
+  }
+  if (value < 0 || value > MAX_SHARED_BYTES) return fail(cudaErrorInvalidValue);
+  const Lock held = lock();
+  shared_limits[function] = value;
+  return cudaSuccess;
+}
 
 // clang-format off
 #define HOOKS(read, write, bytes)                                                  \

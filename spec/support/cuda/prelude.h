@@ -16,9 +16,10 @@
 
 // A template and no std::function, so that the emulator knows where the kernel's arguments lie.
 template <typename Body>
-void zl_emulated_launch(const char *name, dim3 grid, dim3 block, cudaStream_t stream, Body body) {
+void zl_emulated_launch(const char *name, const void *kernel, dim3 grid, dim3 block,
+                        int shared_bytes, cudaStream_t stream, Body body) {
   const auto run = [](const void *arguments) { (*static_cast<const Body *>(arguments))(); };
-  emulator::launch({name, &body, sizeof body, run}, grid, block, stream);
+  emulator::launch({name, &body, sizeof body, run, kernel, shared_bytes}, grid, block, stream);
 }
 
 namespace emulator {
@@ -70,6 +71,10 @@ T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32,
                  int line = __builtin_LINE()) {
   const unsigned lane = emulator::lane();
   return emulator::shuffled(mask, value, (lane & (width - 1)) < delta ? lane : lane - delta, line);
+}
+
+inline int __any_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
+  return emulator::any_in_warp(mask, vote, line);
 }
 
 // There is none for floats, whose sum would depend on the order of the threads.

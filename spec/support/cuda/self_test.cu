@@ -3,6 +3,7 @@
 //   self_test CASE [faulty]     the status is 0 if the result is right
 #include <cublasLt.h>
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <nccl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include "../../../cuda/kernels/ptx.h"
 #include "../../../cuda/launch.h"
 #include "emulator.h"
 
@@ -190,6 +192,73 @@ void launch_limit() {
   check(cudaGetLastError());
 }
 
+// Each thread reads what another copied.
+__global__ void mirror(float *out, const float *x, int place, bool waits) {
+  zl::ptx::start_copy_16(place + 16 * threadIdx.x, x + 4 * threadIdx.x, threadIdx.x > 0);
+  if (waits) zl::ptx::wait_for_copies();
+  __syncthreads();
+  out[threadIdx.x] = ((const float *)(zl::ptx::shared_memory() + place))[N - 1 - 4 * threadIdx.x];
+}
+
+void late_copy(int place, int shared_bytes, bool waits) {
+  float *out = fresh();
+  launch_sharing(mirror, 1, N / 4, shared_bytes, stream, out, counted(), place, waits);
+  check(cudaGetLastError());
+  expect(fetch(out) == N - 1 && fetch(out + N / 4 - 1) == 0);
+}
+
+void shared_limit() {
+  const auto nothing = [](const void *) {};
+  const emulator::Kernel unasked = {"", &N, sizeof N, nothing, &N, (48 << 10) + faulty};
+  emulator::launch(unasked, 1, 1, stream);
+  check(cudaGetLastError());
+}
+
+// out [16, 16] <- a b^T, or a b if b is loaded transposed, where both are [16, 16].
+__global__ void square(float *out, const uint16_t *a, const uint16_t *b, bool bfloat,
+                       bool transposed, int absent_lane) {
+  const int lane = threadIdx.x;
+  zl::ptx::start_copy_16(16 * lane, a + 8 * lane, true);
+  zl::ptx::start_copy_16(512 + 16 * lane, b + 8 * lane, true);
+  zl::ptx::wait_for_copies();
+  __syncwarp();
+  uint32_t left[4], right[4];
+  zl::ptx::load_matrices(left, lane % 16 * 32 + lane / 16 * 16);
+  if (transposed) {
+    zl::ptx::load_transposed_matrices(right, 512 + lane % 16 * 32 + lane / 16 * 16);
+  } else {
+    zl::ptx::load_matrices(right, 512 + (lane % 8 + lane / 16 * 8) * 32 + lane / 8 % 2 * 16);
+  }
+  for (int half = 0; half < 2; half++) {
+    float sums[4] = {};
+    if (lane == absent_lane) continue;
+    zl::ptx::multiply_add(bfloat, sums, left, right[2 * half], right[2 * half + 1]);
+    for (int i = 0; i < 4; i++) {
+      out[(lane / 4 + i / 2 * 8) * 16 + 8 * half + lane % 4 * 2 + i % 2] = sums[i];
+    }
+  }
+}
+
+// Element i of a is i, and of b i - 99, which either kind of half holds exactly.
+template <typename Half>
+void tensor_core(bool transposed) {
+  Half *a = fresh<Half>(256), *b = fresh<Half>(256);
+  float *out = fresh(256);
+  launch(count_up<Half>, 1, 256, stream, a, 256, 0);
+  launch(count_up<Half>, 1, 256, stream, b, 256, -99);
+  launch_sharing(square, 1, 32, 1024, stream, out, (const uint16_t *)a, (const uint16_t *)b,
+                 std::is_same_v<Half, __nv_bfloat16>, transposed, faulty ? 5 : -1);
+  for (int row = 0; row < 16; row++) {
+    for (int column = 0; column < 16; column++) {
+      int sum = 0;
+      for (int i = 0; i < 16; i++) {
+        sum += (16 * row + i) * ((transposed ? 16 * i + column : 16 * column + i) - 99);
+      }
+      expect(fetch(out + 16 * row + column) == float(sum));
+    }
+  }
+}
+
 void capacity() {
   size_t free_bytes, total;
   check(cudaMemGetInfo(&free_bytes, &total));
@@ -297,6 +366,13 @@ const struct {
     {"host-pointer", host_pointer},
     {"alignment", alignment},
     {"launch", launch_limit},
+    {"late-copy", [] { late_copy(0, 4 * N, !faulty); }},
+    {"copy-alignment", [] { late_copy(faulty ? 8 : 16, 8 * N, true); }},
+    {"shared-overrun", [] { late_copy(0, 4 * N - faulty, true); }},
+    {"shared-limit", shared_limit},
+    {"raised-shared-limit", [] { late_copy(98 << 10, (99 << 10) + faulty, true); }},
+    {"tensor-core-bfloat16", [] { tensor_core<__nv_bfloat16>(false); }},
+    {"tensor-core-float16", [] { tensor_core<__half>(true); }},
     {"capacity", capacity},
     {"leading-dimension", [] { product(faulty ? 2 : 3, CUDA_R_32F); }},
     {"product-alignment", [] { product(3, CUDA_R_32F, faulty); }},
