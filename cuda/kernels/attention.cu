@@ -1,5 +1,7 @@
-// Attention's forward pass, which keeps a running softmax for each row as the keys go by.
+// The general path's forward pass, which keeps a running softmax for each row as the keys go by.
 #include "attention.h"
+
+#include "attention_paths.h"
 #include "exponentials.h"
 
 namespace zl {
@@ -34,8 +36,8 @@ __global__ void __launch_bounds__(BLOCK)
        item += thread_count()) {
     auto [unit, row, column] = place_pack(item, units, rows, packs);
     if (row >= view.rows || column >= view.width) continue;
-    store(view.values, view.start(unit, row) + column, load_pack<PACK>(sums + item * PACK, PACK),
-          view.width - column);
+    floats values = sums ? load_pack<PACK>(sums + item * PACK, PACK) : splat(0);
+    store(view.values, view.start(unit, row) + column, values, view.width - column);
   }
 }
 
@@ -56,19 +58,23 @@ struct forward_scratch {
 };
 
 // A warp takes a row. It turns the products into exponentials, times dropout's factors, and brings
-// the row's earlier sums of values to the new maximum.
-__global__ void __launch_bounds__(BLOCK) soften(attention job, tile span, forward_scratch scratch) {
+// the row's earlier sums of values to the new maximum, unless this tile `starts` them.
+__global__ void __launch_bounds__(BLOCK)
+    soften(attention job, tile span, forward_scratch scratch, bool starts) {
   int64_t first = PACK * lane_number(), keys = span.keys.count;
   for (int64_t line = warp_number(); line < span.all_rows(); line += warp_count()) {
     int64_t unit = span.units.first + line / span.rows.count;
     int64_t row = span.rows.first + line % span.rows.count;
     int64_t seen = least(job.seen(row, span.keys.first), keys);
+    int64_t hidden = job.hidden(unit, row, span.keys.first);
     auto scores_at = [&](int64_t at) {
       floats products = load_pack<PACK>((float *)scratch.products.data + line * keys + at, PACK);
-      return each([&](int i) { return i < seen - at ? products.at[i] * job.scale : -INFINITY; });
+      return each([&](int i) {
+        return i >= hidden - at && i < seen - at ? job.score(products.at[i]) : -INFINITY;
+      });
     };
     exponentials *running = (exponentials *)scratch.running.data + line, terms = {-INFINITY, 0};
-    if (span.keys.first > 0) terms = *running;
+    if (!starts) terms = *running;
     float maximum = -INFINITY, sum = 0;
     for (int64_t at = first; at < seen; at += PACK * WARP) {
       maximum = fmaxf(maximum, fold(scores_at(at), PACK, larger()));
@@ -92,7 +98,7 @@ __global__ void __launch_bounds__(BLOCK) soften(attention job, tile span, forwar
     terms.sum += warp_reduce(sum, plus());
     __syncwarp(); // every lane has read *running
     if (lane_number() == 0) *running = terms;
-    if (span.keys.first == 0 || correction == 1) continue;
+    if (starts || correction == 1) continue;
     float *sums = (float *)scratch.sums.data + line * job.padded_width;
     for (int64_t i = lane_number(); i < job.padded_width; i += WARP) sums[i] *= correction;
   }
@@ -113,24 +119,25 @@ __global__ void __launch_bounds__(BLOCK)
   }
 }
 
-enum { OUT, LSE, Q, K, V };
+enum { OUT, LSE, Q, K, V, POSITIONS };
 
 // The span has no keys yet.
 zl_status attend(const zl_cuda_context &context, const zl_view *views, const attention &job,
                  const forward_scratch &scratch, tile span, int64_t key_step) {
   int64_t rows = span.rows.count, width = job.padded_width;
+  int64_t start = job.window_start(span.rows.first) / PACK * PACK;
   int64_t end = zl_round_up(job.seen(span.rows.first + rows - 1, 0), PACK);
   copy_in(context, job, scratch.q, rows_of(job, views[Q]), span.units, span.rows);
-  for (int64_t key = 0; key < end; key += key_step) {
+  for (int64_t key = start; key < end; key += key_step) {
     span.keys = range_from(key, key_step, end);
     int64_t keys = span.keys.count;
     copy_in(context, job, scratch.k, rows_of(job, views[K]), span.units, span.keys);
     copy_in(context, job, scratch.v, rows_of(job, views[V]), span.units, span.keys);
     ZL_TRY(multiply_into_tile(context, job, span, scratch.products, scratch.q, scratch.k));
-    launch_warps(context, soften, span.all_rows(), job, span, scratch);
+    launch_warps(context, soften, span.all_rows(), job, span, scratch, key == start);
     ZL_TRY(multiply(context, batch_of(scratch.sums, rows, width),
                     batch_of(scratch.weights, rows, keys), batch_of(scratch.v, keys, width),
-                    {span.units.count, rows, width, keys}, key > 0));
+                    {span.units.count, rows, width, keys}, key > start));
   }
   launch_threads(context, finish_rows, span.all_rows() * width / PACK, rows_of(job, views[OUT]),
                  (float *)views[LSE].data, job, span, scratch);
@@ -139,7 +146,8 @@ zl_status attend(const zl_cuda_context &context, const zl_view *views, const att
 
 } // namespace
 
-attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k) {
+attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k,
+                       const zl_view &positions) {
   attention job = {};
   job.dtype = q.dtype;
   job.groups = k.shape.size[1];
@@ -151,7 +159,10 @@ attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k
   job.width = q.shape.size[3];
   job.padded_width = zl_round_up(zl_max(job.width, 1), PACK);
   job.reach = work.settings.causal ? job.keys - job.queries : job.keys;
+  job.window = work.settings.window;
+  job.positions = (const int64_t *)positions.data;
   job.scale = (float)work.settings.scale;
+  job.softcap = (float)work.settings.softcap;
   job.mask = mask_of(work.settings);
   job.first_element = work.settings.first;
   return job;
@@ -187,7 +198,11 @@ zl_status multiply_into_tile(const zl_cuda_context &context, const attention &jo
 }
 
 zl_status run_attention(const zl_cuda_context &context, const zl_launch &work) {
-  attention job = attention_of(work, work.views[Q], work.views[K]);
+  if (zl_attention_is_fused(&work)) {
+    fused::run_forward(context, work);
+    return ZL_OK;
+  }
+  attention job = attention_of(work, work.views[Q], work.views[K], work.views[POSITIONS]);
   tile_size size = {};
   ZL_TRY(plan_tiles<forward_scratch>(job, &size));
   carver space = {(char *)context.workspace, 0};

@@ -1,4 +1,5 @@
-// Attention's tiles, which both directions share.
+// Attention's general path, for what the fused kernels do not take: the tiles that both directions
+// share.
 //
 // A unit is one group of one batch. Its rows are its heads' queries, ordered by query and then by
 // head, so that one product serves all its heads and a causal tile still has a last key. A tile is
@@ -15,8 +16,10 @@ struct attention {
   zl_dtype dtype;
   int64_t units, groups, sharing; // `sharing` heads read each group
   int64_t queries, rows, keys, width, padded_width;
-  int64_t reach; // query t sees the keys up to t + reach
-  float scale;
+  int64_t reach;            // query t sees the keys up to t + reach
+  int64_t window;           // and no more than this many, or 0
+  const int64_t *positions; // [B, T], or null
+  float scale, softcap;
   dropout_mask mask;
   int64_t first_element; // of the mask
 
@@ -25,13 +28,38 @@ struct attention {
     return least(row / sharing + reach + 1, keys) - key;
   }
 
+  // The first key of a row's window. Only the device knows the positions, so they skip no tiles.
+  __host__ __device__ int64_t window_start(int64_t row) const {
+    int64_t end = seen(row, 0);
+    return window > 0 ? end - least(window, end) : 0;
+  }
+
+  // How many keys from `key` on come before a row's first. It may be negative.
+  __device__ int64_t hidden(int64_t unit, int64_t row, int64_t key) const {
+    int64_t first = window_start(row), last = seen(row, 0) - 1;
+    if (!positions) return first - key;
+    return last - least(positions[unit / groups * queries + row / sharing], last - first) - key;
+  }
+
+  __device__ float score(float product) const {
+    return softcap > 0 ? softcap * tanhf(product * scale / softcap) : product * scale;
+  }
+
+  // The derivative of a score by its product.
+  __device__ float slope(float score) const {
+    if (softcap == 0) return scale;
+    float ratio = score / softcap;
+    return scale * fmaf(-ratio, ratio, 1);
+  }
+
   // The row's number in [B, H, T].
   __device__ int64_t query_number(int64_t unit, int64_t row) const {
     return (unit * sharing + row % sharing) * queries + row / sharing;
   }
 };
 
-attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k);
+attention attention_of(const zl_launch &work, const zl_view &q, const zl_view &k,
+                       const zl_view &positions);
 
 struct range {
   int64_t first, count;
@@ -68,7 +96,7 @@ head_rows rows_of(const attention &job, const zl_view &view);
 void copy_in(const zl_cuda_context &context, const attention &job, array copy,
              const head_rows &view, range units, range rows);
 
-// view <- sums [units, rows, padded width]
+// view <- sums [units, rows, padded width], or zeros if that is null
 void copy_out(const zl_cuda_context &context, const attention &job, const head_rows &view,
               const float *sums, range units, range rows);
 

@@ -1,12 +1,13 @@
-// Attention's backward pass. Gradients add up in float32 in the workspace and are rounded once.
-// A sweep finishes dk and dv a tile of keys at a time, while dq grows for a band of rows. If one
-// band cannot hold all the rows, each further band takes a sweep of its own.
+// The general path's backward pass. Gradients add up in float32 in the workspace and are rounded
+// once. A sweep finishes dk and dv a tile of keys at a time, while dq grows for a band of rows. If
+// one band cannot hold all the rows, each further band takes a sweep of its own.
 #include "attention.h"
+#include "attention_paths.h"
 
 namespace zl {
 namespace {
 
-enum { DQ, DK, DV, DOUT, Q, K, V, OUT, LSE };
+enum { DQ, DK, DV, DOUT, Q, K, V, OUT, LSE, POSITIONS };
 
 // The most values of dq in a unit's band, unless one tile has more.
 constexpr int64_t BAND_VALUES = ZL_CUDA_WORKSPACE_BYTES / 4 / sizeof(float);
@@ -34,9 +35,9 @@ struct backward_scratch {
 };
 
 // A warp takes a row. It turns the products into the probabilities after dropout, and the
-// gradients of those into the gradients of the products. Unless told that four blocks at once
-// will do, the compiler spills registers to make room for a fifth.
-__global__ void __launch_bounds__(BLOCK, 4)
+// gradients of those into the gradients of the products. Unless told that three blocks at once
+// will do, the compiler spills registers to make room for more.
+__global__ void __launch_bounds__(BLOCK, 3)
     soften_backward(attention job, tile span, backward_scratch scratch, head_rows out,
                     const float *all_lse) {
   int64_t first = PACK * lane_number(), keys = span.keys.count;
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(BLOCK, 4)
     int64_t unit = span.units.first + line / span.rows.count;
     int64_t row = span.rows.first + line % span.rows.count;
     int64_t seen = job.seen(row, span.keys.first), number = job.query_number(unit, row);
-    int64_t out_start = out.start(unit, row);
+    int64_t hidden = job.hidden(unit, row, span.keys.first), out_start = out.start(unit, row);
     float lse = all_lse[number], expected = 0; // dout . out
     for (int64_t i = lane_number(); i < job.width; i += WARP) {
       expected = fmaf(load_one(scratch.dout, line * job.padded_width + i),
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(BLOCK, 4)
     for (int64_t at = first; at < keys; at += PACK * WARP) {
       int64_t offset = line * keys + at;
       floats weights = {}, dscores = {};
-      if (at < seen) {
+      if (at < seen && at + PACK > hidden) {
         floats products = load_pack<PACK>((const float *)scratch.products.data + offset, PACK);
         floats dweights = load_pack<PACK>((const float *)scratch.dweights.data + offset, PACK);
         floats factors = splat(1);
@@ -64,10 +65,11 @@ __global__ void __launch_bounds__(BLOCK, 4)
         }
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-          if (i >= seen - at) continue;
-          float probability = expf(products.at[i] * job.scale - lse);
+          if (i < hidden - at || i >= seen - at) continue;
+          float score = job.score(products.at[i]), probability = expf(score - lse);
           weights.at[i] = probability * factors.at[i];
-          dscores.at[i] = probability * job.scale * fmaf(dweights.at[i], factors.at[i], -expected);
+          dscores.at[i] =
+              probability * job.slope(score) * fmaf(dweights.at[i], factors.at[i], -expected);
         }
       }
       store(scratch.weights, offset, weights, PACK);
@@ -111,21 +113,22 @@ struct backward {
                     {span.units.count, keys, width, rows}, accumulate);
   }
 
-  // Every row sees the first keys, so their tile starts its sum.
+  // The keys where the first row's window starts also start the rows' sums.
   zl_status add_to_band(const tile &span, range band) const {
     int64_t rows = span.rows.count, keys = span.keys.count, width = job.padded_width;
     matrices dq = batch_of(scratch.dq, band.count, width);
     dq.data = (float *)dq.data + (span.rows.first - band.first) * width;
     return multiply(context, dq, batch_of(scratch.dscores, rows, keys),
                     batch_of(scratch.k, keys, width), {span.units.count, rows, width, keys},
-                    span.keys.first > 0);
+                    span.keys.first > job.window_start(span.rows.first));
   }
 
   // The first band's sweep goes on through all the rows, for dk and dv.
   zl_status sweep(range units, range band) const {
     bool for_keys = band.first == 0;
     int64_t band_end = band.first + band.count, end = for_keys ? job.rows : band_end;
-    for (int64_t key = 0; job.seen(end - 1, key) > 0; key += size.keys) {
+    int64_t start = for_keys ? 0 : job.window_start(band.first) / size.keys * size.keys;
+    for (int64_t key = start; job.seen(end - 1, key) > 0; key += size.keys) {
       tile span = {units, {}, range_from(key, size.keys, zl_round_up(job.keys, PACK))};
       take(scratch.k, K, units, span.keys);
       take(scratch.v, V, units, span.keys);
@@ -133,6 +136,7 @@ struct backward {
       for (int64_t row = band.first; row < end; row += size.rows) {
         span.rows = range_from(row, size.rows, end);
         if (job.seen(row + span.rows.count - 1, key) <= 0) continue;
+        if (job.window_start(row) >= key + size.keys) break;
         ZL_TRY(differentiate(span));
         if (row < band_end) ZL_TRY(add_to_band(span, band));
         if (!for_keys) continue;
@@ -141,8 +145,8 @@ struct backward {
         started = true;
       }
       if (!for_keys) continue;
-      give(DK, scratch.dk, units, span.keys);
-      give(DV, scratch.dv, units, span.keys);
+      give(DK, started ? scratch.dk : array{}, units, span.keys);
+      give(DV, started ? scratch.dv : array{}, units, span.keys);
     }
     give(DQ, scratch.dq, units, band);
     return ZL_OK;
@@ -152,7 +156,11 @@ struct backward {
 } // namespace
 
 zl_status run_attention_backward(const zl_cuda_context &context, const zl_launch &work) {
-  attention job = attention_of(work, work.views[Q], work.views[K]);
+  if (zl_attention_is_fused(&work)) {
+    fused::run_backward(context, work);
+    return ZL_OK;
+  }
+  attention job = attention_of(work, work.views[Q], work.views[K], work.views[POSITIONS]);
   if (job.rows == 0) {
     clear(context, work.views[DK]);
     clear(context, work.views[DV]);

@@ -77,7 +77,7 @@
 ---@field rms_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, eps: number?): zlua.Tensor
 ---@field rope fun(x: zlua.Tensor, cos: zlua.Tensor, sin: zlua.Tensor): zlua.Tensor
 ---@field swiglu fun(gate: zlua.Tensor, up: zlua.Tensor): zlua.Tensor
----@field attention fun(query: zlua.Tensor, key: zlua.Tensor, value: zlua.Tensor, options: { causal: boolean?, scale: number?, dropout: number? }?): zlua.Tensor
+---@field attention fun(query: zlua.Tensor, key: zlua.Tensor, value: zlua.Tensor, options: { causal: boolean?, scale: number?, dropout: number?, window: integer?, softcap: number?, positions: zlua.Tensor? }?): zlua.Tensor
 
 ---`native.ops`. Its cross-entropies give one loss for each label.
 ---@class zlua.Ops: zlua.FunctionOps

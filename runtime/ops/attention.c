@@ -1,5 +1,6 @@
 // Ops on [batch, heads, positions, width]: scaled dot-product attention, in memory linear in
 // positions, and the rotary embedding of its queries and keys.
+#include <float.h>
 #include <math.h>
 
 #include "ops/ops.h"
@@ -7,6 +8,61 @@
 #include "tensor/random.h"
 
 enum { BATCH, HEADS, POSITIONS, WIDTH };
+
+// What the options are when they are left out.
+#define NO_WINDOW ZL_MAX_SIZE
+#define NO_SOFTCAP INFINITY
+
+// Kernels rely on each query's first key being no earlier than that of the query before. Positions
+// come from the host or from arange, as a rule, so a device is seldom waited for here.
+static void check_positions(zl_scope *scope, zl_tensor *positions) {
+  if (!zl_ok(scope)) return;
+  const zl_storage *storage = positions->storage;
+  if (storage->counts_up_at == storage->version && storage->version > 0 &&
+      positions->stride[1] <= 1)
+    return;
+  zl_operand operand = {.tensor = positions};
+  zl_pin pin;
+  if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
+  const int64_t *values = operand.view.data, *size = positions->shape.size;
+  for (int64_t row = 0; values && row < size[0] && zl_ok(scope); row++) {
+    int64_t before = INT64_MAX;
+    for (int64_t query = 0; query < size[1] && zl_ok(scope); query++) {
+      const int64_t position = values[row * positions->stride[0] + query * positions->stride[1]];
+      if (position < 0) {
+        zl_refuse(scope, "positions count from 0, but one is %lld", (long long)position);
+      } else if (position - 1 > before) {
+        zl_refuse(scope,
+                  "positions may rise by at most 1 from one query to the next, but %lld "
+                  "follows %lld",
+                  (long long)position, (long long)before);
+      }
+      before = position;
+    }
+  }
+  zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
+}
+
+static void check_mask_and_cap(zl_scope *scope, const zl_call *call) {
+  const zl_attributes *options = &call->attributes;
+  zl_tensor *positions = call->inputs[3];
+  if (options->window < 1)
+    zl_refuse(scope, "window must be at least 1, not %lld", (long long)options->window);
+  if (!(options->softcap > 0)) {
+    zl_refuse(scope, "softcap must be above 0, not %g", options->softcap);
+  } else if (options->softcap != NO_SOFTCAP &&
+             (options->softcap < FLT_MIN || options->softcap > FLT_MAX)) {
+    zl_refuse(scope, "a softcap of %g is outside the range of float32", options->softcap);
+  }
+  if (!options->causal && (positions || options->window != NO_WINDOW))
+    zl_refuse(scope, "%s causal = true", positions ? "positions need" : "a window needs");
+  if (!positions || !zl_ok(scope)) return;
+  const int64_t *size = call->shape.size;
+  zl_require_dtype(scope, positions, ZL_INT64, "the positions");
+  zl_require_shape(scope, positions, ZL_SHAPE(size[BATCH], size[POSITIONS]),
+                   "the positions, one for each query,");
+  check_positions(scope, positions);
+}
 
 static void rule(zl_scope *scope, zl_call *call) {
   static const char *const names[] = {"the query", "the key", "the value"};
@@ -31,6 +87,7 @@ static void rule(zl_scope *scope, zl_call *call) {
     zl_refuse(scope, "%lld keys leave some of %lld queries nothing to attend to",
               (long long)k[POSITIONS], (long long)q[POSITIONS]);
   }
+  check_mask_and_cap(scope, call);
   if (isnan(options->scale)) options->scale = 1 / sqrt((double)q[WIDTH]);
   if (zl_ok(scope) && options->dropout > 0) options->draw = zl_random_draw(scope->runtime, true);
 }
@@ -57,7 +114,9 @@ static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tenso
                 int count, int64_t keys) {
   const zl_attributes *options = &call->attributes;
   zl_settings settings = {.causal = options->causal,
+                          .window = options->window < keys ? options->window : 0,
                           .scale = options->scale,
+                          .softcap = options->softcap == NO_SOFTCAP ? 0 : options->softcap,
                           .dropout = options->dropout,
                           .draw = options->draw};
   if (options->whole_size == 0 || options->dropout == 0) {
@@ -66,7 +125,8 @@ static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tenso
   }
   for (int64_t batch = 0; batch < call->shape.size[BATCH]; batch++) {
     zl_tensor *slices[ZL_MAX_VIEWS];
-    for (int i = 0; i < count; i++) slices[i] = zl_slice(scope, views[i], BATCH, batch, 1);
+    for (int i = 0; i < count; i++)
+      slices[i] = views[i] ? zl_slice(scope, views[i], BATCH, batch, 1) : NULL;
     settings.first =
         (batch * options->whole_size + options->tile_start) * call->shape.size[POSITIONS] * keys;
     zl_run(scope, kernel, &settings, slices, count);
@@ -74,24 +134,45 @@ static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tenso
 }
 
 static zl_tensor *forward(zl_scope *scope, const zl_call *call) {
-  zl_tensor *saved[5];
+  zl_tensor *saved[6];
   for (int i = 0; i < 3; i++) saved[i] = with_contiguous_rows(scope, call->inputs[i]);
   saved[3] = empty_by_position(scope, call->dtype, &call->shape);
   saved[4] = zl_empty(scope, ZL_FLOAT32, zl_shape_without(call->shape, WIDTH));
+  saved[5] = call->inputs[3] ? zl_packed(scope, call->inputs[3]) : NULL;
 
   if (zl_shape_count(&call->shape) > 0)
     run(scope, call, ZL_KERNEL_ATTENTION,
-        (zl_tensor *[]){saved[3], saved[4], saved[0], saved[1], saved[2]}, 5,
+        (zl_tensor *[]){saved[3], saved[4], saved[0], saved[1], saved[2], saved[5]}, 6,
         call->inputs[1]->shape.size[POSITIONS]);
-  for (int i = 0; i < 5; i++) zl_save(scope, call->node, saved[i]);
+  for (int i = 0; i < ZL_COUNT(saved); i++) zl_save(scope, call->node, saved[i]);
   return saved[3];
 }
 
+// If q, k and v were cut from one tensor, their gradients lie side by side in one
+// [B, T, H + 2 G, D], which the backward of that cut can take as it is.
+static void make_gradients(zl_scope *scope, zl_tensor *const inputs[3], zl_tensor *gradients[3]) {
+  if (!zl_ok(scope)) return;
+  const zl_tensor *q = inputs[0], *k = inputs[1], *v = inputs[2];
+  if (q->storage != k->storage || q->storage != v->storage ||
+      q->shape.size[POSITIONS] != k->shape.size[POSITIONS]) {
+    for (int i = 0; i < 3; i++)
+      gradients[i] = empty_by_position(scope, q->dtype, &inputs[i]->shape);
+    return;
+  }
+  zl_shape shape = q->shape;
+  shape.size[HEADS] += 2 * k->shape.size[HEADS];
+  const zl_tensor *joined = empty_by_position(scope, q->dtype, &shape);
+  int64_t head = 0;
+  for (int i = 0; i < 3; i++) {
+    gradients[i] = zl_slice(scope, joined, HEADS, head, inputs[i]->shape.size[HEADS]);
+    head += inputs[i]->shape.size[HEADS];
+  }
+}
+
 static void backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
-  zl_tensor *views[9] = {[3] = with_contiguous_rows(scope, gradient)};
-  for (int i = 0; i < 5; i++) views[4 + i] = zl_load(scope, call->node, i);
-  for (int i = 0; i < 3; i++)
-    views[i] = empty_by_position(scope, call->dtype, &call->node->inputs[i].shape);
+  zl_tensor *views[10] = {[3] = with_contiguous_rows(scope, gradient)};
+  for (int i = 0; i < 6; i++) views[4 + i] = zl_load(scope, call->node, i);
+  make_gradients(scope, &views[4], views);
 
   const bool empty = zl_shape_count(&call->shape) == 0;
   if (!empty)
@@ -110,7 +191,10 @@ static const zl_op attention = {
      ZL_TENSOR("value"),
      {"causal", ZL_ARG_BOOLEAN, ZL_NAMED, ZL_FIELD(causal), 0},
      {"scale", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(scale), NAN},
-     {"dropout", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(dropout), 0}},
+     {"dropout", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(dropout), 0},
+     {"window", ZL_ARG_INTEGER, ZL_NAMED, ZL_FIELD(window), NO_WINDOW},
+     {"softcap", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(softcap), NO_SOFTCAP},
+     {.name = "positions", .type = ZL_ARG_TENSOR, .use = ZL_NAMED}},
     rule,
     forward,
     .backward = backward,

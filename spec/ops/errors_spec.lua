@@ -97,6 +97,17 @@ z.swiglu(i, i) | swiglu: gate must be float32, not int64
 z.attention(x, x, x) | attention: the query must have 4 dims
 z.attention(q, q:narrow(3, 1, 2), q:narrow(3, 1, 2), { causal = true }) | attention: 2 keys leave some of 3 queries nothing
 z.attention(q, q, q, { casual = true }) | did you mean 'causal'?
+z.attention(q, q, q, { causal = true, window = 0 }) | attention: window must be at least 1, not 0
+z.attention(q, q, q, { causal = true, window = 1.5 }) | attention: window must be a whole number, not 1.5
+z.attention(q, q, q, { window = 2 }) | attention: a window needs causal = true
+z.attention(q, q, q, { softcap = 0 }) | attention: softcap must be above 0, not 0
+z.attention(q, q, q, { softcap = 0 / 0 }) | attention: softcap must be above 0
+z.attention(q, q, q, { softcap = 1e-50 }) | attention: a softcap of 1e-50 is outside the range of float32
+z.attention(q, q, q, { positions = z.arange(3):view(1, 3) }) | attention: positions need causal = true
+z.attention(q, q, q, { causal = true, positions = z.ones(1, 3) }) | attention: the positions must be int64, not float32
+z.attention(q, q, q, { causal = true, positions = i }) | attention: the positions, one for each query, must have shape [1, 3], not [2]
+z.attention(q, q, q, { causal = true, positions = z.arange(-1, 2):view(1, 3) }) | attention: positions count from 0, but one is -1
+z.attention(q, q, q, { causal = true, positions = z.arange(6):view(1, 6):narrow(2, 1, 3, 2) }) | attention: positions may rise by at most 1 from one query to the next, but 2 follows 0
 z.cross_entropy(x, i) | cross_entropy: label 3 is outside 0 to 2
 z.cross_entropy(x, x) | cross_entropy: the labels must be int64
 z.cross_entropy(x, i, { reduction = "avg" }) | cross_entropy: reduction must be "mean", "sum" or "none", not 'avg'

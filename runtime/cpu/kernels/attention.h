@@ -17,6 +17,7 @@ typedef struct score_tile {
 typedef struct attention {
   const zl_launch *launch;
   const zl_view *q, *k, *v, *out, *lse;
+  const int64_t *positions; // or NULL
   int64_t heads, groups, queries, keys, width;
   packing *scratch;
 } attention;
@@ -25,14 +26,24 @@ typedef struct attention {
 typedef struct tile_span {
   int64_t batch, head, group;
   int64_t query, queries, key, keys;
+  int64_t first_key; // of all the tiles of these queries
 } tile_span;
 
 static attention attention_of(const zl_launch *launch, int q, int out) {
   const zl_view *views = launch->views;
   const int64_t *size = views[q].shape.size, *key_size = views[q + 1].shape.size;
-  return (attention){launch,      &views[q],       &views[q + 1], &views[q + 2],
-                     &views[out], &views[out + 1], size[1],       key_size[1],
-                     size[2],     key_size[2],     size[3],       NULL};
+  return (attention){.launch = launch,
+                     .q = &views[q],
+                     .k = &views[q + 1],
+                     .v = &views[q + 2],
+                     .out = &views[out],
+                     .lse = &views[out + 1],
+                     .positions = views[greatest(q + 3, out + 2)].data, // the last view
+                     .heads = size[1],
+                     .groups = key_size[1],
+                     .queries = size[2],
+                     .keys = key_size[2],
+                     .width = size[3]};
 }
 
 static matrix head_rows(const zl_view *view, int64_t batch, int64_t head, int64_t row) {
@@ -58,15 +69,24 @@ static int64_t query_number(const attention *job, const tile_span *span) {
   return (span->batch * job->heads + span->head) * job->queries + span->query;
 }
 
+// It never decreases from one query to the next.
+static int64_t first_key(const attention *job, int64_t batch, int64_t query) {
+  int64_t last = query + job->keys - job->queries, earlier = last;
+  if (job->launch->settings.window > 0) earlier = least(earlier, job->launch->settings.window - 1);
+  if (job->positions) earlier = least(earlier, job->positions[batch * job->queries + query]);
+  return last - earlier;
+}
+
 // The first tile of a head's queries from `query` on. It has no keys yet.
 static tile_span first_span(const attention *job, int64_t batch, int64_t head, int64_t query) {
-  return (tile_span){batch,
-                     head,
-                     head / (job->heads / job->groups),
-                     query,
-                     least(TILE_QUERIES, job->queries - query),
-                     0,
-                     0};
+  int64_t key = first_key(job, batch, query);
+  return (tile_span){.batch = batch,
+                     .head = head,
+                     .group = head / (job->heads / job->groups),
+                     .query = query,
+                     .queries = least(TILE_QUERIES, job->queries - query),
+                     .key = key,
+                     .first_key = key};
 }
 
 // Moves on to the next keys that any of the tile's queries sees.
@@ -106,7 +126,7 @@ static void add_to_queries(const zl_view *per_query, const attention *job, const
                  .rows = span->queries,
                  .columns = job->width,
                  .depth = span->keys,
-                 .accumulate = span->key > 0,
+                 .accumulate = span->key > span->first_key,
                  .triangle = LOWER_A,
                  .diagonal = -tile_diagonal(job, span)};
   multiply(sum, job->scratch);
@@ -147,33 +167,74 @@ static void scale_rows(matrix rows, int64_t count, int64_t width, const float *f
   }
 }
 
+// Which of a tile's keys one vector of its queries sees: none outside `first` to `end`.
+typedef struct vector_mask {
+  int64_t first, end;
+  int64_t blind; // the first blind + key lanes come before a key
+  floats hidden; // how many keys come before each lane's first
+} vector_mask;
+
+// Whether the kernel needs more than the causal mask. Its loops are compiled with and without.
+static bool has_options(const attention *job) {
+  return job->positions || job->launch->settings.window > 0 || job->launch->settings.softcap > 0;
+}
+
+INLINE vector_mask mask_of(const attention *job, const tile_span *span, int64_t query,
+                           bool options) {
+  vector_mask mask = {.blind = tile_diagonal(job, span) - query};
+  mask.end = greatest(0, least(span->keys, LANES - mask.blind));
+  if (!options) return mask;
+  float hidden[LANES];
+  for (int lane = 0; lane < LANES; lane++) {
+    int64_t key = first_key(job, span->batch, span->query + least(query + lane, span->queries - 1));
+    hidden[lane] = (float)greatest(0, least(key - span->key, mask.end));
+  }
+  mask.first = (int64_t)hidden[0];
+  mask.hidden = load(hidden);
+  return mask;
+}
+
+// Puts `padding` in the lanes that do not see the key.
+INLINE floats masked(floats values, const vector_mask *mask, int64_t key, float padding,
+                     bool options) {
+  if (options) values = choose(mask->hidden > (float)key, splat(padding), values);
+  if (mask->blind + key <= 0) return values;
+  return choose(lane_numbers() < (float)(mask->blind + key), splat(padding), values);
+}
+
+INLINE void clear_unseen(score_tile *tile, const tile_span *span, int64_t query,
+                         const vector_mask *mask) {
+  for (int64_t key = 0; key < mask->first; key++) store(&tile->at[key][query], splat(0));
+  for (int64_t key = mask->end; key < span->keys; key++) store(&tile->at[key][query], splat(0));
+}
+
 // Each query's softmax over the keys so far, and what its last tile changed the earlier terms by.
 typedef struct running_softmax {
   ALIGNED float maximum[TILE_QUERIES], sum[TILE_QUERIES], correction[TILE_QUERIES];
 } running_softmax;
 
 // Turns the products of one vector of queries into exponentials, times dropout's `factors` if any.
-static void soften_queries(score_tile *tile, running_softmax *softmax, const attention *job,
-                           const tile_span *span, int64_t query, const score_tile *factors) {
-  int64_t left = span->queries - query, blind = tile_diagonal(job, span) - query;
-  int64_t seen = greatest(0, least(span->keys, LANES - blind));
-  float scale = (float)job->launch->settings.scale;
+INLINE void soften_queries(score_tile *tile, running_softmax *softmax, const attention *job,
+                           const tile_span *span, int64_t query, const score_tile *factors,
+                           bool options) {
+  int64_t left = span->queries - query;
+  const vector_mask mask = mask_of(job, span, query, options);
+  float scale = (float)job->launch->settings.scale, cap = (float)job->launch->settings.softcap;
   floats earlier = load(softmax->maximum + query), maximum = earlier, sum = {0};
-  for (int64_t key = 0; key < seen; key++) {
+  for (int64_t key = mask.first; key < mask.end; key++) {
     floats score = load_left(&tile->at[key][query], left) * scale;
-    if (blind + key > 0) {
-      score = choose(lane_numbers() < (float)(blind + key), splat(-INFINITY), score);
-    }
+    if (options && cap > 0) score = cap * sleef_tanh(score / cap);
+    score = masked(score, &mask, key, -INFINITY, options);
     store(&tile->at[key][query], score);
     maximum = larger(score, maximum);
   }
   floats shift = choose(maximum == -INFINITY, splat(0), maximum);
-  for (int64_t key = 0; key < seen; key++) {
+  for (int64_t key = mask.first; key < mask.end; key++) {
     floats term = exponential(load(&tile->at[key][query]) - shift);
     sum += term;
     store(&tile->at[key][query], factors ? term * load_left(&factors->at[key][query], left) : term);
   }
-  for (int64_t key = seen; key < span->keys; key++) store(&tile->at[key][query], splat(0));
+  clear_unseen(tile, span, query, &mask);
   floats correction = exponential(earlier - shift);
   store(softmax->maximum + query, maximum);
   store(softmax->correction + query, correction);
@@ -190,9 +251,13 @@ static void attend(const attention *job, tile_span span) {
     multiply_into_tile(&tile, job, &span, job->k, job->q);
     if (drops) draw_tile(&factors, job, &span);
     for (int64_t query = 0; query < span.queries; query += LANES) {
-      soften_queries(&tile, &softmax, job, &span, query, drops ? &factors : NULL);
+      if (has_options(job)) {
+        soften_queries(&tile, &softmax, job, &span, query, drops ? &factors : NULL, true);
+      } else {
+        soften_queries(&tile, &softmax, job, &span, query, drops ? &factors : NULL, false);
+      }
     }
-    if (span.key > 0) scale_rows(out, span.queries, job->width, softmax.correction);
+    if (span.key > span.first_key) scale_rows(out, span.queries, job->width, softmax.correction);
     add_to_queries(job->out, job, &span, &tile, job->v);
   }
   float *lse = (float *)job->lse->data + query_number(job, &span);
@@ -228,27 +293,28 @@ enum { ATTENTION_DQ, ATTENTION_DK, ATTENTION_DV, ATTENTION_DOUT };
 
 // For one vector of queries, turns the products into probabilities after dropout, and `gradients`
 // from those of the probabilities into those of the products. `expected` is dout . out.
-static void soften_backward(score_tile *tile, score_tile *gradients, const attention *job,
+INLINE void soften_backward(score_tile *tile, score_tile *gradients, const attention *job,
                             const tile_span *span, int64_t query, floats expected,
-                            const score_tile *factors) {
-  int64_t left = span->queries - query, blind = tile_diagonal(job, span) - query;
-  int64_t seen = greatest(0, least(span->keys, LANES - blind));
-  float scale = (float)job->launch->settings.scale;
+                            const score_tile *factors, bool options) {
+  int64_t left = span->queries - query;
+  const vector_mask mask = mask_of(job, span, query, options);
+  float scale = (float)job->launch->settings.scale, cap = (float)job->launch->settings.softcap;
   floats lse = load_left((float *)job->lse->data + query_number(job, span) + query, left);
-  for (int64_t key = 0; key < seen; key++) {
-    floats probability = exponential(load_left(&tile->at[key][query], left) * scale - lse);
-    if (blind + key > 0) {
-      probability = choose(lane_numbers() < (float)(blind + key), splat(0), probability);
+  for (int64_t key = mask.first; key < mask.end; key++) {
+    floats score = load_left(&tile->at[key][query], left) * scale, slope = splat(scale);
+    if (options && cap > 0) {
+      floats ratio = sleef_tanh(score / cap);
+      score = cap * ratio;
+      slope *= multiply_add(-ratio, ratio, splat(1));
     }
+    floats probability = masked(exponential(score - lse), &mask, key, 0, options);
     floats factor = factors ? load_left(&factors->at[key][query], left) : splat(1);
     floats gradient = multiply_add(load_left(&gradients->at[key][query], left), factor, -expected);
     store(&tile->at[key][query], probability * factor);
-    store(&gradients->at[key][query], probability * scale * gradient);
+    store(&gradients->at[key][query], probability * slope * gradient);
   }
-  for (int64_t key = seen; key < span->keys; key++) {
-    store(&tile->at[key][query], splat(0));
-    store(&gradients->at[key][query], splat(0));
-  }
+  clear_unseen(tile, span, query, &mask);
+  clear_unseen(gradients, span, query, &mask);
 }
 
 static void attend_backward(const attention *job, tile_span span) {
@@ -270,8 +336,12 @@ static void attend_backward(const attention *job, tile_span span) {
     multiply_into_tile(&gradients, job, &span, job->v, &views[ATTENTION_DOUT]);
     if (drops) draw_tile(&factors, job, &span);
     for (int64_t query = 0; query < span.queries; query += LANES) {
-      soften_backward(&tile, &gradients, job, &span, query, load(expected + query),
-                      drops ? &factors : NULL);
+      const score_tile *kept = drops ? &factors : NULL;
+      if (has_options(job)) {
+        soften_backward(&tile, &gradients, job, &span, query, load(expected + query), kept, true);
+      } else {
+        soften_backward(&tile, &gradients, job, &span, query, load(expected + query), kept, false);
+      }
     }
     add_to_keys(&views[ATTENTION_DV], job, &span, &tile, &views[ATTENTION_DOUT]);
     add_to_keys(&views[ATTENTION_DK], job, &span, &gradients, job->q);
