@@ -49,6 +49,28 @@ function native.lock_file(path, wait) end
 ---@return string? message
 function native.json_decode(text) end
 
+---@param text string
+---@return integer bytes the most memory that decoding it takes
+function native.json_cost(text) end
+
+---The line of a file that costs most to decode, or else the first that is too long.
+---@param path string
+---@param byte_cost integer added for each of a line's bytes
+---@param longest integer
+---@return { number: integer, size: integer, cost: integer }? line
+---@return string? message
+function native.dearest_line(path, byte_cost, longest) end
+
+---Collects and evicts until so many more bytes outside tensors fit in the real budget.
+---@param bytes integer
+---@param most integer what the budget that a refusal offers has room for
+---@return true? fits
+---@return string? message
+function native.make_way(bytes, most) end
+
+---@return integer bytes that would fit as things are; it may be negative
+function native.headroom() end
+
 ---@param value any
 ---@param indent integer?
 ---@return string? text
@@ -135,7 +157,7 @@ function Tokens:add(path, is_text) end
 ---Adds a file's first uint32, and keeps it open.
 ---@param path string
 ---@param count integer
----@return integer? count of all the tokens so far
+---@return string? digest as `digest_file` gives for them
 ---@return string? message
 function Tokens:add_words(path, count) end
 
@@ -149,6 +171,9 @@ function Tokens:list(first, length) end
 ---@return string? hex
 ---@return string? message
 function Tokens:digest() end
+
+---@return string hex of all the blocks that were read when their files were added
+function Tokens:hashes() end
 
 ---@param firsts integer[] from 0
 ---@param length integer

@@ -21,6 +21,9 @@ function Bpe:decode(ids, special) end
 ---@return integer
 function Bpe:size() end
 
+---@return integer bytes the most memory that encoding takes for a byte of text
+function Bpe:byte_cost() end
+
 ---@param token string
 ---@return integer?
 function Bpe:id(token) end

@@ -28,6 +28,8 @@ local function accumulate(batches, fn, options)
   check.callable(fn, "z.accumulate", "the second argument")
   local group = check.options(options, "z.accumulate", "group").group or native.process_group()
   local rank, size, count = native.ProcessGroup.rank(group), group:size(), #batches
+  local kind = getmetatable(batches[1]) -- a loader's have the ranks compare their data
+  if type(kind) == "table" and rawget(kind, "__agree") then kind.__agree(batches[1], group) end
   local first_number = native.deal(count)
   local losses = {}
   for dealt = 0, count - 1, size do

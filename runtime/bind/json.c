@@ -1,8 +1,10 @@
 // JSON to and from Lua values. null is nil, and so are numbers that JSON cannot hold.
 #include <jansson.h>
+#include <malloc.h>
 #include <math.h>
 
 #include "bind/io.h"
+#include "io/json_walk.h"
 
 enum { DEEPEST_NESTING = 100 };
 
@@ -51,9 +53,33 @@ static int decode(lua_State *L) {
     return zl_return_failure(L, zl_fail(ZL_INVALID, "line %d: %s", error.line, error.text));
   const bool pushed = push_json(L, owner->object, 1);
   zl_release_now(owner);
+  if (lua_objlen(L, 1) > 64 * ZL_KIB)
+    malloc_trim(0); // what stays resident counts against the budget
   if (pushed) return 1;
   return zl_return_failure(L,
                            zl_fail(ZL_INVALID, "it is nested more than %d deep", DEEPEST_NESTING));
+}
+
+static int cost(lua_State *L) {
+  const char *text = zl_string_argument(L, 1, "json_cost", "the text");
+  lua_pushnumber(L, (double)zl_json_cost(text, (int64_t)lua_objlen(L, 1)));
+  return 1;
+}
+
+// dearest_line(path, per_byte, longest)
+static int dearest_line(lua_State *L) {
+  static const char caller[] = "dearest_line";
+  const char *path = zl_path_argument(L, 1, caller);
+  const int64_t per_byte = zl_bounded_argument(L, 2, 0, ZL_KIB, caller, "the cost of a byte");
+  const int64_t longest = zl_bounded_argument(L, 3, 0, ZL_GIB, caller, "the limit");
+  zl_json_line line;
+  const zl_status status = zl_json_dearest_line(path, per_byte, longest, &line);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_newtable(L);
+  zl_set_number(L, "number", line.number);
+  zl_set_number(L, "size", line.extent.size);
+  zl_set_number(L, "cost", line.extent.cost);
+  return 1;
 }
 
 static json_t *from_number(double number) {
@@ -111,5 +137,9 @@ static int encode(lua_State *L) {
 
 void zl_open_json(lua_State *L) {
   zl_add_type(L, &json_owner_type, (luaL_Reg[]){{0}});
-  zl_add_functions(L, (luaL_Reg[]){{"json_decode", decode}, {"json_encode", encode}, {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"json_decode", decode},
+                                   {"json_encode", encode},
+                                   {"json_cost", cost},
+                                   {"dearest_line", dearest_line},
+                                   {0}});
 }

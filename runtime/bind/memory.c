@@ -3,6 +3,7 @@
 
 #include "base/process.h"
 #include "bind/arguments.h"
+#include "bind/io.h"
 #include "bind/policy.h"
 #include "cpu/heap.h"
 #include "memory/history.h"
@@ -86,6 +87,21 @@ static int memory_stats(lua_State *L) {
 
 static int least_reserve(lua_State *L) {
   lua_pushnumber(L, (double)zl_memory_least_reserve(zl_enter(L)->runtime->ram));
+  return 1;
+}
+
+// make_way(bytes, most). A policy or a finalizer is called in the middle of an op, which nothing
+// may disturb.
+static int make_way(lua_State *L) {
+  const zl_runtime *runtime = zl_look(L)->runtime;
+  const int64_t bytes = zl_bounded_argument(L, 1, 0, ZL_MAX_SIZE, "make_way", "the bytes");
+  const int64_t most = zl_bounded_argument(L, 2, bytes, ZL_MAX_SIZE, "make_way", "the most");
+  return zl_return_status(
+      L, runtime->advisor ? ZL_OK : zl_memory_make_way(runtime->real_ram, bytes, most));
+}
+
+static int headroom(lua_State *L) {
+  lua_pushnumber(L, (double)zl_memory_headroom(zl_look(L)->runtime->real_ram));
   return 1;
 }
 
@@ -354,6 +370,8 @@ static int is_dry(lua_State *L) {
 void zl_open_memory(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"memory_stats", memory_stats},
                                    {"least_reserve", least_reserve},
+                                   {"make_way", make_way},
+                                   {"headroom", headroom},
                                    {"set_budget", set_budget},
                                    {"set_gpu_budget", set_gpu_budget},
                                    {"set_policy", set_policy},

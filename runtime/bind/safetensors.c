@@ -23,7 +23,7 @@ static int open_archive(lua_State *L) {
   const char *path = zl_path_argument(L, 1, "open_safetensors");
   zl_handle *handle = zl_push_handle(L, &archive_type);
   zl_safetensors *archive;
-  const zl_status status = zl_safetensors_open(path, &archive);
+  const zl_status status = zl_safetensors_open(path, zl_look(L)->runtime->real_ram, &archive);
   if (status != ZL_OK) return zl_return_failure(L, status);
   handle->object = archive;
   lua_newtable(L);

@@ -53,7 +53,7 @@ static int open_tokenizer(lua_State *L) {
   const char *path = zl_path_argument(L, 1, "open_tokenizer");
   zl_handle *handle = zl_push_handle(L, &tokenizer_type);
   zl_tokenizer *tokenizer;
-  const zl_status status = zl_tokenizer_open(path, &tokenizer);
+  const zl_status status = zl_tokenizer_open(path, zl_look(L)->runtime->real_ram, &tokenizer);
   if (status != ZL_OK) return zl_return_failure(L, status);
   handle->object = tokenizer;
   return 1;
@@ -65,6 +65,11 @@ static void push_ids(lua_State *L, const zl_ids *ids) {
     lua_pushnumber(L, ids->items[i]);
     lua_rawseti(L, -2, i + 1);
   }
+}
+
+static int byte_cost(lua_State *L) {
+  lua_pushnumber(L, zl_tokenizer_byte_cost(self_argument(L, "byte_cost")));
+  return 1;
 }
 
 // bpe:encode(texts, packed) returns a list of ids for each text, or a string of them.
@@ -158,6 +163,7 @@ void zl_open_tokenizer(lua_State *L) {
               (luaL_Reg[]){{"encode", encode},
                            {"decode", decode},
                            {"size", size},
+                           {"byte_cost", byte_cost},
                            {"id", find_id},
                            {"affixes", affixes},
                            {"safe_cut", safe_cut},

@@ -20,7 +20,7 @@ static int new_tokens(lua_State *L) {
   const int64_t vocabulary = zl_bounded_argument(L, 1, 1, ZL_MAX_SIZE, "tokens", "the vocabulary");
   zl_handle *handle = zl_push_handle(L, &tokens_type);
   zl_tokens *tokens;
-  ZL_CHECK(L, zl_tokens_create(vocabulary, &tokens));
+  ZL_CHECK(L, zl_tokens_create(vocabulary, zl_look(L)->runtime->real_ram, &tokens));
   handle->object = tokens;
   return 1;
 }
@@ -37,17 +37,21 @@ static int add(lua_State *L) {
   return 1;
 }
 
-// tokens:add_words(path, count)
+static int return_digest(lua_State *L, zl_status status, const zl_digest *digest) {
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_pushstring(L, zl_digest_text(*digest).chars);
+  return 1;
+}
+
+// tokens:add_words(path, count) returns their digest.
 static int add_words(lua_State *L) {
   zl_enter(L);
   zl_tokens *tokens = zl_object_argument(L, 1, &tokens_type, "add_words", "self");
   const char *path = zl_path_argument(L, 2, "add_words");
   const int64_t room = ZL_MAX_SIZE - zl_tokens_count(tokens);
   const int64_t count = zl_bounded_argument(L, 3, 0, room, "add_words", "the count");
-  const zl_status status = zl_tokens_add_words(tokens, path, count);
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  lua_pushnumber(L, (double)zl_tokens_count(tokens));
-  return 1;
+  zl_digest digest;
+  return return_digest(L, zl_tokens_add_words(tokens, path, count, &digest), &digest);
 }
 
 // tokens:list(first, length)
@@ -93,17 +97,18 @@ static int read_rows(lua_State *L) {
   return zl_return_tensor(L, &scope, result, tensor);
 }
 
-static int return_digest(lua_State *L, zl_status status, const zl_digest *digest) {
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  lua_pushstring(L, zl_digest_text(*digest).chars);
-  return 1;
-}
-
 static int digest_tokens(lua_State *L) {
   zl_look(L);
   const zl_tokens *tokens = zl_object_argument(L, 1, &tokens_type, "digest", "self");
   zl_digest digest;
   return return_digest(L, zl_tokens_digest(tokens, &digest), &digest);
+}
+
+static int hashes(lua_State *L) {
+  zl_look(L);
+  const zl_digest digest =
+      zl_tokens_hashes(zl_object_argument(L, 1, &tokens_type, "hashes", "self"));
+  return return_digest(L, ZL_OK, &digest);
 }
 
 static int digest_text(lua_State *L) {
@@ -164,6 +169,7 @@ void zl_open_tokens(lua_State *L) {
                            {"read", read_rows},
                            {"list", read_list},
                            {"digest", digest_tokens},
+                           {"hashes", hashes},
                            {0}});
   zl_add_functions(L, (luaL_Reg[]){{"tokens", new_tokens},
                                    {"digest_text", digest_text},

@@ -67,6 +67,19 @@ void zl_bpe_start(zl_bpe *bpe) {
   *bpe = (zl_bpe){.seed = XXH3_64bits(&now, sizeof now) | 1};
 }
 
+int64_t zl_bpe_cost(zl_bpe_sizes sizes) {
+  const int64_t slots = 4 * sizeof(uint32_t); // a table is at least a quarter full
+  return sizes.ids * (int64_t)sizeof(zl_token) + sizes.tokens * slots + sizes.spelling_bytes +
+         sizes.merges * ((int64_t)sizeof(zl_merge) + slots);
+}
+
+zl_status zl_bpe_reserve(zl_bpe *bpe, zl_bpe_sizes sizes) {
+  ZL_TRY(ZL_RESERVE(bpe->tokens, sizes.ids));
+  ZL_TRY(ZL_RESERVE(bpe->spellings, sizes.spelling_bytes));
+  ZL_TRY(ZL_RESERVE(bpe->merges, sizes.merges));
+  return reset_slots(&bpe->token_slots, sizes.tokens);
+}
+
 int32_t zl_bpe_find(const zl_bpe *bpe, zl_string spelling) {
   return bpe->token_count ? (int32_t)*token_slot(bpe, spelling) - 1 : -1;
 }

@@ -42,8 +42,16 @@ typedef struct zl_bpe_scratch {
   zl_bytes spelling;
 } zl_bpe_scratch;
 
-// To build one: start, add the model's tokens and then its merges, and finish.
+typedef struct zl_bpe_sizes {
+  int64_t ids, tokens, spelling_bytes, merges;
+} zl_bpe_sizes;
+
+// The most memory that building one takes, if these sizes are reserved.
+int64_t zl_bpe_cost(zl_bpe_sizes sizes);
+
+// To build one: start, reserve, add the model's tokens and then its merges, and finish.
 void zl_bpe_start(zl_bpe *bpe);
+zl_status zl_bpe_reserve(zl_bpe *bpe, zl_bpe_sizes sizes);
 zl_status zl_bpe_add_token(zl_bpe *bpe, zl_string spelling, int64_t id);
 zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_string left, zl_string right);
 zl_status zl_bpe_finish(zl_bpe *bpe);

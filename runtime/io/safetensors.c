@@ -1,7 +1,8 @@
 #include "io/safetensors.h"
 
-#include <jansson.h>
 #include <string.h>
+
+#include "io/json_walk.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endian");
 
@@ -25,7 +26,7 @@ static const struct {
     {"U64", 64, OTHER},
 };
 
-static zl_status read_header(const zl_file *file, json_t **header, int64_t *data_offset) {
+static zl_status find_data(const zl_file *file, int64_t *data_offset) {
   static const char lfs_pointer[] = "version "; // how its first line starts
   uint64_t length;
   if (file->size < LENGTH_BYTES) return zl_fail(ZL_INVALID, "it is too short to have a header");
@@ -38,27 +39,7 @@ static zl_status read_header(const zl_file *file, json_t **header, int64_t *data
   }
   *data_offset = LENGTH_BYTES + (int64_t)length;
   if (*data_offset > file->size) return zl_fail(ZL_INVALID, "it is cut short inside its header");
-  char *text = zl_allocate((int64_t)length + 1, 1);
-  if (!text) return ZL_NO_MEMORY;
-  json_error_t error;
-  zl_status status = zl_file_read(file, LENGTH_BYTES, (int64_t)length, text);
-  if (status == ZL_OK) {
-    *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
-    if (!json_is_object(*header)) {
-      status = zl_fail(ZL_INVALID, "its header is not a JSON object: %s",
-                       *header ? "it is a list" : error.text);
-    }
-  }
-  free(text);
-  return status;
-}
-
-static zl_status check_metadata(json_t *metadata) {
-  bool sound = json_is_object(metadata) || json_is_null(metadata);
-  const char *key;
-  json_t *value;
-  json_object_foreach(metadata, key, value) sound &= json_is_string(value);
-  return sound ? ZL_OK : zl_fail(ZL_INVALID, "__metadata__ must map strings to strings");
+  return ZL_OK;
 }
 
 static zl_status parse_shape(const json_t *sizes, zl_shape *shape) {
@@ -98,21 +79,90 @@ static zl_status parse_entry(json_t *fields, int64_t data_offset, zl_safetensors
   return ZL_OK;
 }
 
-static zl_status parse_entries(zl_safetensors *archive, json_t *header, int64_t data_offset) {
-  archive->entries = zl_allocate((int64_t)json_object_size(header) + 1, sizeof *archive->entries);
-  if (!archive->entries) return ZL_NO_MEMORY;
-  const char *name;
+static zl_status add_entry(zl_safetensors *archive, const char *name, json_t *fields,
+                           int64_t data_offset) {
+  zl_safetensors_entry *entry = &archive->entries[archive->count++];
+  entry->name = zl_copy_string(name);
+  if (!entry->name) return ZL_NO_MEMORY;
+  if (parse_entry(fields, data_offset, entry) == ZL_OK) return ZL_OK;
+  return zl_fail(ZL_INVALID, "tensor %s: %s", name, zl_message());
+}
+
+static const char metadata_key[] = "__metadata__";
+
+typedef struct header_reader {
+  zl_safetensors *archive;
+  int64_t count, cost; // of the entries, as surveyed
+  int64_t dearest;     // of the keys and values that are parsed and dropped
+  bool is_bad_json;    // if the walk fails
+} header_reader;
+
+static zl_status refuse_metadata(header_reader *self) {
+  self->is_bad_json = false;
+  return zl_fail(ZL_INVALID, "%s must map strings to strings", metadata_key);
+}
+
+static zl_status pass_metadata(void *context, zl_json_walk *walk, const json_t *key) {
+  (void)key;
+  header_reader *self = context;
+  self->dearest = zl_max(self->dearest, walk->last.cost);
+  return zl_json_peek(walk) == '"' ? zl_json_skip(walk) : refuse_metadata(self);
+}
+
+static zl_status visit_member(void *context, zl_json_walk *walk, const json_t *key) {
+  enum { ENTRY_COST = 1024 }; // here, and in the Lua tables that list it
+  header_reader *self = context;
+  const bool is_metadata = zl_json_is_text(key, metadata_key);
+  if (is_metadata && zl_json_peek(walk) == '{')
+    return zl_json_each(walk, "{}", pass_metadata, self);
+  if (walk->is_survey) {
+    self->count++;
+    self->cost += ENTRY_COST + walk->last.cost;
+    ZL_TRY(zl_json_skip(walk));
+    self->dearest = zl_max(self->dearest, walk->last.cost);
+    return ZL_OK;
+  }
   json_t *fields;
-  json_object_foreach(header, name, fields) {
-    if (!strcmp(name, "__metadata__")) {
-      ZL_TRY(check_metadata(fields));
-      continue;
-    }
-    zl_safetensors_entry *entry = &archive->entries[archive->count++];
-    entry->name = zl_copy_string(name);
-    if (!entry->name) return ZL_NO_MEMORY;
-    if (parse_entry(fields, data_offset, entry) != ZL_OK)
-      return zl_fail(ZL_INVALID, "tensor %s: %s", name, zl_message());
+  ZL_TRY(zl_json_take(walk, &fields));
+  zl_status status = ZL_OK;
+  if (is_metadata) {
+    if (!json_is_null(fields)) status = refuse_metadata(self);
+  } else if (self->archive->count == self->count) {
+    status = zl_fail(ZL_IO, "%s changed while it was being read", walk->file->path);
+  } else {
+    status = add_entry(self->archive, json_string_value(key), fields, walk->end);
+  }
+  json_decref(fields);
+  self->is_bad_json = status == ZL_OK;
+  return status;
+}
+
+static zl_status walk_header(header_reader *self, int64_t data_offset, bool is_survey) {
+  zl_json_walk walk = {.file = self->archive->file,
+                       .start = LENGTH_BYTES,
+                       .end = data_offset,
+                       .largest = LARGEST_HEADER,
+                       .flags = JSON_REJECT_DUPLICATES,
+                       .is_survey = is_survey,
+                       .at = LENGTH_BYTES};
+  self->is_bad_json = true;
+  zl_status status = zl_json_each(&walk, "{}", visit_member, self);
+  if (status == ZL_OK) return zl_json_end(&walk);
+  self->dearest = zl_max(self->dearest, walk.last.cost);
+  return status;
+}
+
+static int by_name(const void *left, const void *right) {
+  return strcmp(((const zl_safetensors_entry *)left)->name,
+                ((const zl_safetensors_entry *)right)->name);
+}
+
+static zl_status check_names(zl_safetensors *archive) {
+  zl_safetensors_entry *entries = archive->entries;
+  qsort(entries, archive->count, sizeof *entries, by_name);
+  for (int64_t i = 1; i < archive->count; i++) {
+    if (by_name(&entries[i - 1], &entries[i]) == 0)
+      return zl_fail(ZL_INVALID, "its header has the duplicate object key %s", entries[i].name);
   }
   return ZL_OK;
 }
@@ -142,17 +192,36 @@ static zl_status check_layout(zl_safetensors *archive, int64_t data_offset) {
   return ZL_OK;
 }
 
-zl_status zl_safetensors_open(const char *path, zl_safetensors **result) {
+static zl_status blame_file(zl_status status, const char *path) {
+  if (status == ZL_INVALID) zl_set_message("%s is not a safetensors file: %s", path, zl_message());
+  return status;
+}
+
+static zl_status read_header(zl_safetensors *archive, zl_memory *ram) {
+  const char *path = archive->file->path;
+  int64_t data_offset = 0;
+  ZL_TRY(blame_file(find_data(archive->file, &data_offset), path));
+  header_reader self = {.archive = archive};
+  zl_status status = walk_header(&self, data_offset, true);
+  if (status != ZL_OK && status != ZL_INVALID) return status;
+  const int64_t cost = self.cost + self.dearest;
+  status = zl_memory_make_way(ram, cost, cost);
+  if (status != ZL_OK) return zl_fail(status, "%s: %s", path, zl_message());
+  archive->entries = zl_allocate(self.count + 1, sizeof *archive->entries);
+  if (!archive->entries) return ZL_NO_MEMORY;
+  status = walk_header(&self, data_offset, false);
+  if (status == ZL_INVALID && self.is_bad_json)
+    zl_set_message("its header is not a JSON object: %s", zl_message());
+  if (status == ZL_OK) status = check_names(archive);
+  if (status == ZL_OK) status = check_layout(archive, data_offset);
+  return blame_file(status, path);
+}
+
+zl_status zl_safetensors_open(const char *path, zl_memory *ram, zl_safetensors **result) {
   zl_safetensors *archive = zl_allocate(1, sizeof *archive);
   if (!archive) return ZL_NO_MEMORY;
-  json_t *header = NULL;
-  int64_t data_offset = 0;
   zl_status status = zl_file_open(path, &archive->file);
-  if (status == ZL_OK) status = read_header(archive->file, &header, &data_offset);
-  if (status == ZL_OK) status = parse_entries(archive, header, data_offset);
-  if (status == ZL_OK) status = check_layout(archive, data_offset);
-  json_decref(header);
-  if (status == ZL_INVALID) zl_set_message("%s is not a safetensors file: %s", path, zl_message());
+  if (status == ZL_OK) status = read_header(archive, ram);
   if (status == ZL_OK) {
     *result = archive;
   } else {
@@ -244,15 +313,18 @@ zl_status zl_safetensors_create(const char *path, const zl_safetensors_entry *en
                                 int64_t count, zl_safetensors **result) {
   zl_safetensors *archive = zl_allocate(1, sizeof *archive);
   if (!archive) return ZL_NO_MEMORY;
-  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+  json_t *header = json_pack("{s:{s:s}}", metadata_key, "format", "pt");
   int64_t end = 0;
   int64_t data_offset = 0;
-  zl_status status = ZL_OK;
+  archive->entries = zl_allocate(count + 1, sizeof *archive->entries);
+  zl_status status = archive->entries ? ZL_OK : ZL_NO_MEMORY;
   for (int64_t i = 0; i < count && status == ZL_OK; i++)
     status = describe(header, &entries[i], &end);
   if (status == ZL_OK) status = zl_file_create(path, &archive->file);
   if (status == ZL_OK) status = write_header(archive->file, header, &data_offset);
-  if (status == ZL_OK) status = parse_entries(archive, header, data_offset);
+  for (int64_t i = 0; i < count && status == ZL_OK; i++)
+    status =
+        add_entry(archive, entries[i].name, json_object_get(header, entries[i].name), data_offset);
   json_decref(header);
   if (status == ZL_OK) {
     *result = archive;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "io/stored.h"
+#include "memory/memory.h"
 
 typedef struct zl_safetensors_entry {
   char *name;
@@ -17,8 +18,9 @@ typedef struct zl_safetensors {
   zl_safetensors_entry *entries; // in the order of their bytes
 } zl_safetensors;
 
-// Reads and checks the header. Failures name the file.
-zl_status zl_safetensors_open(const char *path, zl_safetensors **result);
+// Reads and checks the header, if the budget of `ram` has room for its entries. Failures name the
+// file.
+zl_status zl_safetensors_open(const char *path, zl_memory *ram, zl_safetensors **result);
 // NULL is harmless. Tensors that were loaded from it stay good.
 void zl_safetensors_close(zl_safetensors *archive);
 

@@ -6,6 +6,7 @@
 #include "io/added_tokens.h"
 #include "io/bpe.h"
 #include "io/splitter.h"
+#include "memory/memory.h"
 
 enum { ZL_MOST_SPLITTERS = 4 };
 
@@ -23,8 +24,9 @@ typedef struct zl_tokenizer {
   zl_splitter word_end; // not compiled if no splitter finds words
 } zl_tokenizer;
 
-// Reads a tokenizer.json. What is bad or not supported is ZL_INVALID, and the message has the path.
-zl_status zl_tokenizer_open(const char *path, zl_tokenizer **tokenizer);
+// Reads a tokenizer.json. What is bad, not supported or too large for the budget of `ram` is
+// ZL_INVALID, and the message has the path.
+zl_status zl_tokenizer_open(const char *path, zl_memory *ram, zl_tokenizer **tokenizer);
 // NULL is harmless.
 void zl_tokenizer_close(zl_tokenizer *tokenizer);
 
@@ -32,6 +34,12 @@ void zl_tokenizer_close(zl_tokenizer *tokenizer);
 // them even after a failure. A text that is not UTF-8, or is past 1 GiB, is ZL_INVALID.
 zl_status zl_tokenizer_encode(const zl_tokenizer *tokenizer, const zl_string *texts, int64_t count,
                               zl_team *team, zl_ids *ids);
+
+// The most memory that encoding takes for a byte of text, with a copy of its ids. That is for one
+// long word, which NFC may make three times as long.
+static inline int zl_tokenizer_byte_cost(const zl_tokenizer *tokenizer) {
+  return 8 + 40 * (tokenizer->normalizes ? 3 : 1);
+}
 
 // The last place known to be safe for encoding the text in two parts, whatever follows it, or 0.
 // The text may be any bytes.

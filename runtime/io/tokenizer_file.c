@@ -7,15 +7,16 @@
 #include "io/file.h"
 #include "io/json_walk.h"
 #include "io/tokenizer.h"
+#include "io/tokenizer_survey.h"
 
-static const int64_t largest_file = 64 * ZL_MIB;
+static const int64_t largest_file = 64 * ZL_MIB, largest_rest = 4 * ZL_MIB;
 
 typedef struct reader {
   zl_tokenizer *tokenizer;
   json_t *top, *model; // their small values
   int64_t kept;        // the bytes of those
   bool has_vocabulary, has_bytes, has_template;
-  zl_json_walk merges; // where they start, if that is before the vocabulary
+  int64_t merges; // where they start, if that is before the vocabulary
 } reader;
 
 // Empty for anything but a string.
@@ -24,16 +25,12 @@ static zl_string span_of(const json_t *json) {
   return (zl_string){json_string_value(json), (int64_t)json_string_length(json)};
 }
 
-static bool is_text(const json_t *json, const char *text) {
-  return json_is_string(json) && strcmp(json_string_value(json), text) == 0;
-}
-
 static bool is_absent(const json_t *json) {
   return !json || json_is_null(json);
 }
 
 static bool has_type(const json_t *object, const char *type) {
-  return is_text(json_object_get(object, "type"), type);
+  return zl_json_is_text(json_object_get(object, "type"), type);
 }
 
 static zl_status refuse(const char *what, const json_t *value) {
@@ -56,15 +53,15 @@ static zl_status read_flag(const json_t *object, const char *key, bool fallback,
 }
 
 static zl_status keep(reader *self, json_t *object, zl_json_walk *walk, const json_t *key) {
-  const int64_t start = walk->at;
+  self->kept += walk->last.size;
   json_t *value;
   ZL_TRY(zl_json_take(walk, &value));
   if (json_object_set_new(object, json_string_value(key), value) != 0)
     return zl_fail(ZL_NO_MEMORY, "out of memory for JSON");
-  self->kept += span_of(key).size + walk->at - start;
-  if (self->kept <= ZL_LARGEST_JSON_VALUE) return ZL_OK;
+  self->kept += walk->last.size;
+  if (self->kept <= largest_rest) return ZL_OK;
   return zl_fail(ZL_INVALID, "besides the vocab and merges, it is past the limit of %s",
-                 zl_size_text(ZL_LARGEST_JSON_VALUE).chars);
+                 zl_size_text(largest_rest).chars);
 }
 
 static int64_t id_of(const json_t *json) {
@@ -107,31 +104,32 @@ static zl_status visit_merge(void *bpe, zl_json_walk *walk, const json_t *key) {
 static zl_status visit_model(void *context, zl_json_walk *walk, const json_t *key) {
   reader *self = context;
   zl_bpe *bpe = &self->tokenizer->bpe;
-  if (is_text(key, "vocab")) {
+  if (zl_json_is_text(key, "vocab")) {
     self->has_vocabulary = true;
     return zl_json_each(walk, "{}", visit_token, bpe);
   }
-  if (is_text(key, "merges")) {
+  if (zl_json_is_text(key, "merges")) {
     json_object_set_new(self->model, "merges", json_true());
-    if (!self->has_vocabulary) self->merges = *walk;
+    if (!self->has_vocabulary) self->merges = walk->at;
     return zl_json_each(walk, "[]", visit_merge, self->has_vocabulary ? bpe : NULL);
   }
   ZL_TRY(keep(self, self->model, walk, key));
-  const bool other = is_text(key, "type") && !has_type(self->model, "BPE");
+  const bool other = zl_json_is_text(key, "type") && !has_type(self->model, "BPE");
   return other ? refuse_type("the model", self->model) : ZL_OK;
 }
 
 static zl_status visit_top(void *context, zl_json_walk *walk, const json_t *key) {
   reader *self = context;
-  if (is_text(key, "model")) return zl_json_each(walk, "{}", visit_model, self);
+  if (zl_json_is_text(key, "model")) return zl_json_each(walk, "{}", visit_model, self);
   return keep(self, self->top, walk, key);
 }
 
-static zl_status finish_model(reader *self) {
+static zl_status finish_model(reader *self, zl_json_walk *walk) {
   zl_bpe *bpe = &self->tokenizer->bpe;
   if (bpe->token_count == 0 || !json_object_get(self->model, "merges"))
     return zl_fail(ZL_INVALID, "it has no BPE model, with a vocab and merges");
-  if (self->merges.text) ZL_TRY(zl_json_each(&self->merges, "[]", visit_merge, bpe));
+  walk->at = self->merges;
+  if (self->merges) ZL_TRY(zl_json_each(walk, "[]", visit_merge, bpe));
   ZL_TRY(zl_bpe_finish(bpe));
   bool lacks_bytes = false;
   for (int byte = 0; byte < ZL_COUNT(bpe->byte_ids); byte++) lacks_bytes |= bpe->byte_ids[byte] < 0;
@@ -144,7 +142,7 @@ static zl_status finish_model(reader *self) {
   };
   for (int i = 0; i < ZL_COUNT(options); i++) {
     const json_t *value = json_object_get(self->model, options[i].key);
-    const bool off = is_absent(value) || json_is_false(value) || is_text(value, "") ||
+    const bool off = is_absent(value) || json_is_false(value) || zl_json_is_text(value, "") ||
                      (json_is_number(value) && json_number_value(value) == 0);
     if (options[i].matters && !off) return refuse(options[i].key, value);
   }
@@ -184,7 +182,7 @@ static zl_status read_split(zl_tokenizer *tokenizer, const json_t *step) {
   bool invert;
   ZL_TRY(read_flag(step, "invert", false, &invert));
   // These patterns leave no gaps, so keeping only the matches is the same as isolating them.
-  if (!is_text(behavior, "Isolated") && !(invert && is_text(behavior, "Removed")))
+  if (!zl_json_is_text(behavior, "Isolated") && !(invert && zl_json_is_text(behavior, "Removed")))
     return refuse("the Split behavior", behavior);
   return add_splitter(tokenizer, pattern);
 }
@@ -235,7 +233,8 @@ static zl_status read_post_processor(reader *self, const json_t *step) {
   bool past_text = false;
   for (size_t i = 0; i < json_array_size(items); i++) {
     const json_t *item = json_array_get(items, i);
-    if (!past_text && is_text(json_object_get(json_object_get(item, "Sequence"), "id"), "A")) {
+    if (!past_text &&
+        zl_json_is_text(json_object_get(json_object_get(item, "Sequence"), "id"), "A")) {
       past_text = true;
       continue;
     }
@@ -289,18 +288,14 @@ static zl_status read_added_tokens(zl_tokenizer *tokenizer, const json_t *list) 
   return zl_added_tokens_finish(&tokenizer->normalized_tokens);
 }
 
-static zl_status read_document(reader *self, zl_json_walk walk) {
-  if (walk.size >= 3 && !memcmp(walk.text, "\xEF\xBB\xBF", 3)) walk.at = 3;
-  static const char pointer[] = "version https://git-lfs";
-  if (!strncmp(walk.text, pointer, strlen(pointer)))
-    return zl_fail(ZL_INVALID, "it is a Git LFS pointer; fetch the file with `git lfs pull`");
-  ZL_TRY(zl_json_each(&walk, "{}", visit_top, self));
-  ZL_TRY(zl_json_end(&walk));
+static zl_status read_document(reader *self, zl_json_walk *walk) {
+  ZL_TRY(zl_json_each(walk, "{}", visit_top, self));
+  ZL_TRY(zl_json_end(walk));
   const json_t *top = self->top;
   ZL_TRY(read_steps(self, json_object_get(top, "normalizer"), "normalizers", read_normalizer));
   ZL_TRY(
       read_steps(self, json_object_get(top, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer));
-  ZL_TRY(finish_model(self));
+  ZL_TRY(finish_model(self, walk));
   if (!self->has_bytes)
     return zl_fail(ZL_INVALID, "a pre_tokenizer without ByteLevel is not supported");
   ZL_TRY(read_steps(self, json_object_get(top, "decoder"), "decoders", read_decoder));
@@ -309,35 +304,40 @@ static zl_status read_document(reader *self, zl_json_walk walk) {
                     read_post_processor);
 }
 
-static zl_status read_file(const zl_file *file, zl_tokenizer *tokenizer) {
-  if (file->size > largest_file) {
-    return zl_fail(ZL_INVALID, "%s is past the limit of %s", file->path,
-                   zl_size_text(largest_file).chars);
-  }
-  char *text = zl_allocate(file->size + 1, 1);
-  if (!text) return ZL_NO_MEMORY;
+static zl_status read_file(const zl_file *file, zl_memory *ram, zl_tokenizer *tokenizer) {
+  static const char pointer[] = "version https://git-lfs", mark[] = "\xEF\xBB\xBF";
+  char head[sizeof pointer] = {0};
+  ZL_TRY(zl_file_read(file, 0, zl_min(sizeof head - 1, file->size), head));
+  if (!strcmp(head, pointer))
+    return zl_fail(ZL_INVALID, "it is a Git LFS pointer; fetch the file with `git lfs pull`");
+  zl_json_walk walk = {
+      .file = file, .end = file->size, .largest = largest_rest, .flags = JSON_ALLOW_NUL};
+  walk.at = walk.start = strncmp(head, mark, strlen(mark)) ? 0 : (int64_t)strlen(mark);
+  zl_tokenizer_survey survey;
+  ZL_TRY(zl_tokenizer_survey_file(walk, &survey));
+  ZL_TRY(zl_memory_make_way(ram, survey.cost, survey.cost));
+  ZL_TRY(zl_bpe_reserve(&tokenizer->bpe, survey.sizes));
   reader self = {.tokenizer = tokenizer, .top = json_object(), .model = json_object()};
-  zl_status status = zl_file_read(file, 0, file->size, text);
-  if (status == ZL_OK) {
-    status = read_document(&self, (zl_json_walk){.text = text, .size = file->size});
-    if (status != ZL_OK) zl_set_message("%s: %s", file->path, zl_message());
-  }
+  const zl_status status = read_document(&self, &walk);
   json_decref(self.top);
   json_decref(self.model);
-  free(text);
   malloc_trim(0); // what stays resident counts against the budget
   return status;
 }
 
-zl_status zl_tokenizer_open(const char *path, zl_tokenizer **tokenizer) {
+zl_status zl_tokenizer_open(const char *path, zl_memory *ram, zl_tokenizer **tokenizer) {
   zl_file *file;
   ZL_TRY(zl_file_open(path, &file));
   *tokenizer = zl_allocate(1, sizeof **tokenizer);
   zl_status status = ZL_NO_MEMORY;
-  if (*tokenizer) {
+  if (file->size > largest_file) {
+    status =
+        zl_fail(ZL_INVALID, "%s is past the limit of %s", path, zl_size_text(largest_file).chars);
+  } else if (*tokenizer) {
     (*tokenizer)->prefix_stage = -1;
     zl_bpe_start(&(*tokenizer)->bpe);
-    status = read_file(file, *tokenizer);
+    status = read_file(file, ram, *tokenizer);
+    if (status != ZL_OK && status != ZL_IO) zl_set_message("%s: %s", path, zl_message());
   }
   zl_file_release(file);
   if (status == ZL_OK) return ZL_OK;

@@ -1,6 +1,7 @@
 #include "io/tokens.h"
 
 #include <string.h>
+#include <sys/stat.h>
 #include <xxhash.h>
 
 #include "base/allocate.h"
@@ -24,26 +25,34 @@ typedef struct part {
   int width;            // of a token; 1 is text
   zl_file *file;        // if it is kept open
   int64_t *starts;      // the first token of each block, if text has lost some CRs
+  uint32_t *hashes;     // of its first blocks
+  int64_t hashed;
+  struct timespec modified;
 } part;
 
 struct zl_tokens {
   int64_t vocabulary, count;
+  zl_memory *ram;
   ZL_ARRAY(part) parts;
 };
 
-zl_status zl_tokens_create(int64_t vocabulary, zl_tokens **tokens) {
+zl_status zl_tokens_create(int64_t vocabulary, zl_memory *ram, zl_tokens **tokens) {
   *tokens = zl_allocate(1, sizeof **tokens);
   if (!*tokens) return ZL_NO_MEMORY;
   (*tokens)->vocabulary = vocabulary;
+  (*tokens)->ram = ram;
   return ZL_OK;
 }
 
+static void clear_part(part *held) {
+  free(held->path);
+  free(held->starts);
+  free(held->hashes);
+  zl_file_release(held->file);
+}
+
 void zl_tokens_destroy(zl_tokens *tokens) {
-  for (int64_t i = 0; i < tokens->parts.count; i++) {
-    free(tokens->parts.items[i].path);
-    free(tokens->parts.items[i].starts);
-    zl_file_release(tokens->parts.items[i].file);
-  }
+  for (int64_t i = 0; i < tokens->parts.count; i++) clear_part(&tokens->parts.items[i]);
   free(tokens->parts.items);
   free(tokens);
 }
@@ -61,11 +70,37 @@ typedef struct block {
   uint8_t bytes[BLOCK_BYTES + 1]; // one more shows whether the last CR starts a CRLF
 } block;
 
-static zl_status read_block(const zl_file *file, const part *from, int64_t index, block *into) {
+static zl_status fail_as_changed(const zl_file *file) {
+  return zl_fail(ZL_IO, "cannot read %s: it has changed since it was opened", file->path);
+}
+
+// Called after a read, since a write sets the time before it changes any byte.
+static zl_status check_unmodified(const zl_file *file, const part *from) {
+  struct stat about;
+  if (fstat(file->descriptor, &about) != 0) return zl_path_fail("read", file->path);
+  const bool same = about.st_size == from->size && about.st_mtim.tv_sec == from->modified.tv_sec &&
+                    about.st_mtim.tv_nsec == from->modified.tv_nsec;
+  return same ? ZL_OK : fail_as_changed(file);
+}
+
+static uint32_t hash_of(const void *bytes, int64_t size) {
+  return (uint32_t)XXH3_64bits(bytes, size);
+}
+
+// With `hash`, this is the block's first reading, which fixes its bytes.
+static zl_status read_block(const zl_file *file, const part *from, int64_t index, block *into,
+                            uint32_t *hash) {
   const int64_t offset = from->offset + index * BLOCK_BYTES;
-  const int64_t seen = zl_min(BLOCK_BYTES + 1, from->size - offset);
+  const int64_t seen = zl_min(BLOCK_BYTES + (from->width == 1), from->size - offset);
   const int64_t size = zl_min(BLOCK_BYTES, seen);
   ZL_TRY(zl_file_read(file, offset, seen, into->bytes));
+  if (hash) {
+    *hash = hash_of(into->bytes, seen);
+  } else if (index >= from->hashed) {
+    ZL_TRY(check_unmodified(file, from));
+  } else if (from->hashes[index] != hash_of(into->bytes, seen)) {
+    return fail_as_changed(file);
+  }
   into->count = size / from->width;
   if (!from->starts || !memchr(into->bytes, '\r', size)) return ZL_OK;
   into->count = 0;
@@ -90,9 +125,7 @@ static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const p
   }
   block piece;
   for (int64_t next = first; next < end; index++) {
-    if (index == block_count(from) || next < block_start(from, index))
-      return zl_fail(ZL_IO, "cannot read %s: it has changed since it was opened", file->path);
-    ZL_TRY(read_block(file, from, index, &piece));
+    ZL_TRY(read_block(file, from, index, &piece, NULL));
     for (int64_t i = next - block_start(from, index); i < piece.count && next < end; i++, next++) {
       int64_t id = 0;
       for (int byte = 0; byte < from->width; byte++)
@@ -108,18 +141,31 @@ static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const p
   return ZL_OK;
 }
 
-static zl_status survey_text(const zl_file *file, part *text) {
+// Makes room for the hashes of a part's first blocks, and for text their starts.
+static zl_status start_hashes(const zl_tokens *tokens, part *added, int64_t blocks) {
+  const bool is_text = added->width == 1;
+  const int64_t cost = (int64_t)(sizeof *added + strlen(added->path)) +
+                       blocks * (int64_t)(sizeof *added->hashes + is_text * sizeof *added->starts);
+  const zl_status status = zl_memory_make_way(tokens->ram, cost, cost);
+  if (status != ZL_OK) return zl_fail(status, "%s: %s", added->path, zl_message());
+  added->hashed = blocks;
+  added->hashes = zl_allocate(blocks, sizeof *added->hashes);
+  if (is_text) added->starts = zl_allocate(blocks + 1, sizeof *added->starts);
+  return added->hashes && (added->starts || !is_text) ? ZL_OK : ZL_NO_MEMORY;
+}
+
+static zl_status survey_text(const zl_tokens *tokens, part *text) {
+  const zl_file *file = text->file;
   char mark[3] = {0};
   ZL_TRY(zl_file_read(file, 0, zl_min(sizeof mark, file->size), mark));
   if (!memcmp(mark, "\xFF\xFE", 2) || !memcmp(mark, "\xFE\xFF", 2))
     return zl_fail(ZL_INVALID, "%s is UTF-16 text; save it as UTF-8", file->path);
   text->width = 1;
   text->offset = memcmp(mark, "\xEF\xBB\xBF", sizeof mark) == 0 ? sizeof mark : 0;
-  text->starts = zl_allocate(block_count(text) + 1, sizeof *text->starts);
-  if (!text->starts) return ZL_NO_MEMORY;
+  ZL_TRY(start_hashes(tokens, text, block_count(text)));
   block piece;
   for (int64_t index = 0; index < block_count(text); index++) {
-    ZL_TRY(read_block(file, text, index, &piece));
+    ZL_TRY(read_block(file, text, index, &piece, &text->hashes[index]));
     text->starts[index] = text->count;
     text->count += piece.count;
   }
@@ -130,7 +176,7 @@ static zl_status survey_text(const zl_file *file, part *text) {
   return ZL_OK;
 }
 
-static zl_status survey_ids(const zl_file *file, part *ids) {
+static zl_status read_ids_header(const zl_file *file, part *ids) {
   struct {
     int32_t magic, version, count;
   } header = {0};
@@ -156,42 +202,86 @@ static zl_status survey_ids(const zl_file *file, part *ids) {
                  (long long)ids->offset + ids->count * ids->width);
 }
 
-static zl_status add(zl_tokens *tokens, const char *path,
-                     zl_status (*survey)(const zl_file *, part *)) {
-  zl_file *file;
-  ZL_TRY(ZL_RESERVE(tokens->parts, 1));
-  ZL_TRY(zl_file_open(path, &file));
-  part added = {.path = zl_copy_string(path), .first = tokens->count, .size = file->size};
-  zl_status status = added.path ? survey(file, &added) : ZL_NO_MEMORY;
-  if (status == ZL_OK && tokens->vocabulary < (int64_t)1 << 8 * added.width)
-    status = read_part(tokens, file, &added, 0, zl_min(added.count, CHECKED_AT_ONCE), NULL);
-  zl_file_release(file);
-  if (status == ZL_OK && added.count > 0) {
-    ZL_PUSH(tokens->parts) = added;
-    tokens->count += added.count;
-  } else {
-    free(added.path);
-    free(added.starts);
+static zl_status survey_ids(const zl_tokens *tokens, part *ids) {
+  struct stat about;
+  if (fstat(ids->file->descriptor, &about) != 0) return zl_path_fail("read", ids->path);
+  ids->modified = about.st_mtim;
+  ZL_TRY(read_ids_header(ids->file, ids));
+  ZL_TRY(start_hashes(
+      tokens, ids, zl_min(block_count(ids), CHECKED_AT_ONCE / BLOCK_BYTES * (int64_t)ids->width)));
+  block piece;
+  for (int64_t index = 0; index < ids->hashed; index++)
+    ZL_TRY(read_block(ids->file, ids, index, &piece, &ids->hashes[index]));
+  return ZL_OK;
+}
+
+// One reading gives both the hashes and the digest, so nothing can change between them.
+static zl_status survey_words(const zl_tokens *tokens, part *words, int64_t count,
+                              zl_digest *digest) {
+  enum { DIGEST_BYTES = 1 << 16 }; // as zl_digest_file cuts a file
+  *digest = (zl_digest){0};
+  words->width = sizeof(uint32_t);
+  words->count = count;
+  words->size = count * words->width;
+  if (words->size > words->file->size) return fail_as_changed(words->file);
+  ZL_TRY(start_hashes(tokens, words, block_count(words)));
+  uint8_t bytes[DIGEST_BYTES];
+  for (int64_t offset = 0; offset < words->size; offset += DIGEST_BYTES) {
+    const int64_t size = zl_min(DIGEST_BYTES, words->size - offset);
+    ZL_TRY(zl_file_read(words->file, offset, size, bytes));
+    zl_digest_add(digest, bytes, size);
+    for (int64_t at = 0; at < size; at += BLOCK_BYTES)
+      words->hashes[(offset + at) / BLOCK_BYTES] =
+          hash_of(bytes + at, zl_min(BLOCK_BYTES, size - at));
   }
-  return status;
+  return ZL_OK;
+}
+
+static zl_status open_part(const char *path, part *added) {
+  *added = (part){.path = zl_copy_string(path)};
+  if (!added->path) return ZL_NO_MEMORY;
+  ZL_TRY(zl_file_open(path, &added->file));
+  added->size = added->file->size;
+  return ZL_OK;
+}
+
+// Takes over a part that has been surveyed with this status.
+static zl_status add(zl_tokens *tokens, part *added, zl_status status) {
+  if (status == ZL_OK && tokens->vocabulary < (int64_t)1 << 8 * added->width)
+    status = read_part(tokens, added->file, added, 0, zl_min(added->count, CHECKED_AT_ONCE), NULL);
+  if (status == ZL_OK) status = ZL_RESERVE(tokens->parts, 1);
+  if (status != ZL_OK || added->count == 0) {
+    clear_part(added);
+    return status;
+  }
+  if (added->width == 1) { // a folder may have more files than can be open
+    zl_file_release(added->file);
+    added->file = NULL;
+  }
+  added->first = tokens->count;
+  tokens->count += added->count;
+  ZL_PUSH(tokens->parts) = *added;
+  return ZL_OK;
 }
 
 zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path) {
-  return add(tokens, path, survey_text);
+  part added;
+  const zl_status status = open_part(path, &added);
+  return add(tokens, &added, status == ZL_OK ? survey_text(tokens, &added) : status);
 }
 
 zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path) {
-  return add(tokens, path, survey_ids);
+  part added;
+  const zl_status status = open_part(path, &added);
+  return add(tokens, &added, status == ZL_OK ? survey_ids(tokens, &added) : status);
 }
 
-zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count) {
-  if (count == 0) return ZL_OK;
-  part added = {.first = tokens->count, .count = count, .size = 4 * count, .width = 4};
-  ZL_TRY(ZL_RESERVE(tokens->parts, 1));
-  ZL_TRY(zl_file_open(path, &added.file));
-  ZL_PUSH(tokens->parts) = added;
-  tokens->count += count;
-  return ZL_OK;
+zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count,
+                              zl_digest *digest) {
+  part added;
+  const zl_status status = open_part(path, &added);
+  return add(tokens, &added,
+             status == ZL_OK ? survey_words(tokens, &added, count, digest) : status);
 }
 
 static int compare_position(const void *position, const void *candidate) {
@@ -231,6 +321,15 @@ zl_status zl_tokens_digest(const zl_tokens *tokens, zl_digest *digest) {
     zl_digest_add(digest, ids, length * (int64_t)sizeof *ids);
   }
   return ZL_OK;
+}
+
+zl_digest zl_tokens_hashes(const zl_tokens *tokens) {
+  zl_digest digest = {0};
+  for (int64_t i = 0; i < tokens->parts.count; i++) {
+    const part *from = &tokens->parts.items[i];
+    zl_digest_add(&digest, from->hashes, from->hashed * (int64_t)sizeof *from->hashes);
+  }
+  return digest;
 }
 
 // A Feistel network permutes the next power of four; it is applied until the result is in range.

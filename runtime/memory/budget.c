@@ -121,6 +121,38 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
   return status;
 }
 
+// The slack is for requests too small to measure for, and for Lua's garbage between them.
+static const int64_t most_unmeasured = ZL_MIB, parsers_slack = 3 * ZL_MIB;
+
+int64_t zl_memory_headroom(const zl_memory *memory) {
+  if (!memory->measures_reserve) return ZL_MAX_SIZE;
+  return memory->stats.budget - zl_resident_bytes() - parsers_slack;
+}
+
+zl_status zl_memory_make_way(zl_memory *memory, int64_t bytes, int64_t most) {
+  memory->unmeasured += bytes;
+  if (memory->unmeasured < most_unmeasured) return ZL_OK;
+  memory->unmeasured = 0;
+  if (bytes <= zl_memory_headroom(memory)) return ZL_OK;
+  if (memory->reclaimer) memory->reclaimer(memory->reclaimer_context, 0);
+  const int64_t process = measure_least_process(memory);
+  int64_t kept = memory->pinned;
+  for (int64_t lack; (lack = bytes - zl_memory_headroom(memory)) > 0;) {
+    bool evicted = false;
+    if (lack <= zl_memory_held(memory) - memory->pinned) {
+      ZL_TRY(zl_evict_more(memory, lack, &evicted));
+      kept = trim(memory, 0);
+    }
+    if (evicted) continue;
+    return zl_fail(ZL_INVALID,
+                   "reading it may take %s, which the budget of %s has no room for; a budget of "
+                   "%lldMiB would do",
+                   zl_size_text(most).chars, zl_size_text(memory->stats.budget).chars,
+                   (long long)zl_divide_up(process + kept + most, ZL_MIB));
+  }
+  return ZL_OK;
+}
+
 zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refused) {
   const zl_memory_stats *stats = &memory->stats;
   const int64_t needed = policy_refused ? zl_compute_tier(memory)->used + bytes : memory->pinned;

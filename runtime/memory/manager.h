@@ -76,6 +76,7 @@ struct zl_memory {
   bool stopped; // with its streams, so that their events are gone
   bool measures_reserve;
   double measured_at;
+  int64_t unmeasured; // bytes that parsers have been allowed since the process was last measured
   int64_t looks;
   ZL_ARRAY(zl_candidate *) candidates;
 };

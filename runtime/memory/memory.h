@@ -88,6 +88,13 @@ enum { ZL_MEASURED_RESERVE = -1 };
 // Evicts down to the new budget. One that leaves no room is refused, and changes nothing.
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve);
 
+// For a parser that is about to take up to `bytes` of RAM outside any buffer: collects garbage and
+// evicts until they fit. If they cannot, it is ZL_INVALID, with a budget in which `most` would fit.
+// A reserve that is not measured is its giver's word, and is not checked.
+zl_status zl_memory_make_way(zl_memory *memory, int64_t bytes, int64_t most);
+// The bytes that fit as things are. It may be negative.
+int64_t zl_memory_headroom(const zl_memory *memory);
+
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
 // Measures a measured reserve afresh, after a device has come or gone. It may leave no capacity.
 void zl_memory_renew_reserve(zl_memory *memory);

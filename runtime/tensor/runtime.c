@@ -11,7 +11,7 @@ static zl_status start(zl_runtime *runtime, const void *communicator) {
   ZL_TRY(zl_spill_open(&runtime->disk));
   ZL_TRY(zl_memory_open(runtime->host, runtime->disk, &runtime->iterations, &runtime->ram));
   runtime->backend = runtime->host;
-  runtime->memory = runtime->ram;
+  runtime->memory = runtime->real_ram = runtime->ram;
   zl_module_path("cuda", runtime->module_path, sizeof runtime->module_path);
   zl_dry *dry = &runtime->dry;
   zl_dry_init(dry);

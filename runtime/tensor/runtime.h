@@ -43,6 +43,7 @@ struct zl_runtime {
   // These four are the dry machine's in a dry run. Without a device, each pair is one object.
   zl_backend *backend, *host;
   zl_memory *memory, *ram;
+  zl_memory *real_ram; // in a dry run too, for parsers
   zl_comm *comm;
   zl_disk *disk;
 

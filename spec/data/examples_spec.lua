@@ -97,6 +97,36 @@ describe("JSON Lines", function()
     assert.equal(8, data:micro_batches()[1]:read():size(2))
   end)
 
+  it("gives full micro-batches of that width to the ranks that a dry run imagines", function()
+    local rows = { pair("a", "B"), pair("a", "B"), pair("a", "B"), pair("a", "B"), pair("a", "B") }
+    rows[6] = pair(("a"):rep(19), "B")
+    local data, shapes = open(rows, { seq = 64, batch = 4, epochs = 1 }), {}
+    local dry = require "zlua.memory.dry"
+    local machine =
+      { ranks = 2, capacity = dry.unlimited, policy = "lru", rates = dry.nominal_rates }
+    dry.run(machine, 1, function()
+      return function()
+        for i, micro_batch in ipairs((data:micro_batches(data.steps))) do
+          shapes[i] = micro_batch:read():shape()
+        end
+      end
+    end)
+    assert.same({ { 2, 24 }, { 2, 24 } }, shapes)
+  end)
+
+  it("reads a large micro-batch as it reads its samples", function()
+    local rows = {}
+    for i = 1, 40 do
+      rows[i] = pair(("a"):rep(1000), ("B"):rep(i))
+    end
+    local _, labels =
+      open(rows, { seq = 2048, batch = 40, micro_batch = 40 }):micro_batches()[1]:read()
+    assert.same({ 40, 1040 }, labels:shape())
+    for i = 1, 40 do
+      assert.equal(i, labels[i]:ne(-100):sum():item())
+    end
+  end)
+
   it("gives a completion the tokenizer's first token and an end", function()
     local tokenizer = support.tokenizer("llama3")
     local ids, labels =

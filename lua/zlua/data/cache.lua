@@ -36,6 +36,7 @@ end
 ---@field words integer in the body
 ---@field body string its digest
 ---@field counts table<string, integer> what the maker returned
+---@field opened zlua.Tokens the body as it was verified; this field is not stored
 
 ---@param path string
 ---@return zlua.CacheSummary? summary nil unless the file is whole, and of this version
@@ -52,7 +53,8 @@ function cache.verify(path)
   if not summary or summary.version ~= version or summary.words ~= size / word_bytes then
     return nil
   end
-  local body, failure = native.digest_file(path, size)
+  summary.opened = native.tokens(2 ^ 32)
+  local body, failure = summary.opened:add_words(path, summary.words)
   return body and summary.body == body and summary or nil, failure
 end
 
@@ -132,9 +134,7 @@ function cache.open(paths, settings, make)
     end
   end
   local summary = find(stem, key) or make_once(stem, key, write_to) --[[@as zlua.CacheSummary]]
-  local words = native.tokens(2 ^ 32)
-  files.need(words:add_words(stem .. ".tokens", summary.words))
-  return words, summary
+  return summary.opened, summary
 end
 
 return cache

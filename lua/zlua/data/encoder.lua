@@ -2,15 +2,19 @@
 -- tokenizer the bytes are the ids.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local tokenizers = require "zlua.data.tokenizer"
 local wording = require "zlua.wording"
 
-local batch_bytes, batch_texts = 2 ^ 19, 4096
+local least_batch, most_batch = 2 ^ 14, 2 ^ 19 -- in bytes
+local bytes_per_job = 64 -- what keeping track of one counts as
 
 ---@class zlua.Encoder
 ---@field tokenizer zlua.Tokenizer?
 ---@field before string the packed ids that start a document
 ---@field after string those that the tokenizer puts at its end
 ---@field settings table what decides the ids, for the cache's key
+---@field byte_cost integer the most memory that a byte of text takes, until its ids are written
+---@field package batch_bytes integer
 ---@field package eos integer?
 ---@field package vocab_size integer
 ---@field package texts string[]
@@ -67,7 +71,9 @@ end
 ---Finishes all that was added.
 function Encoder:flush()
   local texts, jobs, first = self.texts, self.jobs, 1
+  local cost = self.byte_cost * self.bytes
   self.texts, self.jobs, self.bytes = {}, {}, 0
+  if #jobs > 0 then files.make_way(jobs[1].place, cost) end
   local all_encoded, packed = pcall(encode, self.tokenizer, texts)
   for _, job in ipairs(jobs) do
     local pieces = all_encoded and slice(packed, first, job.count)
@@ -86,11 +92,15 @@ end
 ---@param place string where they are from, for errors
 ---@param done fun(pieces: string[])
 function Encoder:add(texts, place, done)
+  local bytes = bytes_per_job
   for _, text in ipairs(texts) do
-    self.texts[#self.texts + 1], self.bytes = text, self.bytes + #text
+    bytes = bytes + #text
   end
+  if self.bytes + bytes > self.batch_bytes then self:flush() end
+  table.move(texts, 1, #texts, #self.texts + 1, self.texts)
   self.jobs[#self.jobs + 1] = { count = #texts, place = place, done = done }
-  if self.bytes >= batch_bytes or #self.texts >= batch_texts then self:flush() end
+  self.bytes = self.bytes + bytes
+  if self.bytes >= self.batch_bytes then self:flush() end
 end
 
 ---@param tokenizer zlua.Tokenizer?
@@ -108,5 +118,8 @@ return function(tokenizer, eos, vocab_size)
     encoder.settings.tokenizer = { tokenizer:fingerprint(), named }
     encoder.settings.eos = encoder.eos
   end
+  encoder.byte_cost = tokenizers.byte_cost(tokenizer)
+  local affordable = native.headroom() / 2 / encoder.byte_cost
+  encoder.batch_bytes = math.max(least_batch, math.min(affordable, most_batch))
   return setmetatable(encoder, Encoder)
 end

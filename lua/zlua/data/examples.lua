@@ -11,6 +11,7 @@ local z = require "zlua.tensor"
 
 local label_bit, ignored, word_bytes, entry_words = 2 ^ 31, -100, 4, 4
 local width_multiple = 8
+local most_listed = 2 ^ 15 -- tokens in Lua's tables at once, which are outside the budget
 
 local examples = {}
 
@@ -133,11 +134,13 @@ local function new_parser(encoder)
 end
 
 local function convert(paths, seq, encoder, write, write_index)
+  text.make_way_for_lines(paths, text.byte_cost + encoder.byte_cost)
   local parse = new_parser(encoder)
   local write_example, counts = new_writer(encoder, seq, write, write_index)
   for _, path in ipairs(paths) do
     text.each_line(path, function(line, number)
       local place = ("%s:%d"):format(path, number)
+      files.make_way(place, native.json_cost(line) + text.byte_cost * #line)
       local ok, texts, finish, kind = pcall(parse, line)
       if not ok then files.refuse("%s: %s", place, tostring(texts)) end
       encoder:add(texts, place, function(pieces)
@@ -163,8 +166,7 @@ local function describe(counts)
   )
 end
 
-local function to_tensors(rows, longest, seq)
-  local width = math.min(seq, math.ceil((longest - 1) / width_multiple) * width_multiple)
+local function to_tensors(rows, width)
   local all_ids, all_labels = {}, {}
   for i, row in ipairs(rows) do
     local ids, labels = {}, {}
@@ -202,15 +204,26 @@ function examples.open(path, paths, seq, encoder)
     samples = counts.samples,
     description = describe(counts),
     digest = function() return summary.body end,
+    contents = function() return summary.body end,
     labelled = function(sample) return (select(4, entry(sample))) end,
     read = function(chosen)
-      local rows, longest = {}, native.is_dry() and counts.longest or 0 -- a plan must fit them all
+      local starts, lengths = {}, {}
+      local longest = native.is_dry() and counts.longest or 0 -- a plan must fit them all
       for i, sample in ipairs(chosen) do
         local low, high, length = entry(sample)
-        rows[i], longest =
-          files.need(words:list(low + high * 2 ^ 32, length)), math.max(longest, length)
+        starts[i], lengths[i], longest = low + high * 2 ^ 32, length, math.max(longest, length)
       end
-      return to_tensors(rows, longest, seq)
+      local width = math.min(seq, math.ceil((longest - 1) / width_multiple) * width_multiple)
+      local ids, labels, rows = {}, {}, {}
+      for i = 1, #chosen do
+        rows[#rows + 1] = files.need(words:list(starts[i], lengths[i]))
+        if i == #chosen or #rows * width >= most_listed then
+          ids[#ids + 1], labels[#labels + 1] = to_tensors(rows, width)
+          rows = {}
+        end
+      end
+      if #ids == 1 then return ids[1], labels[1] end
+      return z.cat(ids), z.cat(labels)
     end,
   }
 end

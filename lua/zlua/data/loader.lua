@@ -1,5 +1,6 @@
 -- Batches of token sequences. A step's batch depends only on the seed and the step, so it is the
 -- same on any number of ranks, and the step is all the position that a loader has.
+local agree = require "zlua.data.agreement"
 local check = require "zlua.check"
 local examples = require "zlua.data.examples"
 local files = require "zlua.io.files"
@@ -15,7 +16,9 @@ local most_default_tokens = 4096 -- in a micro-batch
 ---@field tokens integer
 ---@field samples integer
 ---@field description string
----@field digest fun(): string
+---@field digest fun(): string as checkpoints store it
+---@field contents fun(): string a hash of all that has been read, for ranks to compare
+---@field is_agreed boolean? once they have
 ---@field read fun(samples: integer[]): zlua.Tensor, zlua.Tensor
 ---@field labelled (fun(sample: integer): integer)? nil if each has `seq` labels
 
@@ -32,6 +35,9 @@ end
 ---@field package count integer
 local MicroBatch = {}
 MicroBatch.__index = MicroBatch
+
+-- `z.accumulate` calls this, since making a loader is not collective.
+function MicroBatch:__agree(group) agree(self.loader, group) end
 
 ---@return zlua.Tensor ids int64 [samples, width], where the width is at most `seq`
 ---@return zlua.Tensor labels the token after each of them, or -100 where it is not to be learnt
@@ -53,7 +59,8 @@ end
 ---@field batch integer
 ---@field package micro_batch integer? the size in force
 ---@field package is_micro_batch_given boolean
----@field package source zlua.Samples
+---@field path string
+---@field source zlua.Samples
 ---@field package shuffle boolean
 ---@field package seed integer
 ---@field package total number samples in the run
@@ -204,6 +211,7 @@ return function(path, options)
   local seq = check.integer(options.seq, caller, "seq", 1)
   local batch = check.integer(options.batch or 1, caller, "batch", 1, 2 ^ 24)
   local loader = {
+    path = path,
     seq = seq,
     batch = batch,
     micro_batch = options.micro_batch

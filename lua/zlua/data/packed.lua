@@ -13,14 +13,16 @@ local function source(tokens, count, path, seq, digest)
     files.refuse(format, path, count, seq, seq + 1)
   end
   local samples = math.floor((count - 1) / seq)
+  local function digest_once()
+    digest = digest or files.need(tokens:digest())
+    return digest
+  end
   return {
     tokens = count,
     samples = samples,
     description = ("%d tokens, %d samples"):format(count, samples),
-    digest = function()
-      digest = digest or files.need(tokens:digest())
-      return digest
-    end,
+    digest = digest_once,
+    contents = function() return native.digest_text(digest_once() .. tokens:hashes()) end,
     read = function(chosen)
       local firsts = {}
       for i, sample in ipairs(chosen) do
@@ -55,7 +57,7 @@ local function tokenize(paths, encoder, write)
       write(bytes)
     end
     local has_begun = false
-    text.each_piece(path, encoder.tokenizer, function(piece)
+    text.each_piece(path, encoder, function(piece)
       local lead = ""
       if not has_begun then
         local separator = is_first and "" or encoder:ending(path)

@@ -46,6 +46,15 @@ local function parsed(self)
   return self.bpe
 end
 
+local function encode(bpe, texts, packed)
+  local bytes = 0
+  for _, text in ipairs(type(texts) == "table" and texts or {}) do
+    bytes = bytes + (type(text) == "string" and #text or 0)
+  end
+  files.make_way("the text", bytes * bpe:byte_cost())
+  return (files.need(bpe:encode(texts, packed)))
+end
+
 local function wants_special(options, caller)
   return check.boolean(check.options(options, caller, "special").special, caller, "special", true)
 end
@@ -57,7 +66,7 @@ function Tokenizer:encode(text, options)
   local bpe = parsed(self)
   check.that(type(text) == "string", text, "encode", "the text", "a string")
   local special = wants_special(options, "encode")
-  local ids = files.need(bpe:encode({ text }, false))[1]
+  local ids = encode(bpe, { text }, false)[1]
   if not special then return ids end
   local all, after = bpe:affixes()
   for _, part in ipairs { ids, after } do
@@ -69,7 +78,7 @@ end
 ---Encodes on all threads, without the affixes.
 ---@param texts string[]
 ---@return string[] packed for each text, its ids as little-endian uint32
-function Tokenizer:encode_packed(texts) return (files.need(parsed(self):encode(texts, true))) end
+function Tokenizer:encode_packed(texts) return encode(parsed(self), texts, true) end
 
 ---@param ids integer[]
 ---@param options { special: boolean? }? whether to keep special tokens, as is the default
@@ -168,4 +177,13 @@ local function new(folder)
   return (files.need(find(folder), folder .. " is not a folder with a tokenizer.json"))
 end
 
-return { Tokenizer = new, file_names = file_names, find = find }
+---The most memory that a byte of text takes while it is encoded and its ids are copied.
+---@param tokenizer zlua.Tokenizer? without one, bytes are the ids
+---@return integer
+local function byte_cost(tokenizer)
+  return getmetatable(tokenizer) == Tokenizer
+      and parsed(tokenizer --[[@as zlua.Tokenizer]]):byte_cost()
+    or 48
+end
+
+return { Tokenizer = new, byte_cost = byte_cost, file_names = file_names, find = find }

@@ -32,6 +32,15 @@ function files.need(value, ...)
   return value, ...
 end
 
+---Makes room in the budget for what a parser is about to take, or refuses its input.
+---@param place string that is being read
+---@param bytes integer
+---@param most integer? what the budget that a refusal offers must have room for, if that is more
+function files.make_way(place, bytes, most)
+  local fits, problem = native.make_way(bytes, math.max(bytes, most or 0))
+  if not fits then files.refuse("%s: %s", place, problem) end
+end
+
 -- The text of the first rank that has one.
 local function share_text(text)
   local world = native.process_group()
@@ -197,6 +206,7 @@ function files.read_text(path, limit)
     if size > limit then
       files.refuse("%s is past the limit of %s", path, native.size_text(limit))
     end
+    files.make_way(path, 3 * size)
     file:seek("set")
     return ((file:read(size) or ""):gsub("^\239\187\191", ""))
   end)
@@ -206,7 +216,9 @@ end
 ---@param limit integer? in bytes, 1 MiB by default
 ---@return table
 function files.read_json(path, limit)
-  local value, message = native.json_decode(files.read_text(path, limit or (2 ^ 20)))
+  local text = files.read_text(path, limit or (2 ^ 20))
+  files.make_way(path, native.json_cost(text))
+  local value, message = native.json_decode(text)
   if not value then files.refuse("%s is not a JSON object: %s", path, message) end
   return value --[[@as table]]
 end
