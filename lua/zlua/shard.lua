@@ -165,6 +165,7 @@ function shard.shard(model, options)
   )
 
   local tiling = tiling_group(model)
+  loaded.require_same_files(parameters, { ranks, tiling })
   local function agree_on(tensor)
     if tiling and not tensor:spec():is_shard() then layouts.synchronize(tensor, tiling) end
     layouts.synchronize(tensor, ranks)

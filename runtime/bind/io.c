@@ -44,7 +44,9 @@ static int path_kind(lua_State *L) {
            (unsigned long long)about.st_ino);
   lua_pushstring(L, S_ISDIR(about.st_mode) ? "folder" : "file");
   lua_pushstring(L, identity);
-  return 2;
+  lua_pushfstring(L, "%s %f %f %d", identity, (double)about.st_size, (double)about.st_mtim.tv_sec,
+                  (int)about.st_mtim.tv_nsec);
+  return 3;
 }
 
 static void close_folder(void *folder) {

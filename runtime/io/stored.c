@@ -1,5 +1,7 @@
 #include "io/stored.h"
 
+#include <sys/stat.h>
+
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
@@ -45,12 +47,31 @@ static zl_tensor *read_rows(zl_scope *scope, const zl_stored *stored, int64_t ro
 typedef struct stored_initializer {
   zl_initializer initializer;
   zl_stored stored;
+  struct stat loaded; // the file, when the tensor was made
 } stored_initializer;
+
+static void inspect(zl_scope *scope, const zl_file *file, struct stat *about) {
+  if (zl_ok(scope) && fstat(file->descriptor, about) != 0)
+    zl_check(scope, zl_path_fail("read", file->path));
+}
+
+// An open file outlives its name, but it can still be written over.
+static void require_unchanged(zl_scope *scope, const stored_initializer *self) {
+  struct stat now = {0};
+  inspect(scope, self->stored.file, &now);
+  const struct timespec then = self->loaded.st_mtim;
+  if (zl_ok(scope) && (now.st_size != self->loaded.st_size || now.st_mtim.tv_sec != then.tv_sec ||
+                       now.st_mtim.tv_nsec != then.tv_nsec)) {
+    zl_check(scope, zl_fail(ZL_IO, "cannot read %s: it has changed since it was opened",
+                            self->stored.file->path));
+  }
+}
 
 static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
                  int64_t first) {
   if (!zl_ok(scope)) return;
-  const zl_stored *stored = &((const stored_initializer *)initializer)->stored;
+  const stored_initializer *self = (const stored_initializer *)initializer;
+  const zl_stored *stored = &self->stored;
   const int64_t width = row_width(stored);
   const int64_t end = first + zl_tensor_count(vector);
   const int64_t mark = zl_scope_mark(scope);
@@ -64,6 +85,7 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
     zl_scope_unwind(scope, mark, NULL);
     next += count;
   }
+  require_unchanged(scope, self);
 }
 
 static void destroy(zl_initializer *initializer) {
@@ -74,8 +96,10 @@ static void destroy(zl_initializer *initializer) {
 zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype) {
   stored_initializer *self = zl_scope_allocate(scope, 1, sizeof *self);
   if (!self) return NULL;
-  *self = (stored_initializer){{.references = 1, .fill = fill, .destroy = destroy}, *stored};
+  *self = (stored_initializer){.initializer = {.references = 1, .fill = fill, .destroy = destroy},
+                               .stored = *stored};
   zl_file_retain(stored->file);
+  inspect(scope, stored->file, &self->loaded);
   return zl_initialized(scope, dtype, stored->shape, &self->initializer);
 }
 

@@ -13,6 +13,7 @@ typedef struct zl_stored {
 } zl_stored;
 
 // A tensor of `dtype`. In meta mode nothing is read yet, and the tensor keeps the file open.
+// Reading fails if the file has been written since.
 zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype);
 
 // Writes some whole rows of the tensor, from `first_row` on.

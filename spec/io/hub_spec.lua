@@ -212,6 +212,23 @@ describe("the Hub", function()
     assert.same({ "503:1", "503:2", "429:7", "500:2" }, waits)
   end)
 
+  it("waits until the quota that ran out is renewed", function()
+    local function limited(status, text)
+      return at_storage { status = status, headers = { RateLimit = text } }
+    end
+    start {
+      limited(429, '"resolvers";r=0;t=241'),
+      limited(429, '"api";r=7;t=99, "resolvers";r=0;t=0'),
+      limited(503, '"resolvers";r=0;t=99'),
+      limited(429, '"resolvers";r=0;t=9999'),
+    }
+    local waits = {}
+    for seconds in gets_weights():gmatch("trying again in (%d+) s") do
+      waits[#waits + 1] = tonumber(seconds)
+    end
+    assert.same({ 241, 1, 4, 300 }, waits)
+  end)
+
   it("resumes after each cut, for as long as it advances", function()
     start { at_storage { cut = 100000, times = 6 } }
     gets_weights()

@@ -36,7 +36,7 @@ for _, case in ipairs(fixtures.all) do
       assert.close(expected.final_loss, z.trainer.evaluate(model, data), 1e-4)
       local folder = scratch.shared("trained-" .. case.name)
       z.models.export(model, folder)
-      assert.close(model(fixtures.ids()), z.models.load(folder)(fixtures.ids()), 1e-5)
+      assert.close(model(fixtures.ids()), z.models.load(folder):eval()(fixtures.ids()), 1e-5)
     end)
 
     it("stays near them in bf16", function()

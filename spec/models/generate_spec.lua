@@ -51,6 +51,13 @@ describe("z.models.generate", function()
     assert.same_bits(drawn, z.randn(3))
   end)
 
+  it("takes the seed of z.seed if it is given none", function()
+    for _, seed in ipairs { 1, 2 } do
+      z.seed(seed)
+      assert.same(generate(Fixed(), { 0 }, { seed = seed }), generate(Fixed(), { 0 }))
+    end
+  end)
+
   it("stops at the model's end of text, or at the given ids, and reports each token", function()
     local model, seen, expected = z.models.load(llama.folder), {}, llama.expected
     assert.equal(model.config.eos_token_id, expected.greedy[1][1])

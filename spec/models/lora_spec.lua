@@ -60,7 +60,8 @@ describe("z.lora", function()
     local case = fixtures["gpt2+lora"]
     local config = exported_config(z.lora(load(case), { adapter = case.adapter }))
     table.sort(config.target_modules)
-    assert.same({
+    local expected = files.read_json(case.adapter .. "/adapter_config.json")
+    for key, value in pairs {
       peft_type = "LORA",
       task_type = "CAUSAL_LM",
       base_model_name_or_path = case.folder,
@@ -71,7 +72,42 @@ describe("z.lora", function()
       lora_dropout = 0,
       use_rslora = false,
       bias = "none",
-    }, config)
+    } do
+      expected[key] = value
+    end
+    assert.same(expected, config)
+  end)
+
+  it("keeps saved adapters' other keys, but those that chose their layers", function()
+    local folder = fixtures.changed(adapted.adapter, function(config)
+      config.novel, config.layers_to_transform, config.revision = "x", { 0 }, "v1"
+    end)
+    local config = exported_config(z.lora(load(), { adapter = folder }))
+    assert.same({ "x" }, { config.novel, config.layers_to_transform, config.revision })
+  end)
+
+  it("refuses to export adapters without the rest of what was trained", function()
+    local model, folder = z.lora(load()), scratch.folder()
+    local function refuses(text)
+      assert.fails(function() z.models.export_adapter(model, folder) end, text)
+      assert.same({}, fixtures.names_in(folder))
+    end
+    model.norm.weight:requires_grad(true)
+    refuses("leave out norm.weight, which trained")
+    model:loss(fixtures.ids(), fixtures.ids()):backward()
+    z.optim.SGD(model, { lr = 1 }):step()
+    model.norm.weight:requires_grad(false)
+    model.embed_tokens.weight:requires_grad(true)
+    refuses("leave out embed_tokens.weight and 1 more")
+  end)
+
+  it("refuses to export adapters that are not finite", function()
+    local model = z.lora(load())
+    z.no_grad(function() model.layers[2].self_attn.v_proj.lora_B[1]:copy_(0 / 0) end)
+    assert.fails(
+      function() exported_config(model) end,
+      "1.self_attn.v_proj.lora_B.weight: it holds"
+    )
   end)
 
   for _, name in ipairs { "gpt2+lora", "qwen2+lora" } do
@@ -80,7 +116,7 @@ describe("z.lora", function()
       local case, folder = fixtures[name], scratch.folder()
       local model = fixtures.build(case)
       z.models.export(model, folder)
-      assert.close(case.expected.logits, z.models.load(folder)(fixtures.ids()))
+      assert.close(case.expected.logits, z.models.load(folder):eval()(fixtures.ids()))
       assert.close(case.expected.logits, model(fixtures.ids()))
     end)
   end

@@ -1,9 +1,9 @@
 -- The parts of a job that a checkpoint holds, by names that no layout changes.
 local check = require "zlua.check"
 local families = require "zlua.models.families"
-local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local native = require "zlua.native"
+local origins = require "zlua.models.origin"
 
 local job = {}
 
@@ -83,18 +83,10 @@ function job.settings(model)
   return settings
 end
 
----Collective. Stands for the files that a frozen base is read from, and so need not be copied from.
+---Stands for the files that the model was loaded from, as they were then.
 ---@param model zlua.Module
----@return string
-function job.fingerprint(model)
-  return files.on_first_rank(function()
-    local sums = {}
-    for i, path in ipairs(model.weight_files or {}) do
-      sums[i] = files.need(native.checksum(path, 256))
-    end
-    return table.concat(sums)
-  end)
-end
+---@return string? fingerprint nil unless it is a preset or has weights from files
+function job.fingerprint(model) return origins.of(model).fingerprint end
 
 ---@param optimizer zlua.Optimizer
 ---@return string kind its name, and those of its moments

@@ -43,8 +43,13 @@ local function check_model(self, model, parts)
     shapes[part.name] = table.concat(part.tensor:shape(), ", ")
   end
   require_same(self, "model", saved.shapes, shapes, show_shape)
-  if saved.base and saved.base ~= job.fingerprint(model) then
-    changed(self, "model", "its frozen weights come from other files than they did")
+  local base = job.fingerprint(model)
+  if saved.base and saved.base ~= base then
+    if next(saved.frozen) then
+      changed(self, "model", "its frozen weights come from other files than they did")
+    elseif base and parts.optimizers[1] then -- trained weights alone fit any model of their shape
+      changed(self, "model", "the run started from other weights than these")
+    end
   end
   for _, part in ipairs(parts.tensors) do
     local half = model.weight_files

@@ -29,7 +29,7 @@ local function describe_model(model, parts, items)
       add(items, "model." .. part.name, tensor:master(), native.is_sharded(tensor))
     end
   end
-  described.base = next(described.frozen) and job.fingerprint(model) or nil
+  described.base = job.fingerprint(model)
   return described
 end
 

@@ -5,7 +5,8 @@ local process = require "zlua.io.process"
 
 local http = {}
 
-local most_redirects, most_tries, longest_wait = 10, 5, 60
+local most_redirects, most_tries = 10, 5
+local longest_wait = 300 -- the Hub counts requests in windows of five minutes
 
 ---@class zlua.HttpReply
 ---@field status integer 0 if none came
@@ -75,6 +76,18 @@ function http.send(request)
   return { status = 0, headers = {}, failure = ("more than %d redirects"):format(most_redirects) }
 end
 
+-- The Hub's 429 has a header such as `RateLimit: "resolvers";r=0;t=55`: for each quota, the requests
+-- that remain, and the seconds until it is renewed.
+local function asked_wait(reply)
+  local seconds = tonumber((reply.headers["retry-after"] or ""):match("^%d+$"))
+  if seconds or reply.status ~= 429 then return seconds end
+  for quota in (reply.headers.ratelimit or ""):gmatch("[^,]+") do
+    local renewal = tonumber(quota:match(";%s*t=(%d+)"))
+    if renewal and not quota:find(";%s*r=[1-9]") then seconds = math.max(seconds or 1, renewal) end
+  end
+  return seconds
+end
+
 ---Repeats `try` while it fails in a way that may pass. A try that advanced starts the count again.
 ---@param what string for the messages
 ---@param try fun(): zlua.HttpReply, boolean?
@@ -85,8 +98,7 @@ function http.retry(what, try)
     local reply, has_advanced = try()
     failures = has_advanced and 1 or failures + 1
     if not reply.is_passing or failures == most_tries then return reply end
-    local asked = tonumber((reply.headers["retry-after"] or ""):match("^%d+$"))
-    local seconds = math.min(asked or (2 ^ (failures - 1)), longest_wait)
+    local seconds = math.min(asked_wait(reply) or (2 ^ (failures - 1)), longest_wait)
     native.notify(("%s: %s; trying again in %d s"):format(what, reply.failure, seconds))
     native.sleep(seconds)
   end

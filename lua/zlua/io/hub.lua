@@ -78,6 +78,7 @@ function hub.is_name(text) return parse(text) ~= nil end
 ---@field package endpoint string
 ---@field package token string?
 ---@field package offline string? why only the cache is used
+---@field package has_failed boolean? the commit is the cache's, since the Hub did not answer
 ---@field package known table<string, { etag: string, size: integer }|false> the Hub's answers
 ---@field package has_ref boolean?
 local Repository = {}
@@ -181,10 +182,17 @@ function Repository:has(name)
   if self.known[name] == nil then
     if native.path_kind(marker_path(self, name)) == "file" then return false end
     local what = self.id .. "/" .. name
+    if not self.offline then
+      local reply = http.retry(what, function() return ask(self, name) end)
+      if self.has_failed and reply.status == 0 then
+        self.offline = "the Hub could not be asked: " .. explain(self, reply, what)
+      else
+        remember(self, name, reply)
+      end
+    end
     if self.offline then
       return false, ("%s is not in the cache, and %s"):format(what, self.offline)
     end
-    remember(self, name, http.retry(what, function() return ask(self, name) end))
   end
   return self.known[name] ~= false
 end
@@ -286,7 +294,9 @@ local function resolve(repository, name)
   if native.process_group():rank() == 0 then
     native.notify(("using the cached copy of %s: %s"):format(name, why))
   end
-  repository.offline = "the Hub could not be asked: " .. why
+  -- A failure that may pass says nothing of the files that the cache lacks.
+  repository.has_failed = true
+  repository.offline = not reply.is_passing and "the Hub could not be asked: " .. why or nil
   pin(repository, cached)
 end
 

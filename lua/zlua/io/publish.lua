@@ -3,7 +3,7 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 
 ---Collective. `write` gets a function from a file's name to the path to write it at, which rank 0
----must call for each file. Afterwards the older files for which `is_replaced` holds are removed.
+---must call for each file. The older files for which `is_replaced` holds are removed.
 ---@param folder string
 ---@param write fun(staged: fun(name: string): string)
 ---@param is_replaced? fun(name: string): boolean
@@ -20,13 +20,15 @@ return function(folder, write, is_replaced)
     for _, name in ipairs(names) do
       files.need(native.sync_path(temporary(name)))
     end
-    for _, name in ipairs(names) do
-      files.need(native.rename(temporary(name), folder .. "/" .. name))
-    end
+    -- The last file makes the folder whole, so its older self goes first.
+    os.remove(folder .. "/" .. names[#names])
     for _, name in ipairs(files.need(native.list_folder(folder))) do
       if is_replaced and is_replaced(name) and not names[name] then
-        os.remove(folder .. "/" .. name)
+        files.need(os.remove(folder .. "/" .. name))
       end
+    end
+    for _, name in ipairs(names) do
+      files.need(native.rename(temporary(name), folder .. "/" .. name))
     end
     files.need(native.sync_path(folder))
   end

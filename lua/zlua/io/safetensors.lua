@@ -57,6 +57,7 @@ end
 ---@field dtype string? in the file; the tensor's by default
 ---@field transposed boolean? the file holds its transpose
 ---@field adjust (fun(rows: zlua.Tensor, first: integer): zlua.Tensor)? changes rows on their way
+---@field must_be_finite boolean? in the file's dtype
 
 -- Each file's entries, and each item's number among them.
 local function arrange(items)
@@ -90,6 +91,20 @@ local function each_piece(item, visit)
   end
 end
 
+-- The least numbers that round to infinity.
+local overflows = { float16 = 65520, bfloat16 = 2 ^ 128 - 2 ^ 119 }
+
+local function check_finite(item, rows)
+  local lowest, highest = rows:min():item(), rows:max():item()
+  if lowest - lowest ~= 0 or highest - highest ~= 0 then
+    return nil, ("cannot export %s: it holds values that are not finite"):format(item.name)
+  end
+  local largest = -lowest > highest and lowest or highest
+  if math.abs(largest) < (overflows[item.dtype] or math.huge) then return true end
+  local format = "cannot export %s as %s, which cannot hold its value %g; export it as float32"
+  return nil, format:format(item.name, item.dtype, largest)
+end
+
 -- The temporaries of `archive:write`, for a dry run to count.
 local function rehearse_write(item, rows)
   local stored = item.transposed and rows:t() or rows
@@ -113,6 +128,7 @@ local function save(items)
     local archive = archives[path]
     each_piece(item, function(rows, first)
       if not writes or failure then return end
+      if item.must_be_finite and not attempt(check_finite(item, rows)) then return end
       if native.is_dry() then
         rehearse_write(item, rows)
       else

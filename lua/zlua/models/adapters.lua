@@ -1,19 +1,25 @@
 -- z.lora, and adapters in PEFT's format.
 local check = require "zlua.check"
+local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
+local loaded = require "zlua.io.loaded"
 local lora = require "zlua.nn.lora"
 local native = require "zlua.native"
-local open_source = require "zlua.models.source"
+local origins = require "zlua.models.origin"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
 local settings = require "zlua.models.settings"
+local sources = require "zlua.models.source"
 
 local adapters = {}
 
 local config_name, weights_name = "adapter_config.json", "adapter_model.safetensors"
+local pickle_name = "adapter_model.bin"
+adapters.file_names = { config_name, weights_name, pickle_name }
+
 local highest_rank = 2 ^ 16
 
 local rules = {
@@ -104,18 +110,23 @@ end
 
 local function open_saved(name)
   check.that(type(name) == "string", name, "z.lora", "adapter", "a folder or a name on the Hub")
-  local source = files.need(open_source(name), ("the adapter %s is not a folder"):format(name))
+  local source = files.need(sources.open(name), ("the adapter %s is not a folder"):format(name))
   local origin = source:need(config_name)
   local config = settings.read(files.read_json(origin), rules, origin)
-  if not source:fetch(weights_name) and source:has("adapter_model.bin") then
+  if not source:fetch(weights_name) and source:has(pickle_name) then
     files.refuse("%s has its adapters only as a pickle, and zlua reads only safetensors", name)
   end
-  return config, safetensors.list(source:need(weights_name))
+  local path, text = source:need(weights_name), files.read_text(origin, 2 ^ 20)
+  local listed = safetensors.list(path)
+  return config,
+    listed,
+    text,
+    function(is_meta) return source:seal("adapter", { path }, is_meta) end
 end
 
 -- The tensors say which layers are adapted, whatever pattern once chose them.
 local function saved(model, options)
-  local config, listed = open_saved(options.adapter)
+  local config, listed, text, seal = open_saved(options.adapter)
   for option, key in pairs { rank = "r", alpha = "lora_alpha" } do
     if options[option] and options[option] ~= config[key] then
       local format = "the adapters in %s have %s %g, not %s"
@@ -155,7 +166,7 @@ local function saved(model, options)
     end
   end
   if not chosen[1] then files.refuse("%s holds no adapters", options.adapter) end
-  return chosen, config
+  return chosen, config, text, seal(chosen[1].layer.weight:device() == "meta")
 end
 
 ---@class zlua.LoraOptions
@@ -173,14 +184,20 @@ function adapters.add(model, options)
   check.that(is_module(model), model, "z.lora", "the model", "a module")
   options = check.options(options, "z.lora", "rank", "alpha", "targets", "dropout", "adapter")
   if model.lora_config then check.fail("z.lora: the model already has adapters") end
-  local chosen, config = (options.adapter and saved or fresh)(model, options)
+  local chosen, config, text, edition = (options.adapter and saved or fresh)(model, options)
   config.lora_dropout =
     check.number(options.dropout or config.lora_dropout, "z.lora", "dropout", 0, 1)
   local scale = config.lora_alpha / (config.use_rslora and math.sqrt(config.r) or config.r)
   lora.attach(model, chosen, scale, config.lora_dropout)
-  model.lora_config = config
+  for _, adapter in ipairs(chosen) do
+    loaded.note_edition({ adapter.layer.lora_A, adapter.layer.lora_B }, edition)
+  end
+  model.lora_config, model._lora_text = config, text
   return model
 end
+
+-- Of saved adapters' keys, these would be untrue of the new base or the new list of targets.
+local outdated = { "revision", "layers_to_transform", "layers_pattern", "exclude_modules" }
 
 local function describe(model, names)
   local is_partial, targets, transposed = {}, {}, false
@@ -195,11 +212,19 @@ local function describe(model, names)
       targets[#targets + 1], targets[target] = target, true
     end
   end
-  local own = model.lora_config
-  return {
+  local own, base, revision = model.lora_config, model.source_name, nil
+  if origins.of(model).repository and base and base:find("@") then
+    base, revision = base:match("^([^@]*)@(.*)$")
+  end
+  local members = config_text.split(model._lora_text or "{}")
+  for _, key in ipairs(outdated) do
+    members[key] = nil
+  end
+  config_text.update(members, {
     peft_type = "LORA",
     task_type = families.of(model) and "CAUSAL_LM" or nil,
-    base_model_name_or_path = model.source_name,
+    base_model_name_or_path = base,
+    revision = revision,
     target_modules = targets,
     fan_in_fan_out = transposed,
     r = own.r,
@@ -207,7 +232,8 @@ local function describe(model, names)
     lora_dropout = own.lora_dropout,
     use_rslora = own.use_rslora,
     bias = "none",
-  }
+  })
+  return config_text.join(members) .. "\n"
 end
 
 ---Collective. Writes a model's adapters as a folder that PEFT loads.
@@ -223,6 +249,16 @@ function adapters.export(model, folder)
     "one that z.lora has adapted"
   )
   check.path(folder, caller, "the folder")
+  local trained = lora.trained_base(model)
+  if trained[1] then
+    files.refuse(
+      "%s: the adapters would leave out %s%s, which trained too; z.models.export and "
+        .. "z.checkpoint.save keep everything",
+      caller,
+      trained[1],
+      trained[2] and (" and %d more"):format(#trained - 1) or ""
+    )
+  end
   local adapted, names = lora.layers(model), {}
   for name in model:named_modules() do
     names[#names + 1] = adapted[name] and name or nil
@@ -232,16 +268,21 @@ function adapters.export(model, folder)
     for _, name in ipairs(names) do
       for _, matrix in ipairs { "A", "B" } do
         local values = adapted[name]["lora_" .. matrix]:master()
-        items[#items + 1] =
-          { path = staged(weights_name), name = tensor_name(model, name, matrix), tensor = values }
+        items[#items + 1] = {
+          path = staged(weights_name),
+          name = tensor_name(model, name, matrix),
+          tensor = values,
+          must_be_finite = true,
+        }
       end
     end
     iteration.run(caller, safetensors.save, items)
   end
   if native.is_dry() then return write_weights(tostring) end
+  sources.forget()
   publish(folder, function(staged)
     write_weights(staged)
-    files.on_first_rank(files.write_json, staged(config_name), describe(model, names))
+    files.on_first_rank(files.write_text, staged(config_name), describe(model, names))
   end)
 end
 

@@ -1,104 +1,176 @@
 -- Writing a model as a Hugging Face folder.
+local adapters = require "zlua.models.adapters"
 local check = require "zlua.check"
+local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
+local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
+local kept = require "zlua.models.kept"
 local lora = require "zlua.nn.lora"
 local native = require "zlua.native"
+local origins = require "zlua.models.origin"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
+local sources = require "zlua.models.source"
+local tables = require "zlua.tables"
+local tokenizers = require "zlua.data.tokenizer"
 local weights = require "zlua.models.weights"
 
+local caller = "z.models.export"
 local element_sizes = { float32 = 4, bfloat16 = 2, float16 = 2 }
+local longest_json = 2 ^ 20 -- that loading reads
 
--- Each has the number of its file, which is started when the one before would grow too large.
+-- Each has the name of its file, which is started when the one before would grow too large.
 local function list_items(model, family, dtype, file_size)
-  local mergers, is_adapter = {}, {}
+  local mergers = {}
   for _, layer in pairs(lora.layers(model)) do
-    mergers[layer.weight], is_adapter[layer.lora_A], is_adapter[layer.lora_B] =
-      lora.merger(layer), true, true
+    mergers[layer.weight] = lora.merger(layer)
   end
   local items, count, filled, total = {}, 1, 0, 0
-  for name, parameter in model:named_parameters() do
-    if not is_adapter[parameter] then
-      local stored_name, transposed = family.stored_as(name)
-      local bytes = parameter:numel() * element_sizes[dtype]
-      if filled > 0 and filled + bytes > file_size then
-        count, filled = count + 1, 0
-      end
-      filled, total = filled + bytes, total + bytes
-      items[#items + 1] = {
-        name = stored_name == family.tied.head and stored_name or family.prefix .. stored_name,
-        tensor = parameter:master(),
-        dtype = dtype,
-        transposed = transposed,
-        adjust = mergers[parameter],
-        file = count,
-      }
+  for _, base in ipairs(lora.base_parameters(model)) do
+    local stored_name, transposed = family.stored_as(base.name)
+    local bytes = base.parameter:numel() * element_sizes[dtype]
+    if filled > 0 and filled + bytes > file_size then
+      count, filled = count + 1, 0
     end
+    filled, total = filled + bytes, total + bytes
+    items[#items + 1] = {
+      name = stored_name == family.tied.head and stored_name or family.prefix .. stored_name,
+      parameter = base.parameter,
+      dtype = dtype,
+      transposed = transposed,
+      adjust = mergers[base.parameter],
+      must_be_finite = true,
+      file = count,
+    }
   end
-  return items, count, total
-end
-
-local function write_weights(model, family, dtype, file_size, staged)
-  local items, count, total = list_items(model, family, dtype, file_size)
   local map = {}
   for _, item in ipairs(items) do
-    map[item.name] = count == 1 and weights.single_name
+    item.file = count == 1 and weights.single_name
       or ("model-%05d-of-%05d.safetensors"):format(item.file, count)
-    item.path = staged(map[item.name])
+    map[item.name] = item.file
+  end
+  return items, count > 1 and { metadata = { total_size = total }, weight_map = map }
+end
+
+local function write_weights(items, staged)
+  for _, item in ipairs(items) do
+    item.path, item.tensor = staged(item.file), item.parameter:master()
   end
   safetensors.save(items)
-  return count > 1 and { metadata = { total_size = total }, weight_map = map }
 end
 
--- transformers 4 warns of a RoPE factor that is not spelt as a float.
-local function write_config(path, config)
-  local text = files.need(native.json_encode(config, 2)):gsub('(factor": %d+)([,\n])', "%1.0%2")
-  files.write_text(path, text .. "\n")
-end
-
-local function is_weights(name)
-  return name == weights.single_name
-    or name == weights.index_name
-    or name:find("^model%-%d+%-of%-%d+%.safetensors$") ~= nil
-end
-
-local function write_rest(model, dtype, index, staged)
-  if index then files.write_json(staged(weights.index_name), index) end
-  for _, name in ipairs(model.tokenizer and model.tokenizer.names or {}) do
-    files.copy(model.tokenizer.folder .. "/" .. name, staged(name))
-  end
-  local generation = model.folder and model.folder .. "/generation_config.json"
-  if generation and files.exists(generation) then
-    files.copy(generation, staged("generation_config.json"))
+-- The source's text, with the settings that zlua has filled in or the user has changed.
+local function describe(model, family, dtype)
+  local origin = origins.of(model)
+  local members = config_text.split(origin.config_text or "{}")
+  for key in pairs(origin.config) do
+    if model.config[key] == nil then members[key] = nil end
   end
   local config = { dtype = dtype, torch_dtype = dtype }
   for key, value in pairs(model.config) do
     config[key] = value
   end
-  write_config(staged("config.json"), config)
+  for _, key in ipairs(family.dropouts) do -- the option belongs to a run, and not to the model
+    if config[key] == origin.dropout then config[key] = origin.config[key] end
+  end
+  config_text.update(members, config)
+  family.complete(members)
+  return config_text.join(members) .. "\n"
+end
+
+-- What the weights' files must agree with a config on: each shape, and each list of blocks.
+local function structure(model)
+  local found = {}
+  for _, base in ipairs(lora.base_parameters(model)) do
+    found[base.name] = "[" .. table.concat(base.parameter:shape(), ", ") .. "]"
+  end
+  for key, list in pairs(model) do
+    if type(list) == "table" and not getmetatable(list) and is_module(list[1]) then
+      found[key] = #list .. " long"
+    end
+  end
+  return found
+end
+
+local function check_loadable(model, family, text)
+  local config = family.configure(files.need(native.json_decode(text)), "the model's config")
+  local random_state = native.random_state()
+  local needed, found = structure(native.with_meta(true, family.Model, config)), structure(model)
+  native.set_random_state(random_state)
+  for _, name in ipairs(tables.sorted_keys(needed, found)) do
+    local is_own_list = not needed[name] and found[name]:find("long$")
+    if found[name] ~= needed[name] and not is_own_list then
+      files.refuse(
+        "%s: the folder could not be loaded: %s is %s, and model.config makes it %s",
+        caller,
+        name,
+        found[name] or "missing or shared",
+        needed[name] or "absent"
+      )
+    end
+  end
+end
+
+local function copy_files(model, staged)
+  local origin, tokenizer = origins.of(model), model.tokenizer
+  local tokenizer_files = tokenizer == origin.tokenizer and origin.tokenizer_files
+    or tokenizer and kept.keep(tokenizer.folder, tokenizer.names)
+  for _, by_name in ipairs { tokenizer_files or {}, origin.other_files } do
+    for _, name in ipairs(tables.sorted_keys(by_name)) do
+      kept.write(by_name[name], staged(name))
+    end
+  end
+end
+
+-- All that would change what a loader makes of the folder.
+local replaced = {}
+for _, names in ipairs {
+  { weights.single_name, weights.index_name, origins.generation_name },
+  tokenizers.file_names,
+  adapters.file_names,
+} do
+  for _, name in ipairs(names) do
+    replaced[name] = true
+  end
+end
+
+local function is_replaced(name)
+  return replaced[name] or name:find("^model%-%d+%-of%-%d+%.safetensors$") ~= nil
 end
 
 ---Collective. Any adapters are merged into the weights that it writes. Rank 0 writes the files,
----and none takes its name until all are on the disk.
+---and none takes its name until all are on the disk. A dry run touches no file.
 ---@param model zlua.Module from `z.models.load`, sharded or not
 ---@param folder string
 ---@param options { dtype: "float32"|"bfloat16"|"float16"|nil, file_size: integer|string|nil }?
 return function(model, folder, options)
-  local caller = "z.models.export"
   local family = families.of_model(model, caller)
   check.path(folder, caller, "the folder")
   options = check.options(options, caller, "dtype", "file_size")
   local dtype =
     check.choice(options.dtype or "float32", caller, "dtype", "float32", "bfloat16", "float16")
   local file_size = native.size(options.file_size or 5e9, caller, "file_size")
+  local items, index = list_items(model, family, dtype, file_size)
   if native.is_dry() then
-    iteration.run(caller, write_weights, model, family, dtype, file_size, tostring)
+    iteration.run(caller, write_weights, items, tostring)
     return
   end
+  local config = describe(model, family, dtype)
+  check_loadable(model, family, config)
+  index = index and files.need(native.json_encode(index, 2)) .. "\n"
+  if #config > longest_json or index and #index > longest_json then
+    local what = #config > longest_json and "config" or "index; give a larger file_size"
+    files.refuse("%s: the folder could not be loaded, with over 1 MiB of %s", caller, what)
+  end
+  sources.forget()
   publish(folder, function(staged)
-    local index = iteration.run(caller, write_weights, model, family, dtype, file_size, staged)
-    files.on_first_rank(write_rest, model, dtype, index, staged)
-  end, is_weights)
+    files.on_first_rank(copy_files, model, staged)
+    iteration.run(caller, write_weights, items, staged)
+    files.on_first_rank(function()
+      if index then files.write_text(staged(weights.index_name), index) end
+      files.write_text(staged("config.json"), config)
+    end)
+  end, is_replaced)
 end

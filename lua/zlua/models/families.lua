@@ -7,6 +7,7 @@ local is_module = require("zlua.nn.module").is_module
 ---@field Model fun(config: table): zlua.Module
 ---@field presets table<string, table>
 ---@field configure fun(values: table, origin: string): table checks them, and adds the defaults
+---@field complete fun(members: table<string, string>) makes an exported config, as it is spelt, suit other programs
 ---@field layout fun(config: table): table for z.dist.distribute
 ---@field dropouts string[] keys of the config
 ---@field lora_targets string[] the layers that get adapters by default

@@ -4,6 +4,7 @@ local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local inference = require "zlua.nn.inference"
 local native = require "zlua.native"
+local shard = require "zlua.shard"
 local z = require "zlua.tensor"
 
 local caller = "z.models.generate"
@@ -38,6 +39,15 @@ end
 -- Counted apart from the runtime's draws, which generating must not disturb.
 local function uniform(seed, index) return native.shuffle(index, 2 ^ 48, seed, 0) / 2 ^ 48 end
 
+-- That of `z.seed`, on the first of the ranks that split the same layers, since they must agree.
+local function default_seed(model)
+  local own = native.random_state()
+  shard.share_random_state(model)
+  local seed = native.random_state()[1]
+  native.set_random_state(own)
+  return seed % 2 ^ 53
+end
+
 local function pick(logits, options, index)
   local highest = logits:max():item()
   if highest - highest ~= 0 then files.refuse("the model's logits are not finite") end
@@ -59,7 +69,7 @@ end
 ---@field temperature number? 1 by default; 0 always takes the likeliest token
 ---@field top_k integer? choose among this many of the likeliest
 ---@field top_p number? and among the fewest whose probabilities add up to this
----@field seed integer?
+---@field seed integer? by default the one given to `z.seed`
 ---@field stop integer[]? ids that end the text and are not returned; by default the model's
 ---@field on_token fun(id: integer)? called with each as it is made
 
@@ -86,7 +96,7 @@ local function read_options(model, prompt, options)
     temperature = check.number(options.temperature or 1, caller, "temperature", 0),
     top_k = check.integer(options.top_k or model.vocab_size, caller, "top_k", 1),
     top_p = check.number(options.top_p or 1, caller, "top_p", 0, 1),
-    seed = check.integer(options.seed or 0, caller, "seed", 0),
+    seed = check.integer(options.seed or default_seed(model), caller, "seed", 0),
     on_token = options.on_token and check.callable(options.on_token, caller, "on_token"),
     stops = stops,
   }

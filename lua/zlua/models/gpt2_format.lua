@@ -80,6 +80,9 @@ return {
     return config
   end,
 
+  -- llama.cpp's converter reads the older name.
+  complete = function(members) members.n_ctx = members.n_ctx or members.n_positions end,
+
   -- Attention is split by heads, the MLP by its inner features, and the tied matrix by vocabulary.
   layout = function(config)
     return {

@@ -73,6 +73,15 @@ local function configure(rules, values, origin)
   return config
 end
 
+local function complete(members)
+  -- Where it is missing, transformers takes a default window.
+  if members.use_sliding_window then members.sliding_window = members.sliding_window or "null" end
+  -- transformers 4 warns of a RoPE factor that is not spelt as a float.
+  for _, key in ipairs { "rope_scaling", "rope_parameters" } do
+    members[key] = members[key] and members[key]:gsub('(factor": %d+)([,\n])', "%1.0%2")
+  end
+end
+
 -- Attention is split by key-value heads, the MLP by its inner features, and the rest by vocabulary.
 -- Each layer counts in those heads, so that whichever refuses a tp names the degrees that work.
 local function layout(config)
@@ -106,6 +115,7 @@ local function family(model_type, architecture, rules, presets)
     tied = { head = "lm_head.weight", embedding = "embed_tokens.weight" },
     lora_targets = { "q_proj", "v_proj" },
     layout = layout,
+    complete = complete,
     configure = function(values, origin)
       local config = configure(rules, values, origin)
       config.model_type, config.architectures = model_type, { architecture }

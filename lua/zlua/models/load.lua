@@ -5,16 +5,16 @@ local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
-local open_source = require "zlua.models.source"
+local origins = require "zlua.models.origin"
 local settings = require "zlua.models.settings"
-local tokenizers = require "zlua.data.tokenizer"
+local sources = require "zlua.models.source"
 local weights = require "zlua.models.weights"
 
 local function describe(name)
   local types, presets = families.names()
   local family = families.of_preset(name)
   if family then return family, family.presets[name], name end
-  local source = open_source(name)
+  local source = sources.open(name)
   if not source then
     files.refuse("the model %s is not a folder, a name on the Hub, or a preset (%s)", name, presets)
   end
@@ -49,20 +49,13 @@ local function check_architecture(given, config, origin)
 end
 
 local function find_stop_ids(config, source)
-  local path = source and source:fetch("generation_config.json")
+  local path = source and source:fetch(origins.generation_name)
   local given = path and files.read_json(path).eos_token_id or config.eos_token_id
   local ids = {}
   for _, id in ipairs(type(given) == "table" and given or { given }) do
     if not settings.whole(id) then ids[#ids + 1] = id end
   end
   return ids
-end
-
-local function find_tokenizer(source)
-  for _, name in ipairs(tokenizers.file_names) do
-    source:fetch(name)
-  end
-  return tokenizers.find(source.folder)
 end
 
 -- For plans, which read no weights.
@@ -108,10 +101,15 @@ return function(name, options)
   elseif native.is_dry() then
     assume_stored_dtype(model, values.dtype or values.torch_dtype)
   end
-  if source then
-    model.source_name, model.folder, model.tokenizer = name, source.folder, find_tokenizer(source)
-  end
+  model._origin = origins.read(source, family.configure(values, origin))
+  model._origin.dropout = options.dropout
   model.stop_ids = find_stop_ids(config, source)
+  if source then
+    local edition = source:seal("model", model.weight_files, native.is_meta_mode())
+    model.source_name, model.folder, model.tokenizer = name, source.folder, model._origin.tokenizer
+    model._origin.fingerprint = edition.fingerprint
+    loaded.note_edition(model.weight_files and model:parameters() or {}, edition)
+  end
   model.recomputable = 0
   for _, module in model:named_modules() do
     if module.recompute ~= nil then

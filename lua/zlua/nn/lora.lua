@@ -2,6 +2,7 @@
 local check = require "zlua.check"
 local context = require "zlua.context"
 local layers = require "zlua.nn.layers"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local z = require "zlua.tensor"
 
@@ -30,6 +31,35 @@ function lora.layers(model)
     if getmetatable(module) == Adapted then found[name] = module end
   end
   return found
+end
+
+---All the parameters but the adapters'.
+---@param model zlua.Module
+---@return { name: string, parameter: zlua.Tensor }[]
+function lora.base_parameters(model)
+  local is_adapter, found = {}, {}
+  for _, layer in pairs(lora.layers(model)) do
+    is_adapter[layer.lora_A], is_adapter[layer.lora_B] = true, true
+  end
+  for name, parameter in model:named_parameters() do
+    found[#found + 1] = not is_adapter[parameter] and { name = name, parameter = parameter } or nil
+  end
+  return found
+end
+
+-- Those that still had their files' values when the adapters were added.
+local was_unchanged = setmetatable({}, { __mode = "k" })
+
+---The base's parameters that train, or have left their files' values since the adapters came.
+---@param model zlua.Module
+---@return string[] names
+function lora.trained_base(model)
+  local names = {}
+  for _, base in ipairs(lora.base_parameters(model)) do
+    local has_changed = was_unchanged[base.parameter] and not loaded.unchanged_as(base.parameter)
+    if base.parameter:requires_grad() or has_changed then names[#names + 1] = base.name end
+  end
+  return names
 end
 
 ---A function that adds the layer's change to some rows of its weight. Using it is collective.
@@ -83,6 +113,9 @@ function lora.attach(model, adapters, scale, dropout)
   end
   for _, parameter in model:named_parameters() do
     parameter:requires_grad(false)
+    -- z.dist.distribute writes those that have values, which would pass for training.
+    local may_be_copied = parameter:device() ~= "meta" and native.process_group():size() > 1
+    was_unchanged[parameter] = not may_be_copied and loaded.unchanged_as(parameter) or nil
   end
   for _, adapter in ipairs(adapters) do
     local layer = setmetatable(adapter.layer, Adapted)
