@@ -64,6 +64,16 @@ describe("data that changes", function()
     end)
   end
 
+  it("is not tokenized by a tokenizer whose files have changed since it read them", function()
+    for _, name in ipairs { "tokenizer.json", "tokenizer_config.json" } do
+      local options = { seq = 8, tokenizer = support.tokenizer("gpt2") }
+      local path, changed = support.file("a.txt", text), options.tokenizer.folder .. "/" .. name
+      z.data.Loader(path, options)
+      scratch.write(changed, scratch.read(changed) .. " ")
+      assert.fails(function() z.data.Loader(path, options) end, changed .. " has changed")
+    end
+  end)
+
   it("is noticed at the end of a token file that is too large to read at the start", function()
     local path = support.file("a.bin", "")
     os.execute(("truncate -s 33M '%s'; touch -d yesterday '%s'"):format(path, path))

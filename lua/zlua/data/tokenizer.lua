@@ -18,6 +18,7 @@ local file_names = {
 ---@field folder string
 ---@field names string[] the tokenizer's files that the folder has
 ---@field package bpe zlua.Bpe?
+---@field package digests table<string, string> of the files that have been read; empty for none
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 
@@ -27,6 +28,21 @@ Tokenizer.__index = Tokenizer
 local function path_of(self, name)
   local path = self.folder .. "/" .. name
   return files.exists(path) and path or nil
+end
+
+-- Files are read at different times, and the cache's key must be of those that gave the ids.
+---@param self zlua.Tokenizer
+---@param name string
+---@return string? path if there is such a file
+---@return string digest
+local function unchanged(self, name)
+  local path = path_of(self, name)
+  local digest = path and files.need(native.digest_file(path)) or ""
+  self.digests[name] = self.digests[name] or digest
+  if digest ~= self.digests[name] then
+    files.refuse("%s/%s has changed since it was first read", self.folder, name)
+  end
+  return path, digest
 end
 
 ---@param self zlua.Tokenizer
@@ -42,6 +58,7 @@ local function parsed(self)
       self.folder
     )
   end
+  unchanged(self, "tokenizer.json")
   self.bpe = files.need(native.open_tokenizer(path --[[@as string]]))
   return self.bpe
 end
@@ -126,7 +143,7 @@ end
 ---@return zlua.TokenizerSettings
 function Tokenizer:settings()
   local function read_json(name)
-    local path = path_of(self, name)
+    local path = unchanged(self, name)
     return path and files.read_json(path) or {}
   end
   local config, map = read_json("tokenizer_config.json"), read_json("special_tokens_map.json")
@@ -139,7 +156,7 @@ function Tokenizer:settings()
   for _, key in ipairs { "bos_token", "eos_token", "pad_token" } do
     settings[key] = text_in(first[key], "content") or text_in(second[key], "content")
   end
-  local template = path_of(self, "chat_template.jinja")
+  local template = unchanged(self, "chat_template.jinja")
   settings.chat_template = template and files.read_text(template, 2 ^ 20):gsub("\r\n", "\n")
     or default_template(config.chat_template)
   return settings
@@ -154,8 +171,8 @@ function Tokenizer:fingerprint()
     "special_tokens_map.json",
     "chat_template.jinja",
   } do
-    local path = path_of(self, name)
-    if path then hash = native.digest_text(hash .. name .. files.need(native.digest_file(path))) end
+    local path, digest = unchanged(self, name)
+    if path then hash = native.digest_text(hash .. name .. digest) end
   end
   return hash
 end
@@ -164,7 +181,7 @@ end
 ---@return zlua.Tokenizer? tokenizer nil if the folder has none of a tokenizer's files
 local function find(folder)
   check.that(type(folder) == "string", folder, "Tokenizer", "the folder", "a string")
-  local self = setmetatable({ folder = folder, names = {} }, Tokenizer)
+  local self = setmetatable({ folder = folder, names = {}, digests = {} }, Tokenizer)
   for _, name in ipairs(file_names) do
     if path_of(self, name) then table.insert(self.names, name) end
   end
