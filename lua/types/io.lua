@@ -7,6 +7,7 @@ local native = {}
 ---@param path string
 ---@return "file"|"folder"|nil kind
 ---@return string identity the same for all links to it, or else the message
+---@return string? stamp which also changes when it is written
 function native.path_kind(path) end
 
 ---@param path string

@@ -33,7 +33,7 @@ int zl_return_status(lua_State *L, zl_status status) {
   return 1;
 }
 
-// Returns "folder" or "file", and a name that all links to it share.
+// Returns "folder" or "file", a name that all links to it share, and one that a write changes.
 static int path_kind(lua_State *L) {
   zl_look(L);
   const char *path = zl_path_argument(L, 1, "path_kind");

@@ -278,7 +278,10 @@ function adapters.export(model, folder)
     end
     iteration.run(caller, safetensors.save, items)
   end
-  if native.is_dry() then return write_weights(tostring) end
+  if native.is_dry() then
+    write_weights(tostring)
+    return
+  end
   sources.forget()
   publish(folder, function(staged)
     write_weights(staged)

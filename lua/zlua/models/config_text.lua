@@ -20,8 +20,8 @@ end
 function config_text.split(text)
   local members, depth, at, key, start = {}, 0, 0, nil, 0
   while true do
-    at = text:find('[%[%]{}",:]', at + 1)
-    if not at then return members end
+    at = text:find('[%[%]{}",:]', at + 1) or 0
+    if at == 0 then return members end
     local mark = text:sub(at, at)
     if mark == '"' then
       local first = at

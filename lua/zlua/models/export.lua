@@ -51,7 +51,8 @@ local function list_items(model, family, dtype, file_size)
       or ("model-%05d-of-%05d.safetensors"):format(item.file, count)
     map[item.name] = item.file
   end
-  return items, count > 1 and { metadata = { total_size = total }, weight_map = map }
+  local index = { metadata = { total_size = total }, weight_map = map }
+  return items, count > 1 and files.need(native.json_encode(index, 2)) .. "\n"
 end
 
 local function write_weights(items, staged)
@@ -159,7 +160,6 @@ return function(model, folder, options)
   end
   local config = describe(model, family, dtype)
   check_loadable(model, family, config)
-  index = index and files.need(native.json_encode(index, 2)) .. "\n"
   if #config > longest_json or index and #index > longest_json then
     local what = #config > longest_json and "config" or "index; give a larger file_size"
     files.refuse("%s: the folder could not be loaded, with over 1 MiB of %s", caller, what)

@@ -39,7 +39,10 @@ end
 ---@param original zlua.KeptFile
 ---@param path string
 function kept.write(original, path)
-  if original.text then return files.write_text(path, original.text) end
+  if original.text then
+    files.write_text(path, original.text)
+    return
+  end
   original.file:seek("set")
   files.write_all(path, function() return original.file:read(block) end)
   if files.need(native.digest_file(path)) ~= original.digest then
