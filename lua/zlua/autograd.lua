@@ -96,7 +96,8 @@ function autograd.Function(definition)
   end
 end
 
-local gradient_hooks = setmetatable({}, { __mode = "k" })
+-- A value refers to its key, so both are weak. The leaf keeps its value alive, through `chain`.
+local gradient_hooks = setmetatable({}, { __mode = "kv" })
 
 local function chain(owner)
   return function(gradient)
@@ -112,7 +113,7 @@ end
 ---@return zlua.Hook
 function Tensor:hook(fn)
   local entry = { fn = check.callable(fn, "hook", "the hook") }
-  local owner = gradient_hooks[self] or {}
+  local owner = gradient_hooks[self] or { leaf = self }
   native.set_gradient_hook(self, chain(owner))
   gradient_hooks[self] = owner
   return hooks.add(owner, "list", entry, function()

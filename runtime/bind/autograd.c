@@ -54,14 +54,22 @@ static int grad(lua_State *L) {
   return zl_return_tensor(L, &scope, result, zl_as_tile(&scope, gradient, &tensor->spec));
 }
 
+// The handle keeps the function, in its environment. The function must refer to the handle, which
+// then lasts for as long as another user of the tensor holds the hook.
 static int set_gradient_hook(lua_State *L) {
   zl_enter(L);
+  lua_settop(L, 2);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "hook", "self");
   if (tensor->node)
     zl_error(L,
              "hook: this tensor is an op's result, and only parameters and other leaves have "
              "gradient hooks");
-  zl_callback *hook = lua_isnoneornil(L, 2) ? NULL : zl_new_callback(L, 2);
+  lua_createtable(L, 1, 0);
+  lua_pushvalue(L, 2);
+  lua_rawseti(L, -2, 1);
+  zl_callback *hook = lua_isnil(L, 2) ? NULL : zl_new_weak_callback(L, 2);
+  lua_setfenv(L, 1);
+  if (hook) hook->hold(hook, tensor->users > 1);
   zl_callback_release(tensor->gradient_hook);
   tensor->gradient_hook = hook;
   return 0;

@@ -290,7 +290,7 @@ void *zl_to_object(lua_State *L, int index, const zl_type *type) {
 }
 
 void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor) {
-  handle->object = zl_tensor_retain(tensor);
+  handle->object = zl_tensor_add_user(tensor);
   binding->uncollected += BOOKKEEPING_PER_TENSOR;
   binding->uncollected_ram += BOOKKEEPING_PER_TENSOR;
   if (!tensor || !tensor->storage->buffer || tensor->storage->born <= binding->counted) return;

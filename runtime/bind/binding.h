@@ -108,6 +108,8 @@ zl_status zl_call_rest(lua_State *L, int index);
 zl_callback *zl_new_callback(lua_State *L, int index);
 // Likewise, but NULL if there is no memory, for a caller that already owns something.
 zl_callback *zl_try_callback(lua_State *L, int index);
+// One with a `hold`, which starts out held.
+zl_callback *zl_new_weak_callback(lua_State *L, int index);
 
 void zl_open_tensor(lua_State *L);
 void zl_open_ops(lua_State *L);

@@ -7,7 +7,8 @@ enum { DEEPEST_CALLBACK = 200 };
 typedef struct lua_callback {
   zl_callback callback;
   zl_binding *binding;
-  int function; // in the registry
+  int function; // in the registry; a gradient hook has false there while it is not held
+  int weak;     // likewise a weak table with a gradient hook's function
 } lua_callback;
 
 typedef struct invocation {
@@ -85,6 +86,7 @@ static void call_lua(zl_callback *callback, zl_scope *scope, zl_tensor *const *a
 static void release(zl_callback *callback) {
   const lua_callback *self = (lua_callback *)callback;
   luaL_unref(self->binding->L, LUA_REGISTRYINDEX, self->function);
+  luaL_unref(self->binding->L, LUA_REGISTRYINDEX, self->weak);
   free(callback);
 }
 
@@ -106,7 +108,7 @@ zl_callback *zl_try_callback(lua_State *L, int index) {
   int function = 0;
   lua_callback *self = try_anchor(L, sizeof *self, &function);
   if (!self) return NULL;
-  *self = (lua_callback){{call_lua, release}, zl_look(L), function};
+  *self = (lua_callback){{call_lua, release, NULL}, zl_look(L), function, LUA_NOREF};
   return &self->callback;
 }
 
@@ -114,4 +116,32 @@ zl_callback *zl_new_callback(lua_State *L, int index) {
   zl_callback *callback = zl_try_callback(L, index);
   if (!callback) zl_raise_if(L, ZL_NO_MEMORY);
   return callback;
+}
+
+// It allocates nothing, so it cannot raise.
+static void hold(zl_callback *callback, bool held) {
+  const lua_callback *self = (lua_callback *)callback;
+  lua_State *L = self->binding->L;
+  lua_rawgeti(L, LUA_REGISTRYINDEX, self->weak);
+  lua_rawgeti(L, -1, 1);
+  if (!held || lua_isnil(L, -1)) { // nil would give up the registry's slot
+    lua_pop(L, 1);
+    lua_pushboolean(L, false);
+  }
+  lua_rawseti(L, LUA_REGISTRYINDEX, self->function);
+  lua_pop(L, 1);
+}
+
+zl_callback *zl_new_weak_callback(lua_State *L, int index) {
+  lua_createtable(L, 1, 1);
+  lua_pushvalue(L, index);
+  lua_rawseti(L, -2, 1);
+  lua_pushliteral(L, "v");
+  lua_setfield(L, -2, "__mode");
+  lua_pushvalue(L, -1);
+  lua_setmetatable(L, -2);
+  lua_callback *self = (lua_callback *)zl_new_callback(L, index);
+  self->weak = luaL_ref(L, LUA_REGISTRYINDEX);
+  self->callback.hold = hold;
+  return &self->callback;
 }

@@ -8,7 +8,7 @@
 #include "tensor/launch.h"
 
 static void release_tensor(void *tensor) {
-  zl_tensor_release(tensor);
+  zl_tensor_drop_user(tensor);
 }
 
 const zl_type zl_tensor_type = {"zlua.Tensor", release_tensor};

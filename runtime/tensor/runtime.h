@@ -130,6 +130,8 @@ struct zl_callback {
   void (*call)(zl_callback *callback, zl_scope *scope, zl_tensor *const *arguments,
                int argument_count, zl_tensor **results, int result_count);
   void (*release)(zl_callback *callback);
+  // Of a gradient hook. While it is not held, only its leaf's handle keeps the user's code alive.
+  void (*hold)(zl_callback *callback, bool held);
 };
 
 static inline void zl_callback_release(zl_callback *callback) {

@@ -17,7 +17,7 @@ static zl_edge edge_to(zl_tensor *input) {
   if (input->node) {
     input->node->references++;
   } else if (input->requires_grad) {
-    edge.leaf = zl_tensor_retain(input);
+    edge.leaf = zl_tensor_add_user(input);
   }
   return edge;
 }
@@ -56,7 +56,7 @@ void zl_node_release(zl_node *node) {
     zl_node *next = node->next_released;
     for (int i = 0; i < node->input_count; i++) {
       zl_node *input = node->inputs[i].node;
-      zl_tensor_release(node->inputs[i].leaf);
+      zl_tensor_drop_user(node->inputs[i].leaf);
       if (!input || --input->references > 0) continue;
       input->next_released = next;
       next = input;

@@ -30,6 +30,20 @@ void zl_tensor_release(zl_tensor *tensor) {
   free(tensor);
 }
 
+// A hook may refer to its own leaf. So that the collector can free both, the hook is held from here
+// only while the leaf has a user besides the handle that it was set through.
+zl_tensor *zl_tensor_add_user(zl_tensor *tensor) {
+  if (tensor && ++tensor->users == 2 && tensor->gradient_hook)
+    tensor->gradient_hook->hold(tensor->gradient_hook, true);
+  return zl_tensor_retain(tensor);
+}
+
+void zl_tensor_drop_user(zl_tensor *tensor) {
+  if (tensor && --tensor->users == 1 && tensor->gradient_hook)
+    tensor->gradient_hook->hold(tensor->gradient_hook, false);
+  zl_tensor_release(tensor);
+}
+
 void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other) {
   const zl_tensor old[2] = {*other, *leaf};
   zl_tensor *const both[2] = {leaf, other};

@@ -78,12 +78,16 @@ struct zl_tensor {
   int output;    // which of the node's results it is
   zl_tensor *grad;
   zl_callback *gradient_hook;
+  int64_t users;        // those references through which backward may reach it: handles and tapes
   struct zl_sink *sink; // of a leaf, during backward
 };
 
 // NULL is harmless to these two.
 zl_tensor *zl_tensor_retain(zl_tensor *tensor);
 void zl_tensor_release(zl_tensor *tensor);
+// Likewise, for a reference that counts among its users.
+zl_tensor *zl_tensor_add_user(zl_tensor *tensor);
+void zl_tensor_drop_user(zl_tensor *tensor);
 
 static inline int64_t zl_tensor_count(const zl_tensor *tensor) {
   return zl_shape_count(&tensor->shape);

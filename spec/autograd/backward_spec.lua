@@ -140,6 +140,59 @@ describe("a gradient hook", function()
     assert.same({ 1, 1 }, x:grad():totable())
   end)
 
+  local function collect()
+    for _ = 1, 4 do
+      collectgarbage()
+      z.zeros(1) -- an op releases what was found
+    end
+  end
+
+  it("is collected with the model that it refers to", function()
+    for _, prepare in ipairs { function() end, z.shard } do
+      local alive = setmetatable({}, { __mode = "k" })
+      local function train()
+        local model = z.nn.Linear(2, 2)
+        alive[model] = true
+        model.weight:hook(function(gradient) return gradient * model.bias:numel() end)
+        prepare(model)
+        local optimizer = z.optim.SGD(model)
+        model(z.ones(1, 2)):sum():backward()
+        collect()
+        optimizer:step()
+      end
+      train()
+      collect()
+      assert.is_nil(next(alive))
+    end
+  end)
+
+  it("lasts for as long as its leaf, a tape or another name for the leaf does", function()
+    local calls = 0
+    local function hook(x)
+      x:hook(function() calls = calls + 1 end)
+      return x
+    end
+    local function hooked_after(use)
+      local x = leaf { 1 }
+      local result = use(x)
+      hook(x)
+      return result
+    end
+    local roots = {
+      hook(leaf { 1 }),
+      hook(leaf { 1 }):exp(),
+      hooked_after(z.exp),
+      hook(leaf { 1 }):to("float32"),
+    }
+    for pass = 1, 2 do
+      for _, root in ipairs(roots) do
+        collect()
+        root:backward { retain_graph = true }
+      end
+      assert.equal(pass * #roots, calls)
+    end
+  end)
+
   it("lets go of the parameter that it refers to when it is removed", function()
     local x = leaf { 2 }
     local hook = x:hook(function(gradient) return gradient + x end)
