@@ -157,7 +157,8 @@ static int spill_space(lua_State *L) {
     if (spilled > 0)
       zl_error(L, "z.memory.configure: spill_dir cannot change while %s is spilled to %s",
                zl_size_text(spilled).chars, runtime->disk->folder);
-    ZL_CHECK(L, zl_spill_locate(runtime->disk, folder));
+    const zl_status status = zl_spill_locate(runtime->disk, folder);
+    if (status != ZL_OK) return zl_return_failure(L, status);
   }
   int64_t bytes = 0;
   ZL_CHECK(L, zl_spill_free_bytes(runtime->disk, &bytes));

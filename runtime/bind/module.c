@@ -121,6 +121,7 @@ static int open_for_host(lua_State *L) {
   if (rank < 0) return 0;
   leave(binding, L);
   if (!has_failed) zl_error(L, "zlua could not be opened on rank %d", rank);
+  luaL_callmeta(L, -1, "__tostring"); // a refusal is a table
   return lua_error(L);
 }
 

@@ -16,6 +16,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "cli/printable.h"
 #include "zlua.h"
 
 enum {
@@ -64,6 +65,10 @@ void cli_job_start(void) {
 
 const void *cli_job_communicator(void) {
   return job.started ? &job.comm : NULL;
+}
+
+int cli_job_size(void) {
+  return job.size;
 }
 
 int cli_job_rank(void) {
@@ -209,7 +214,9 @@ static void silence_abort_banner(void) {
 }
 
 // Returns if MPI was never started. Of two threads that fail, the second waits for the end.
-static void report_and_abort(int status, const char *message) {
+static void report_and_abort(int status, const char *raw_message) {
+  char *printable = raw_message ? cli_printable(raw_message) : NULL;
+  const char *message = raw_message && !printable ? "out of memory" : printable;
   if (job.started) {
     while (atomic_exchange(&job.failing, true)) pause();
     exit_within(ABORT_SECONDS, status, message);
@@ -232,6 +239,7 @@ static void report_and_abort(int status, const char *message) {
     silence_abort_banner();
     MPI_Abort(MPI_COMM_WORLD, status);
   }
+  free(printable);
 }
 
 void cli_job_fail(lua_State *L, int status, const char *message) {
@@ -247,15 +255,23 @@ static _Noreturn void *fail_later(void *message) {
   _exit(EXIT_FAILURE);
 }
 
+static void show_notice(const char *raw_text, int kind) {
+  char *text = cli_printable(raw_text);
+  if (!text) return;
+  if (kind != ZL_NOTICE_PROGRESS) {
+    if (!job.failing) fprintf(stderr, "zlua: %s\n", text);
+  } else if (getenv("ZLUA_TERMINAL")) {
+    fprintf(stderr, "\r\033[K%s", text);
+  } else if (*text) {
+    fprintf(stderr, "%s\n", text);
+  }
+  free(text);
+}
+
 void cli_job_notify(void *context, const char *text, int kind) {
   (void)context;
-  if (kind == ZL_NOTICE_PROGRESS) {
-    if (getenv("ZLUA_TERMINAL") || *text)
-      fprintf(stderr, getenv("ZLUA_TERMINAL") ? "\r\033[K%s" : "%s\n", text);
-    return;
-  }
   if (kind != ZL_NOTICE_FATAL) {
-    if (!job.failing) fprintf(stderr, "zlua: %s\n", text);
+    show_notice(text, kind);
     return;
   }
   // The caller may have yet to fail the collective that the main thread is in.

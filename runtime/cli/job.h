@@ -7,6 +7,7 @@
 
 void cli_job_start(void);
 int cli_job_rank(void);
+int cli_job_size(void);
 // For zl_host.
 const void *cli_job_communicator(void);
 

@@ -7,6 +7,7 @@
 
 typedef struct cli_origin {
   bool is_rank;         // started by mpirun or another launcher
+  int tasks;            // copies that a scheduler started together, which MPI should have joined
   const char *launcher; // its address, if that was `zlua -n`
   bool has_user;        // the prompt, not a script, is what standard input holds by default
 } cli_origin;

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <lualib.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -179,17 +180,29 @@ static int run(lua_State *L) {
   return 0;
 }
 
+// Each task would otherwise do all the work as rank 0 of 1, and write the same files.
+static void check_joined(const invocation *invoked) {
+  if (invoked->origin.tasks <= 1 || cli_job_size() > 1 || invoked->options.wants_version) return;
+  char message[160];
+  snprintf(message, sizeof message,
+           "Slurm started %d tasks, but MPI cannot join them into one job; use srun --mpi=pmix",
+           invoked->origin.tasks);
+  cli_job_fail(NULL, EXIT_FAILURE, message);
+}
+
 int main(int argc, char **argv) {
   static invocation invoked;
   program_invocation_short_name = "zlua";
   // Whole lines, at once: ranks share the user's output, and a pipe may be feeding a log.
   setvbuf(stdout, NULL, _IOLBF, 0);
+  cli_survive_file_limit();
   invoked.origin = cli_find_origin(argc, argv);
   cli_parse_options(&invoked.options, argc, argv);
   if (invoked.options.ranks && !invoked.origin.launcher) {
     cli_launch(&invoked.options, &invoked.origin);
   }
   if (invoked.origin.is_rank) cli_job_start();
+  check_joined(&invoked);
   if (invoked.origin.launcher) cli_link_join(invoked.origin.launcher, cli_job_rank() == 0);
 
   lua_State *L = luaL_newstate();

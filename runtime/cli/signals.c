@@ -78,6 +78,15 @@ void cli_signals_follow(pid_t launcher) {
   catch_signals();
 }
 
+static void do_nothing(int number) {
+  (void)number;
+}
+
+// Unlike SIG_IGN, a handler does not pass to the programs that a script starts.
+void cli_survive_file_limit(void) {
+  sigaction(SIGXFSZ, &(struct sigaction){.sa_handler = do_nothing, .sa_flags = SA_RESTART}, NULL);
+}
+
 void cli_signals_prompt(void (*interrupt)(void)) {
   signals.is_polled = signals.wants_stop = false;
   signals.presses = signals.interrupts = 0;

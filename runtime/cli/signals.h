@@ -23,3 +23,6 @@ int cli_signals_interrupts(void);
 
 // Ends this process as the signal does by default. Safe in a handler.
 _Noreturn void cli_die_by(int number);
+
+// From now on, a write past `ulimit -f` fails as one to a full disk does, instead of killing us.
+void cli_survive_file_limit(void);

@@ -6,7 +6,43 @@ local mistake = "error(setmetatable({}, { __tostring = function() return 'no suc
 local prelude = "local z = require 'zlua' local rank = z.dist.rank() "
 local finalizer = "keep = newproxy(true) getmetatable(keep).__gc = function() %s end "
 
+describe("control characters", function()
+  -- ESC, CR, DEL, C1 as UTF-8, as a byte and spelt too long, and a cut character; then good text.
+  local name = [["a\27[2J\r\127\194\155\155\224\130\155\226\130 é\226\130\172\t😀"]]
+  local shown = "a?[2J????????? é€\t😀\n"
+
+  it("do not reach the terminal in an error, a notice or a line of progress", function()
+    local source = "local notify = require('zlua.native').notify notify(%s) notify(%s, true) "
+    local result =
+      command.lua((prelude .. source .. "z.trainer.refuse(%s)"):format(name, name, name))
+    assert.equal("zlua: " .. shown .. shown .. "zlua: " .. shown, result.stderr)
+  end)
+
+  it("nor in a report's line", function()
+    local result =
+      command.lua(prelude .. [[z.trainer.Report { steps = 1 }:say("%s", "a\27[2J\194\155")]])
+    assert.matches("\na?[2J?\n", result.stdout, 1, true)
+  end)
+
+  it("nor at the prompt", function()
+    local result = command.zlua({ "-i" }, { stdin = "z.trainer.refuse(" .. name .. ")\n" })
+    assert.equal("zlua: " .. shown, result.stderr)
+  end)
+end)
+
 describe("one process", function()
+  it("refuses in one line a spill folder that is missing, or is a file", function()
+    for folder, cause in pairs {
+      ["/absent"] = "No such file or directory",
+      ["README.md"] = "Not a directory",
+    } do
+      local result =
+        command.lua(prelude .. ("z.memory.configure { spill_dir = %q }"):format(folder))
+      local message = ("zlua: cannot make a spill file in %s: %s\n"):format(folder, cause)
+      assert.same({ 1, message }, { result.status, result.stderr })
+    end
+  end)
+
   it("shows an error with a traceback", function()
     local result = command.zlua { "-e", "local function f() error('boom') end f()" }
     assert.equal(1, result.status)

@@ -59,6 +59,14 @@ describe("zlua -n", function()
     assert.matches("use one or the other", result.stderr)
   end)
 
+  it("turns epoll off for the mpirun of Open MPI 4, and not of 5", function()
+    local major = command.run({ "mpirun", "--version" }).stdout:match("(%d+)%.")
+    local folder = scratch.folder { mpirun = '#!/bin/sh\necho "$EVENT_NOEPOLL"' }
+    command.run { "chmod", "+x", folder .. "/mpirun" }
+    local result = command.lua("", { ranks = 2, env = { PATH = folder, EVENT_NOEPOLL = false } })
+    assert.equal(major == "4" and "1\n" or "\n", result.stdout)
+  end)
+
   it("delivers an unfinished line while the job runs", function()
     local folder = scratch.folder()
     local source = [[io.write("\rstep 1") io.flush() repeat until io.open("seen")]]
@@ -69,6 +77,31 @@ describe("zlua -n", function()
     end
     scratch.write(folder .. "/seen", "")
     assert.equal(0, job:wait().status)
+  end)
+end)
+
+describe("a step of Slurm", function()
+  local function run(env, options)
+    options = options or {}
+    options.env = env
+    return command.zlua({ "-e", "print(require('zlua').dist.size())" }, options)
+  end
+
+  it("is refused if MPI does not join its tasks", function()
+    local advice =
+      "zlua: Slurm started 2 tasks, but MPI cannot join them into one job; use srun --mpi=pmix\n"
+    local result = run { SLURM_STEP_NUM_TASKS = "2", SLURM_NTASKS = "2", SLURM_PROCID = "1" }
+    assert.same({ status = 1, stdout = "", stderr = advice }, result)
+    result = run { SLURM_STEP_NUM_TASKS = "2", PMI_RANK = "1" } -- as with --mpi=pmi2
+    assert.same({ 1, "" }, { result.status, result.stdout })
+    assert.matches(advice, result.stderr, 1, true)
+  end)
+
+  it("is let be if it has one task, is a shell or runs mpirun, and so is a batch script", function()
+    assert.equal("1\n", run({ SLURM_STEP_NUM_TASKS = "1", SLURM_NTASKS = "2" }).stdout)
+    assert.equal("1\n", run({ SLURM_STEP_NUM_TASKS = "2", SLURM_PTY_PORT = "1" }).stdout)
+    assert.equal("1\n", run({ SLURM_STEP_NUM_TASKS = "2" }, { ranks = 1, mpirun = true }).stdout)
+    assert.equal("1\n", run({ SLURM_NTASKS = "2", SLURM_PROCID = "0" }).stdout)
   end)
 end)
 

@@ -1,5 +1,6 @@
 -- Budgets, policies, statistics and traces.
 local check = require "zlua.check"
+local files = require "zlua.io.files"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
@@ -40,7 +41,7 @@ end
 function memory.configure(options)
   options =
     check.options(options, "z.memory.configure", "ram", "reserve", "gpu", "spill_dir", "policy")
-  if options.spill_dir ~= nil then native.spill_space(options.spill_dir) end
+  if options.spill_dir ~= nil then files.need(native.spill_space(options.spill_dir)) end
   -- The new policy chooses what a lower budget evicts, so it comes first and may have to be undone.
   local previous = policies.current
   if options.policy ~= nil then policies.install(options.policy) end

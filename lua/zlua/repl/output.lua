@@ -76,7 +76,7 @@ local function output(host)
     io.stdout:write(table.concat(merge(printed, printed[1])), table.concat(merge(all_values)))
     io.stdout:flush()
     for _, text in ipairs(merge(problems, nil, first_line)) do
-      io.stderr:write("zlua: " .. text:gsub("^(ranks? [%d, ]+:)\n", "%1 "))
+      native.notify((text:gsub("^(ranks? [%d, ]+:)\n", "%1 "):gsub("\n$", "")))
     end
   end
 end

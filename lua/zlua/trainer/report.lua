@@ -7,6 +7,7 @@ local Profile = require "zlua.profile"
 local output = require "zlua.trainer.output"
 local perfetto = require "zlua.pictures.perfetto"
 local pictures = require "zlua.pictures"
+local printer = require "zlua.trainer.printer"
 local records = require "zlua.pictures.records"
 
 local most_lines, longest_silence, redraw_seconds = 20, 10, 0.1
@@ -36,6 +37,7 @@ end
 
 local function show(report, text, is_bar)
   if dist.rank() ~= 0 then return end
+  text = printer.printable(text)
   io.stdout:write((report.has_bar and erase_line or "") .. text .. (is_bar and "" or "\n"))
   io.stdout:flush()
   report.has_bar = is_bar
