@@ -38,12 +38,25 @@ local FileLock = {}
 ---Harmless if repeated. Collection and the end of the process release it too.
 function FileLock:release() end
 
----Takes an exclusive flock on a file, which is made if it is missing.
+---Takes a flock on a file. For one that is not `shared`, the file is made if it is missing.
 ---@param path string
 ---@param wait boolean?
+---@param shared boolean?
 ---@return zlua.FileLock? lock
 ---@return string? message "busy" if another holds it and `wait` is not set
-function native.lock_file(path, wait) end
+---@return true? is_unsupported if the file system has no locks
+function native.lock_file(path, wait, shared) end
+
+---@param path string
+---@return integer? bytes
+---@return number|string written when it last was, in seconds since 1970; or the message
+function native.path_usage(path) end
+
+---The limits of a process whose /proc and /sys are under that folder, for the specs.
+---@param root string
+---@return integer free_bytes
+---@return integer cores
+function native.cgroup_limits(root) end
 
 ---@param text string an object or a list
 ---@return table? value
@@ -130,6 +143,8 @@ function Safetensors:equal(a, other, b) end
 function Safetensors:write(entry, transposed, rows, first_row) end
 
 ---Tensors that were loaded from it stay good.
+---@return true? written
+---@return string? message
 function Safetensors:close() end
 
 ---@alias zlua.SafetensorsEntry { name: string, shape: integer[], dtype: string? }

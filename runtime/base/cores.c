@@ -1,9 +1,9 @@
 #include "base/cores.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/cgroups.h"
 #include "base/sizes.h"
 
 cpu_set_t zl_cores_allowed(void) {
@@ -11,19 +11,6 @@ cpu_set_t zl_cores_allowed(void) {
   CPU_ZERO(&mask);
   sched_getaffinity(0, sizeof mask, &mask);
   return mask;
-}
-
-// A container often sees all the cores of its host but has the time of only a few.
-static int64_t cgroup_cores(void) {
-  char line[64] = "";
-  FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-  if (!file) return ZL_MAX_THREADS;
-  if (!fgets(line, sizeof line, file)) line[0] = 0;
-  fclose(file);
-  char *rest = NULL;
-  const int64_t quota = strtoll(line, &rest, 10);
-  const int64_t period = strtoll(rest, NULL, 10);
-  return quota > 0 && period > 0 ? zl_divide_up(quota, period) : ZL_MAX_THREADS;
 }
 
 zl_cores zl_cores_share(const cpu_set_t *masks, int count, int own) {
@@ -35,7 +22,8 @@ zl_cores zl_cores_share(const cpu_set_t *masks, int count, int own) {
     CPU_OR(&used, &used, &masks[rank]);
     sharers += rank != own && CPU_COUNT(&common) > 0;
   }
-  const int64_t limit = cgroup_cores();
+  // A container often sees all the cores of its host but has the time of only a few.
+  const int64_t limit = zl_cgroup_cores("");
   const char *setting = getenv("OMP_NUM_THREADS");
   int64_t threads = setting ? strtoll(setting, NULL, 10) : 0;
   if (threads < 1) threads = zl_min(CPU_COUNT(&masks[own]) / sharers, limit / count);

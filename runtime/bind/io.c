@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/cgroups.h"
 #include "base/fault.h"
 #include "io/digest.h"
 #include "io/file.h"
@@ -47,6 +48,17 @@ static int path_kind(lua_State *L) {
   lua_pushfstring(L, "%s %f %f %d", identity, (double)about.st_size, (double)about.st_mtim.tv_sec,
                   (int)about.st_mtim.tv_nsec);
   return 3;
+}
+
+// Returns its bytes, and when it was last written.
+static int path_usage(lua_State *L) {
+  zl_look(L);
+  const char *path = zl_path_argument(L, 1, "path_usage");
+  struct stat about;
+  if (stat(path, &about) != 0) return zl_return_failure(L, zl_path_fail("read", path));
+  lua_pushnumber(L, (double)about.st_size);
+  lua_pushnumber(L, (double)about.st_mtim.tv_sec + (double)about.st_mtim.tv_nsec * 1e-9);
+  return 2;
 }
 
 static void close_folder(void *folder) {
@@ -126,18 +138,30 @@ static int unlock(lua_State *L) {
   return 0;
 }
 
-// lock_file(path, wait)
+// lock_file(path, wait, shared)
 static int lock_file(lua_State *L) {
-  zl_look(L);
+  zl_enter(L); // which releases the locks that have been collected
   const char *path = zl_path_argument(L, 1, "lock_file");
-  const bool wait = lua_toboolean(L, 2);
+  const bool wait = lua_toboolean(L, 2), shared = lua_toboolean(L, 3);
   zl_handle *lock = zl_push_handle(L, &lock_type);
-  zl_file *file;
-  const zl_status status = zl_file_lock(path, wait, &file);
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  if (!file) return zl_return_failure(L, zl_fail(ZL_IO, "busy"));
+  zl_file *file = NULL;
+  zl_lock_obstacle obstacle;
+  const zl_status status = zl_file_lock(path, wait, shared, &file, &obstacle);
   lock->object = file;
-  return 1;
+  if (status == ZL_OK) return 1;
+  const int count =
+      zl_return_failure(L, obstacle == ZL_LOCK_BUSY ? zl_fail(ZL_IO, "busy") : status);
+  if (obstacle != ZL_LOCK_UNSUPPORTED) return count;
+  lua_pushboolean(L, true);
+  return count + 1;
+}
+
+// cgroup_limits(root)
+static int cgroup_limits(lua_State *L) {
+  const char *root = zl_path_argument(L, 1, "cgroup_limits");
+  lua_pushnumber(L, (double)zl_cgroup_free_bytes(root));
+  lua_pushnumber(L, (double)zl_cgroup_cores(root));
+  return 2;
 }
 
 // arm_fault(gate, nth) returns how many calls the gate that was armed before has had.
@@ -159,12 +183,14 @@ void zl_open_io(lua_State *L) {
   zl_add_type(L, &folder_type, (luaL_Reg[]){{0}});
   zl_add_functions(L, (luaL_Reg[]){{"path_kind", path_kind},
                                    {"list_folder", list_folder},
+                                   {"path_usage", path_usage},
                                    {"make_folder", make_folder},
                                    {"make_symlink", make_symlink},
                                    {"sync_path", sync_path},
                                    {"rename", rename_path},
                                    {"checksum", checksum},
                                    {"lock_file", lock_file},
+                                   {"cgroup_limits", cgroup_limits},
                                    {"arm_fault", arm_fault},
                                    {"gate_failure", gate_failure},
                                    {0}});

@@ -120,9 +120,10 @@ static int write_rows(lua_State *L) {
 
 static int close_archive(lua_State *L) {
   zl_enter(L);
-  zl_object_argument(L, 1, &archive_type, "close", "self");
+  const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "close", "self");
+  const zl_status status = zl_file_flush(archive->file);
   zl_release_now(lua_touserdata(L, 1));
-  return 0;
+  return zl_return_status(L, status);
 }
 
 void zl_open_safetensors(lua_State *L) {

@@ -50,11 +50,16 @@ zl_status zl_file_create(const char *path, zl_file **file) {
   return open_file(path, O_WRONLY | O_CREAT | O_TRUNC, "write", file);
 }
 
-zl_status zl_file_lock(const char *path, bool wait, zl_file **file) {
-  ZL_TRY(open_file(path, O_RDWR | O_CREAT, "lock", file));
-  while (flock((*file)->descriptor, wait ? LOCK_EX : LOCK_EX | LOCK_NB) != 0) {
+zl_status zl_file_lock(const char *path, bool wait, bool shared, zl_file **file,
+                       zl_lock_obstacle *obstacle) {
+  *obstacle = ZL_LOCK_OTHER;
+  // NFS gives a shared lock only to a reader, and an exclusive one only to a writer.
+  ZL_TRY(open_file(path, shared ? O_RDONLY : O_RDWR | O_CREAT, "lock", file));
+  while (flock((*file)->descriptor, (shared ? LOCK_SH : LOCK_EX) | (wait ? 0 : LOCK_NB)) != 0) {
     if (errno == EINTR) continue;
-    const zl_status status = errno == EWOULDBLOCK ? ZL_OK : zl_path_fail("lock", path);
+    if (errno == EWOULDBLOCK) *obstacle = ZL_LOCK_BUSY;
+    if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) *obstacle = ZL_LOCK_UNSUPPORTED;
+    const zl_status status = zl_path_fail("lock", path);
     zl_file_release(*file);
     *file = NULL;
     return status;
@@ -97,10 +102,24 @@ zl_status zl_file_write(const zl_file *file, int64_t offset, int64_t size, const
   return ZL_OK;
 }
 
+// Every close flushes, so closing a copy of the descriptor leaves the file usable.
+zl_status zl_file_flush(const zl_file *file) {
+  const int copy = fcntl(file->descriptor, F_DUPFD_CLOEXEC, 0);
+  return copy >= 0 && close(copy) == 0 ? ZL_OK : zl_path_fail("write", file->path);
+}
+
+// After fsync has failed. Some network and FUSE file systems do not offer it for folders.
+static bool is_folder_without_sync(int descriptor) {
+  struct stat about;
+  return (errno == EINVAL || errno == EBADF || errno == ENOSYS || errno == EOPNOTSUPP) &&
+         fstat(descriptor, &about) == 0 && S_ISDIR(about.st_mode);
+}
+
 zl_status zl_path_sync(const char *path) {
   const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return zl_path_fail("write", path);
-  const bool synced = !zl_gate_fails(ZL_GATE_FSYNC) && fsync(descriptor) == 0;
+  const bool synced = !zl_gate_fails(ZL_GATE_FSYNC) &&
+                      (fsync(descriptor) == 0 || is_folder_without_sync(descriptor));
   const zl_status status = synced ? ZL_OK : zl_path_fail("write", path);
   close(descriptor);
   return status;

@@ -91,9 +91,9 @@ local function is_running(process) return (inspect(process) or "Z") ~= "Z" end
 -- Whether the attempt left a save half done. A mark tells an earlier attempt's leftovers.
 local function was_saving()
   local found = false
-  for _, name in ipairs { ".partial", ".removing" } do
+  for _, name in ipairs(require("zlua.native").list_folder(broken .. "/checkpoints") or {}) do
     local folder = broken .. "/checkpoints/" .. name
-    if lfs.attributes(folder) and not lfs.attributes(folder .. "/seen") then
+    if name:find("^%.%a+%-") and not lfs.attributes(folder .. "/seen") then
       assert(io.open(folder .. "/seen", "w")):close()
       found = true
     end

@@ -54,7 +54,7 @@ describe("a folder of checkpoints", function()
     local originals = { sync_path = native.sync_path, rename = native.rename }
     for name, original in pairs(originals) do
       native[name] = function(path, ...)
-        calls[#calls + 1] = name .. " " .. path:match("[^/]*$")
+        calls[#calls + 1] = name .. " " .. path:match("[^/]*$"):gsub("^(%.partial)%-%x+$", "%1")
         return original(path, ...)
       end
     end
@@ -71,6 +71,61 @@ describe("a folder of checkpoints", function()
       "sync_path ..",
       "rename checkpoint-000001",
     }, calls)
+  end)
+
+  it("never writes or removes under a name that it has used before", function()
+    local folder, rename, names = scratch.folder(), native.rename, {}
+    native.rename = function(from, to)
+      local hidden = from:match("/%.[^/]*$") or to:match("/%.[^/]*$")
+      names[hidden], names[#names + 1] = names[hidden] or #names + 1, hidden
+      return rename(from, to)
+    end
+    finally(function() native.rename = rename end)
+    for number = 1, 3 do
+      save(folder, number, { keep = 1 })
+    end
+    assert.equal(5, #names)
+    for i, name in ipairs(names) do
+      assert.equal(i, names[name])
+    end
+  end)
+
+  it("goes on past leftovers that cannot be removed, and removes them once they can be", function()
+    local leftovers, tree = { ".partial", ".partial-0f", ".removing", ".removing-0f" }, {}
+    for _, name in ipairs(leftovers) do
+      tree[name .. "/.nfs0001/busy"] = "" -- a full folder resists as an open file does on NFS
+    end
+    local folder = scratch.folder(tree)
+    save(folder, 1, { keep = 1 })
+    assert.equal(
+      "checksums.txt manifest.json part-00001-of-00001.safetensors",
+      runs.names_in(save(folder, 2, { keep = 1 }))
+    )
+    for path in pairs(tree) do
+      assert(os.remove(folder .. "/" .. path))
+    end
+    save(folder, 3, { keep = 1 })
+    assert.equal(".lock checkpoint-000003", runs.names_in(folder))
+  end)
+
+  it("says so, and goes on, if an old one cannot be removed", function()
+    local folder, first = two_saves()
+    local notify, said = native.notify, nil
+    native.notify = function(text) said = text end
+    finally(function() native.notify = notify end)
+    native.arm_fault("rename", 2)
+    save(folder, 3)
+    native.arm_fault()
+    assert.matches(first .. " stays for now", said, 1, true)
+    save(folder, 4)
+    assert.equal(".lock checkpoint-000003 checkpoint-000004", runs.names_in(folder))
+  end)
+
+  it("removes a link to a checkpoint, and not what it leads to", function()
+    local folder, elsewhere = scratch.folder(), save(scratch.folder(), 1)
+    assert(native.make_symlink(elsewhere, folder .. "/checkpoint-000001"))
+    save(folder, 2, { keep = 1 })
+    assert.same({ ".lock checkpoint-000002", 1 }, { runs.names_in(folder), (load(elsewhere)) })
   end)
 
   it("has one writer at a time", function()

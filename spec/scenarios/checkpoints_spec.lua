@@ -133,7 +133,7 @@ end)
 describe("after a disk fills on one rank", function()
   local job = [[
     local ffi, z = require "ffi", require "zlua"
-    ffi.cdef "int setrlimit(int, const int64_t *); void *signal(int, intptr_t);"
+    ffi.cdef "int setrlimit(int, const int64_t *);"
     local folder, full = os.getenv("FOLDER"), os.getenv("FULL")
     z.set_threads(1)
     z.memory.configure { ram = full == "checkpoints" and "1GiB" or "2MiB", reserve = 0, spill_dir = folder }
@@ -143,7 +143,6 @@ describe("after a disk fills on one rank", function()
     job.state = z.checkpoint.load(folder .. "/saved", job) or { step = 0 }
     for step = job.state.step + 1, 3 do
       if step == 2 and full and z.dist.rank() == 1 then
-        ffi.C.signal(25, 1) -- SIGXFSZ is ignored
         assert(ffi.C.setrlimit(1, ffi.new("int64_t[2]", 4096, -1)) == 0)
       end
       local loss = z.accumulate({ ids }, function() return model:loss(ids, ids) end)
@@ -166,7 +165,7 @@ describe("after a disk fills on one rank", function()
       assert.same({ 1, "" }, { result.status, result.stdout })
       assert.matches(
         "cannot write " .. file:format(folder) .. ": File too large",
-        result.stderr,
+        (result.stderr:gsub("%.partial%-%x+", ".partial")),
         1,
         true
       )

@@ -1,5 +1,7 @@
 -- A folder of checkpoints. Each is a folder that takes its name only once all of it is on the disk,
--- and that loses its name before any of it is removed.
+-- and that loses its name before any of it is removed. The names that it has meanwhile are never
+-- used again: on NFS, another host may still take an old name for the folder that once had it, and
+-- a file that is open somewhere cannot be removed.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
@@ -22,11 +24,18 @@ local function list_numbers(folder)
   return numbers
 end
 
-local function remove_leftover(path)
-  for _, name in ipairs(native.list_folder(path) or {}) do
-    os.remove(path .. "/" .. name)
+-- What cannot be removed now is tried again at the next save.
+local function remove_leftovers(folder)
+  for _, name in ipairs(native.list_folder(folder) or {}) do
+    local kind, path = name:match("^%.(%a+)%-?%x*$"), folder .. "/" .. name
+    -- A link goes at the first try, and what it leads to is not ours.
+    if (kind == "partial" or kind == "removing") and not os.remove(path) then
+      for _, file in ipairs(native.list_folder(path) or {}) do
+        os.remove(path .. "/" .. file)
+      end
+      os.remove(path)
+    end
   end
-  os.remove(path)
 end
 
 ---@param rank integer
@@ -79,17 +88,17 @@ end
 
 -- One that is known to be damaged does not count among those kept.
 local function prune(folder, keep)
-  local doomed, kept = folder .. "/.removing", 0
+  local kept = 0
   for _, number in ipairs(list_numbers(folder)) do
     local path = path_of(folder, number)
     if kept >= keep then
-      remove_leftover(doomed)
-      files.need(native.rename(path, doomed))
+      local renamed, problem = native.rename(path, files.fresh(folder .. "/.removing"))
+      if not renamed then native.notify(("%s stays for now: %s"):format(path, problem)) end
     elseif not damaged[path] then
       kept = kept + 1
     end
   end
-  remove_leftover(doomed)
+  remove_leftovers(folder)
 end
 
 ---Collective. `write` puts each rank's part in the folder that it is given, and returns the manifest.
@@ -98,14 +107,17 @@ end
 ---@param write fun(staging: string): string
 ---@return string path
 function store.add(folder, keep, write)
-  local staging, lock = folder .. "/.partial", nil
+  local lock
   local ok, result = pcall(function()
-    files.on_first_rank(function()
-      files.make_folder(folder)
-      lock = files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
-      remove_leftover(staging)
-      files.make_folder(staging)
-    end)
+    local staging = folder
+      .. files.on_first_rank(function()
+        files.make_folder(folder)
+        lock = files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
+        remove_leftovers(folder)
+        local name = files.fresh("/.partial")
+        files.need(native.make_folder(folder .. name))
+        return name
+      end)
     files.on_every_rank(function()
       if files.exists(staging) then return end
       local format = "rank %d cannot see %s; checkpoints need a folder that all hosts share"
@@ -116,7 +128,7 @@ function store.add(folder, keep, write)
     files.on_first_rank(prune, folder, keep)
     return path
   end)
-  if lock and not ok then remove_leftover(staging) end
+  if lock and not ok then remove_leftovers(folder) end
   if lock then lock:release() end
   return ok and result or error(result, 0)
 end

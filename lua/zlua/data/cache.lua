@@ -3,6 +3,7 @@
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local process = require "zlua.io.process"
+local pruning = require "zlua.data.pruning"
 
 local version = 1 -- raise it when the layout changes, or the tokens that the same input gives
 local summary_bytes, digest_bytes, word_bytes = 480, 32, 4
@@ -89,21 +90,30 @@ local function write(path, index_path, key, make)
   writing(path, "ab", function(to_file) to_file(text .. native.digest_text(text)) end)
 end
 
+-- The words keep a shared lock, if the file system has any, under which the entry is not pruned.
 local function find(stem, key)
+  local hold = native.lock_file(stem .. ".tokens", true, true)
   local summary, problem = cache.verify(stem .. ".tokens")
-  return summary and summary.key == key and summary or nil, problem
+  if summary and summary.key == key then
+    debug.setfenv(summary.opened, { hold })
+    return summary
+  end
+  if hold then hold:release() end
+  return nil, problem
 end
 
--- `write_to` is given two temporary names. The lock makes them ours, and the next maker
--- replaces what a killed one left.
+-- `write_to` is given two temporary names. They are fresh, since without locks each process makes
+-- the entry for itself.
 local function make_once(stem, key, write_to)
-  local lock, problem = native.lock_file(stem .. ".lock", true)
+  local lock, problem = files.try_lock(stem .. ".lock", true)
   if not lock then return refuse_folder(problem) end
-  local unfinished, index = stem .. ".unfinished", stem .. ".index"
+  local unfinished, index = files.fresh(stem .. ".unfinished"), files.fresh(stem .. ".index")
   local ok, result = pcall(function()
     local made_meanwhile = find(stem, key)
     if made_meanwhile then return made_meanwhile end
     write_to(unfinished, index)
+    made_meanwhile = find(stem, key) -- on NFS, replacing it would take it from its readers
+    if made_meanwhile then return made_meanwhile end
     -- There is no fsync, since what a crash damages is made again.
     files.need(native.rename(unfinished, stem .. ".tokens"))
     local summary, failure = find(stem, key)
@@ -125,15 +135,18 @@ end
 ---@return zlua.Tokens words
 ---@return zlua.CacheSummary
 function cache.open(paths, settings, make)
-  local key = key_of(paths, settings)
-  local stem = ("%s/%s"):format(folder(), key)
+  local limit, key, root = pruning.limit(), key_of(paths, settings), folder()
+  local stem = ("%s/%s"):format(root, key)
   local function write_to(path, index_path)
     write(path, index_path, key, make)
     if key_of(paths, settings) ~= key then
       files.refuse("%s changed while it was being read", #paths == 1 and paths[1] or "the data")
     end
   end
-  local summary = find(stem, key) or make_once(stem, key, write_to) --[[@as zlua.CacheSummary]]
+  local found = find(stem, key)
+  local summary = found or make_once(stem, key, write_to) --[[@as zlua.CacheSummary]]
+  pruning.note_use(stem)
+  if not found then pruning.prune(root, limit) end
   return summary.opened, summary
 end
 

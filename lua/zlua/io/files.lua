@@ -87,6 +87,23 @@ function files.on_every_rank(fn)
   files.share_failure(not ok and tostring(failure) or nil)
 end
 
+local no_lock, has_warned = { release = function() end }, false
+
+---As `native.lock_file`, but where the file system has no locks it warns, once, and pretends.
+---@param path string
+---@param wait boolean
+---@return zlua.FileLock? lock
+---@return string? message
+function files.try_lock(path, wait)
+  local lock, message, is_unsupported = native.lock_file(path, wait)
+  if not is_unsupported then return lock, message end
+  if not has_warned and native.process_group():rank() == 0 then
+    native.notify(message .. "; going on without locks, so give each job a folder of its own")
+  end
+  has_warned = true
+  return no_lock
+end
+
 ---Locks a file, which the system unlocks however the process ends.
 ---@param path string
 ---@param busy string the refusal if another process has it
@@ -95,13 +112,25 @@ end
 function files.lock(path, busy, seconds)
   local deadline = native.seconds() + (seconds or 0)
   while true do
-    local lock, message = native.lock_file(path, false)
+    local lock, message = files.try_lock(path, false)
     if lock then return lock end
     if message ~= "busy" or native.seconds() >= deadline then
       files.refuse("%s", message == "busy" and busy or message)
     end
     native.sleep(0.05)
   end
+end
+
+local last_suffix = ""
+
+---The path with a dash and 16 hex digits that no other call, here or on another host, will give.
+---@param path string
+---@return string
+function files.fresh(path)
+  local rank = native.process_group():rank()
+  local moment = ("%s %d %d %a %p"):format(last_suffix, rank, os.time(), native.seconds(), files)
+  last_suffix = native.digest_text(moment):sub(1, 16)
+  return path .. "-" .. last_suffix
 end
 
 ---@param path string

@@ -135,7 +135,7 @@ local function save(items)
         attempt(archive:write(number, item.transposed, rows, first))
       end
     end)
-    if archive and number == #entries[path] then archive:close() end
+    if archive and number == #entries[path] then attempt(archive:close()) end
   end
   files.share_failure(failure)
 end
