@@ -117,6 +117,6 @@ describe("the prompt on two ranks", function()
       "group",
     }, { ranks = 2 })
     assert.equal("", result.stderr)
-    assert.matches("> 3.1623\n> ChunkGroup%(1 chunk%)\n.*bias, weight", result.stdout) -- root of 10
+    assert.matches("> 3.1623\n> ChunkGroup%(1 chunk%)\n.*weight, bias", result.stdout) -- root of 10
   end)
 end)
