@@ -6,7 +6,7 @@
 #include "backend/backend.h"
 
 // Changes with any struct that a module sees.
-enum { ZL_MODULE_VERSION = 4 };
+enum { ZL_MODULE_VERSION = 5 };
 
 // What a module may ask of the runtime. It lasts as long as the back end.
 typedef struct zl_module_host {
@@ -17,6 +17,8 @@ typedef struct zl_module_host {
   void (*set_message)(const char *text);
   // Collective over `ranks`. Gives them all the first one's bytes, and waits for them.
   zl_status (*share)(void *context, zl_ranks ranks, void *bytes, int64_t count);
+  // The seconds after which a wait for other ranks fails, or 0 for never. Any thread may ask.
+  double (*timeout)(void *context);
   void *context;
 } zl_module_host;
 

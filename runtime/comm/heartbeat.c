@@ -247,6 +247,14 @@ void zl_heartbeat_set_limit(zl_heartbeat *self, zl_wait_limit limit, double seco
   pthread_mutex_unlock(&self->mutex);
 }
 
+double zl_heartbeat_limit(zl_heartbeat *self, zl_wait_limit limit) {
+  if (!self) return 0;
+  pthread_mutex_lock(&self->mutex);
+  const double seconds = self->limits[limit];
+  pthread_mutex_unlock(&self->mutex);
+  return seconds;
+}
+
 void zl_heartbeat_note_place(zl_heartbeat *self, const char *place) {
   if (!self) return;
   pthread_mutex_lock(&self->mutex);

@@ -37,6 +37,7 @@ void zl_heartbeat_stop(zl_heartbeat *self);
 void zl_heartbeat_listen(zl_heartbeat *self, zl_listener *listener, void *context);
 // 0 seconds is never.
 void zl_heartbeat_set_limit(zl_heartbeat *self, zl_wait_limit limit, double seconds);
+double zl_heartbeat_limit(zl_heartbeat *self, zl_wait_limit limit);
 // Where this rank's program is, as " at train.lua:12".
 void zl_heartbeat_note_place(zl_heartbeat *self, const char *place);
 

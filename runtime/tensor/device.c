@@ -21,6 +21,10 @@ static zl_status share(void *comm, zl_ranks ranks, void *bytes, int64_t count) {
   return status;
 }
 
+static double timeout(void *comm) {
+  return zl_heartbeat_limit(zl_comm_heartbeat(comm), ZL_TIMEOUT);
+}
+
 // Some stays free for NCCL, which takes its buffers before they can be measured.
 static int64_t usual_budget(const zl_backend *device) {
   return (device->available - zl_min(device->available / 8, 2 * ZL_GIB)) / ZL_MIB * ZL_MIB;
@@ -29,9 +33,16 @@ static int64_t usual_budget(const zl_backend *device) {
 static zl_status load_cuda(zl_runtime *runtime) {
   const zl_cores cores = zl_comm_cores(runtime->comm);
   const int64_t resident = zl_resident_bytes();
-  runtime->module_host =
-      (zl_module_host){ZL_MODULE_VERSION, cores.rank, cores.ranks,  runtime->owns_process,
-                       set_message,       share,      runtime->comm};
+  runtime->module_host = (zl_module_host){
+      .version = ZL_MODULE_VERSION,
+      .local_rank = cores.rank,
+      .local_ranks = cores.ranks,
+      .owns_process = runtime->owns_process,
+      .set_message = set_message,
+      .share = share,
+      .timeout = timeout,
+      .context = runtime->comm,
+  };
   ZL_TRY(zl_module_load(runtime->module_path, &runtime->module_host, &runtime->device));
   runtime->device->profile = &runtime->profile;
   runtime->device->host_growth = zl_max(0, zl_resident_bytes() - resident);
