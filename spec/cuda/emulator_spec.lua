@@ -47,6 +47,11 @@ describe("the CUDA emulator", function()
     { "product-types", "not supported" },
     { "collective-count", "mismatched collectives.*of 5 elements" },
     { "collective-order", "mismatched collectives.*all%-reduce" },
+    { "unready-communicator", "used while a call is in progress" },
+    { "unqueued-collective", "wrong result" },
+    { "abort-in-call", "closed while a thread is inside a call" },
+    { "aborted-communicator", "used that was aborted" },
+    { "uncleared-call", "before the last call on another was cleared" },
   } do
     it("tells right from wrong with every seed: " .. case[1], function()
       for seed = 1, 3 do

@@ -29,6 +29,13 @@
 --   ZLUA_EMULATOR_NVML              0 if there is no NVML (1)
 --   ZLUA_EMULATOR_OTHERS            bytes of the device that another process holds (0)
 --
+-- These make something of NCCL's never end:
+--
+--   ZLUA_EMULATOR_NCCL_JOIN_HANGS        1 for making a communicator
+--   ZLUA_EMULATOR_NCCL_CALL_HANGS_AFTER  the call that follows this many on a communicator
+--   ZLUA_EMULATOR_NCCL_HANGS_AFTER       likewise the collective, once it is on its stream
+--   ZLUA_EMULATOR_NCCL_ABORT_HANGS       1 for aborting
+--
 -- These are bytes of the device that the driver takes, and with _RAM added bytes of RAM (all 0):
 --
 --   ZLUA_EMULATOR_CONTEXT           when a device is first set

@@ -1,6 +1,7 @@
 // NCCL between the processes of one host, through mailboxes in shared memory.
 //
 // Every call is a set of messages, each labelled with the call that its receiver must be in.
+// A non-blocking communicator does what it was asked as late as it may: when it is polled again.
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -13,6 +14,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -23,6 +25,7 @@ using namespace emulator;
 namespace {
 
 constexpr int MAX_RANKS = 16;
+constexpr int POLLS_IN_PROGRESS = 1;
 
 struct Mailbox {
   std::atomic<bool> full;
@@ -56,8 +59,11 @@ struct Operation {
 };
 
 std::string last_error;
+auto &communicators = *new std::set<ncclComm_t>;
 thread_local int group_depth;
 thread_local Operation group;
+// Older NCCLs keep a non-blocking call in its thread's state until its communicator is used again.
+thread_local ncclComm_t last_called;
 
 void pause_briefly() {
   std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -67,7 +73,12 @@ void pause_briefly() {
 
 struct ncclComm {
   Board *board;
+  std::string name; // of the board
   int size, rank;
+  bool blocking;
+  std::function<bool()> call; // the one in progress, which is tried until it returns true
+  int polls = 0;              // since that was made
+  bool in_call = false;       // a thread is inside a call or a group
   ncclResult_t error = ncclSuccess;
   std::deque<Clock> pending; // when each operation that has not ended will
   int64_t ended = 0;
@@ -77,6 +88,29 @@ struct ncclComm {
 };
 
 namespace {
+
+ncclComm &use(ncclComm_t comm) {
+  if (!communicators.count(comm)) fault("a communicator is used that was aborted or destroyed");
+  return *comm;
+}
+
+ncclResult_t start_call(Lock &held, ncclComm &comm, std::function<bool()> call) {
+  if (last_called != &comm && communicators.count(last_called)) {
+    fault("a communicator is used before the last call on another was cleared");
+  }
+  if (!comm.blocking) {
+    last_called = &comm;
+    comm.call = std::move(call);
+    comm.polls = 0;
+    return ncclInProgress;
+  }
+  for (comm.in_call = true; !call(); held.lock()) {
+    held.unlock();
+    pause_briefly();
+  }
+  comm.in_call = false;
+  return ncclSuccess;
+}
 
 // A GPU works while its host is busy elsewhere, so a rank that waits must make the others run.
 void pump(ncclComm_t comm) {
@@ -151,6 +185,7 @@ bool step(Operation &operation) {
       last_error = "an injected failure";
     }
   }
+  if (comm.ended == setting("NCCL_HANGS_AFTER", -1)) return false;
   for (bool moved = true; moved && !comm.error;) {
     moved = false;
     const bool sent = move(comm, operation.sends, true, moved);
@@ -197,6 +232,7 @@ struct Call {
     if (group.comm && (group.comm != comm || group.stream != stream)) {
       fault("a group of several communicators or streams is not emulated");
     }
+    if (const Lock held = lock(); !group.comm) use(comm).in_call = true;
     group.comm = comm;
     group.stream = stream;
     ncclGroupStart();
@@ -235,14 +271,19 @@ struct Call {
 ncclResult_t close_communicator(ncclComm_t comm, bool finish) {
   if (!comm) return ncclSuccess;
   Lock held = lock();
+  if (use(comm).in_call) fault("a communicator is closed while a thread is inside a call on it");
+  if (finish && comm->call) return ncclInvalidArgument;
   if (finish && !comm->pending.empty()) {
     if (comm->error) fault("ncclCommDestroy would hang after an error: it needs ncclCommAbort");
     wait_for(held, comm->pending.back());
   }
   *comm->aborted = comm->closing = true;
   comm->board->left[comm->rank] = true;
+  communicators.erase(comm);
   held.unlock();
   comm->pump.join();
+  if (comm->board->joined < comm->size) shm_unlink(comm->name.c_str());
+  while (!finish && setting("NCCL_ABORT_HANGS", 0)) pause_briefly();
   munmap(comm->board, sizeof(Board));
   delete comm;
   return ncclSuccess;
@@ -257,7 +298,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *result, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+  const ncclConfig_t usual = NCCL_CONFIG_INITIALIZER;
+  if (config && config->magic != usual.magic) return ncclInvalidArgument;
   if (rank < 0 || rank >= size || id.internal[0] != '/') return ncclInvalidArgument;
   if (size > MAX_RANKS) fault("at most %d ranks are emulated", MAX_RANKS);
   const int file = shm_open(id.internal, O_CREAT | O_RDWR, 0600);
@@ -270,16 +314,26 @@ ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int
   Board *board = static_cast<Board *>(mapping);
   if (board->sizes[rank].exchange(size)) fault("two processes join as rank %d", rank);
   if (++board->joined == size) shm_unlink(id.internal);
-  while (board->joined < size) pause_briefly();
-  for (int peer = 0; peer < size; peer++) {
-    if (board->sizes[peer] != size) fault("the ranks disagree on the size of a communicator");
-  }
+  Lock held = lock();
   ncclComm_t comm = *result = new ncclComm;
+  communicators.insert(comm);
   comm->board = board;
+  comm->name = id.internal;
   comm->size = size;
   comm->rank = rank;
+  comm->blocking = !config || config->blocking != 0;
   comm->pump = std::thread(pump, comm);
-  return ncclSuccess;
+  return start_call(held, *comm, [=] {
+    if (board->joined < size || setting("NCCL_JOIN_HANGS", 0)) return false;
+    for (int peer = 0; peer < size; peer++) {
+      if (board->sizes[peer] != size) fault("the ranks disagree on the size of a communicator");
+    }
+    return true;
+  });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(result, size, id, rank, nullptr);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -292,8 +346,17 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   const Lock held = lock();
-  *error = comm->error;
+  if (use(comm).call && ++comm->polls > POLLS_IN_PROGRESS && comm->call()) comm->call = nullptr;
+  *error = comm->call && !comm->error ? ncclInProgress : comm->error;
   return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+  const Lock held = lock();
+  if (use(comm).call) return ncclInvalidArgument;
+  if (last_called == comm) last_called = nullptr;
+  *count = comm->size;
+  return comm->error;
 }
 
 const char *ncclGetLastError(ncclComm_t) {
@@ -312,6 +375,8 @@ const char *ncclGetErrorString(ncclResult_t result) {
       return "invalid usage";
     case ncclRemoteError:
       return "remote process exited or there was a network error";
+    case ncclInProgress:
+      return "NCCL operation in progress";
     default:
       return "unknown result code";
   }
@@ -327,8 +392,13 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0 || !group.comm) return ncclSuccess;
   const auto operation = std::make_shared<Operation>(std::move(group));
   group = {};
-  const Lock held = lock();
+  Lock held = lock();
   ncclComm_t comm = operation->comm;
+  comm->in_call = false;
+  if (comm->call) {
+    last_error = "a communicator is used while a call is in progress";
+    return ncclInvalidArgument;
+  }
   Ranges touched;
   for (const auto *messages : {&operation->sends, &operation->receives}) {
     for (const Message &message : *messages) {
@@ -338,14 +408,17 @@ ncclResult_t ncclGroupEnd() {
       touched.push_back(message.range);
     }
   }
-  counts.collectives++;
-  load("NCCL", "communicator " + std::to_string(uintptr_t(comm)));
-  const int64_t turn = comm->ended + comm->pending.size();
-  comm->pending.push_back(
-      submit(operation->stream, "a collective", touched, [=, aborted = comm->aborted] {
-        return *aborted || (comm->ended == turn && step(*operation));
-      }));
-  return ncclSuccess;
+  return start_call(held, *comm, [=] {
+    const int64_t turn = comm->ended + comm->pending.size();
+    if (turn == setting("NCCL_CALL_HANGS_AFTER", -1)) return false;
+    counts.collectives++;
+    load("NCCL", "communicator " + std::to_string(uintptr_t(comm)));
+    comm->pending.push_back(
+        submit(operation->stream, "a collective", touched, [=, aborted = comm->aborted] {
+          return *aborted || (comm->ended == turn && step(*operation));
+        }));
+    return true;
+  });
 }
 
 ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int peer,

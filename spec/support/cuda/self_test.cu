@@ -345,6 +345,40 @@ void two_ranks(int second_count, bool second_sums_first) {
   expect(!first && !second, "a rank failed");
 }
 
+void await_call(ncclComm_t comm) {
+  ncclResult_t state = ncclInProgress;
+  while (state == ncclInProgress) check(ncclCommGetAsyncError(comm, &state));
+  check(state);
+}
+
+enum class Misuse { UNREADY, UNQUEUED, ABORTED_IN_CALL, ABORTED, UNCLEARED };
+
+template <Misuse misuse>
+void non_blocking() {
+  const auto makes = [](Misuse mistake) { return faulty && mistake == misuse; };
+  ncclUniqueId id;
+  check(ncclGetUniqueId(&id));
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t comm;
+  expect(ncclCommInitRankConfig(&comm, 1, id, 0, &config) == ncclInProgress);
+  if (!makes(Misuse::UNREADY)) await_call(comm);
+  float *x = counted(0), *gathered = fresh();
+  check(ncclGroupStart());
+  check(ncclAllGather(x, gathered, 4, ncclFloat32, comm, stream));
+  if (makes(Misuse::ABORTED_IN_CALL)) check(ncclCommAbort(comm));
+  const ncclResult_t result = ncclGroupEnd();
+  expect(result == ncclInProgress, ncclGetLastError(comm));
+  if (makes(Misuse::ABORTED)) check(ncclCommAbort(comm));
+  if (!makes(Misuse::UNQUEUED)) await_call(comm);
+  check(cudaStreamSynchronize(stream));
+  expect(fetch(gathered + 3) == 3);
+  int size;
+  if (!makes(Misuse::UNCLEARED)) check(ncclCommCount(comm, &size));
+  check(ncclGetUniqueId(&id));
+  check(ncclCommInitRank(&comm, 1, id, 0));
+}
+
 const struct {
   const char *name;
   void (*run)();
@@ -379,6 +413,11 @@ const struct {
     {"product-types", [] { product(3, faulty ? CUDA_R_16F : CUDA_R_32F); }},
     {"collective-count", [] { two_ranks(faulty ? 5 : 4, false); }},
     {"collective-order", [] { two_ranks(4, faulty); }},
+    {"unready-communicator", non_blocking<Misuse::UNREADY>},
+    {"unqueued-collective", non_blocking<Misuse::UNQUEUED>},
+    {"abort-in-call", non_blocking<Misuse::ABORTED_IN_CALL>},
+    {"aborted-communicator", non_blocking<Misuse::ABORTED>},
+    {"uncleared-call", non_blocking<Misuse::UNCLEARED>},
 };
 
 } // namespace
