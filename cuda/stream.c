@@ -78,16 +78,19 @@ static bool reached(zl_stream *stream, uint64_t ticket) {
   return true;
 }
 
-// Polls, so that a failure found by another thread ends the wait.
+void zl_cuda_pause(double since) {
+  if (zl_seconds() < since + spin_seconds) {
+    sched_yield();
+  } else {
+    nanosleep(&nap, NULL);
+  }
+}
+
+// Polls, so that a failure found by another thread ends the wait. Only a collective can last for
+// ever, and the transport's watchdog keeps its deadline.
 static zl_status synchronize(zl_stream *stream, uint64_t ticket) {
   const double since = zl_seconds();
-  while (!reached(stream, ticket)) {
-    if (zl_seconds() < since + spin_seconds) {
-      sched_yield();
-    } else {
-      nanosleep(&nap, NULL);
-    }
-  }
+  while (!reached(stream, ticket)) zl_cuda_pause(since);
   return zl_cuda_status(((zl_cuda_stream *)stream)->device);
 }
 

@@ -31,3 +31,6 @@ typedef struct zl_cuda_stream {
 // Each of a device's streams has its own `number`, below ZL_CUDA_STREAMS.
 zl_status zl_cuda_stream_open(zl_cuda_device *device, int number, int spacing,
                               zl_cuda_stream *stream);
+
+// Passes the time between two polls of a wait that began when zl_seconds was `since`.
+void zl_cuda_pause(double since);

@@ -1,3 +1,6 @@
+// NCCL may not be aborted while a thread is inside it, so the communicators are non-blocking: a
+// call returns at once, and is then polled with the mutex released in between. The watchdog fails
+// the device when the latest call is overdue. After a failure, only the watchdog touches NCCL.
 #include "transport.h"
 
 #include <nccl.h>
@@ -8,6 +11,15 @@
 #include "base/thread.h"
 
 static const double seconds_between_checks = 0.05;
+
+// How far the latest call has come.
+typedef enum call_phase { RUNNING, CONNECTING, STARTING } call_phase;
+
+static const char *const actions[] = {
+    [RUNNING] = "finish a collective",
+    [CONNECTING] = "connect the ranks",
+    [STARTING] = "start a collective",
+};
 
 typedef struct communicator {
   zl_ranks ranks;
@@ -22,14 +34,23 @@ typedef struct nccl_transport {
   zl_cuda_device *device;
   pthread_t watchdog;
   bool watched;
+  cudaEvent_t end;       // of the latest collective, and so of all
   pthread_mutex_t mutex; // guards all below, and every call on a communicator
   pthread_cond_t wake;
   ZL_ARRAY(communicator) communicators;
+  call_phase phase;
+  double waited; // since the latest call; counted in checks, so suspending a job adds nothing
   bool closing;
 } nccl_transport;
 
+static bool has_failed(ncclResult_t result) {
+  return result != ncclSuccess && result != ncclInProgress;
+}
+
 static zl_status check(nccl_transport *nccl, ncclResult_t result, const char *action) {
-  if (result == ncclSuccess) return ZL_OK;
+  if (!has_failed(result)) return ZL_OK;
+  if (result == ncclInvalidUsage && action == actions[CONNECTING])
+    action = "connect the ranks, which each need their own GPU";
   const char *detail = ncclGetLastError(NULL);
   zl_cuda_fail(nccl->device, ZL_RANKS, "NCCL cannot %s: %s%s%s", action, ncclGetErrorString(result),
                detail[0] ? ": " : "", detail);
@@ -45,49 +66,108 @@ static void abort_all(nccl_transport *nccl) {
   ncclGroupEnd();
 }
 
-static zl_status check_health(nccl_transport *nccl) {
+static zl_status check_health(nccl_transport *nccl, bool *in_progress) {
   ZL_TRY(zl_cuda_enter(nccl->device));
+  *in_progress = false;
   for (int64_t i = 0; i < nccl->communicators.count; i++) {
     ncclResult_t state = ncclSuccess;
     const ncclResult_t result = ncclCommGetAsyncError(nccl->communicators.items[i].handle, &state);
-    ZL_TRY(check(nccl, result == ncclSuccess ? state : result, "finish a collective"));
+    ZL_TRY(check(nccl, result == ncclSuccess ? state : result, actions[nccl->phase]));
+    *in_progress |= state == ncclInProgress;
   }
   return ZL_OK;
+}
+
+static zl_status check_deadline(nccl_transport *nccl) {
+  const double timeout = nccl->host->timeout(nccl->host->context);
+  if (timeout <= 0 || nccl->waited < timeout) return ZL_OK;
+  if (nccl->phase == RUNNING) {
+    const cudaError_t error = cudaEventQuery(nccl->end);
+    if (error != cudaErrorNotReady) return zl_cuda_check(nccl->device, error, "finish its work");
+  }
+  zl_cuda_fail(nccl->device, ZL_RANKS,
+               "timed out: NCCL did not %s within %g s, though every rank asked for it; "
+               "NCCL_DEBUG=INFO shows the links that it uses",
+               actions[nccl->phase], timeout);
+  return zl_cuda_status(nccl->device);
 }
 
 // A thread of its own, because behind a dead collective the device's queues fill up, and the
 // runtime's thread then blocks inside CUDA, where it can check nothing.
 static void *watch(void *argument) {
   nccl_transport *nccl = argument;
+  bool in_progress = false;
   pthread_mutex_lock(&nccl->mutex);
-  while (!nccl->closing && check_health(nccl) == ZL_OK) {
+  while (!nccl->closing && check_health(nccl, &in_progress) == ZL_OK &&
+         check_deadline(nccl) == ZL_OK) {
     const struct timespec until = zl_timespec(zl_seconds() + seconds_between_checks);
     pthread_cond_clockwait(&nccl->wake, &nccl->mutex, CLOCK_MONOTONIC, &until);
+    nccl->waited += seconds_between_checks;
   }
-  abort_all(nccl);
   pthread_mutex_unlock(&nccl->mutex);
+  abort_all(nccl); // unlocked, so that the failure is reported however long this takes
   return NULL;
 }
 
 static zl_status start_watchdog(nccl_transport *nccl) {
+  if (!nccl->end) {
+    ZL_TRY(zl_cuda_check(nccl->device, cudaEventCreateWithFlags(&nccl->end, cudaEventDisableTiming),
+                         "make an event"));
+  }
   if (!nccl->watched) ZL_TRY(zl_thread_start(&nccl->watchdog, watch, nccl));
   nccl->watched = true;
   return ZL_OK;
 }
 
+// Until a call is no longer in progress, its communicator may not be used, and its work may not be
+// on the stream.
+static zl_status await_call(nccl_transport *nccl, call_phase phase, ncclComm_t handle,
+                            ncclResult_t result) {
+  nccl->phase = phase;
+  nccl->waited = 0;
+  ZL_TRY(check(nccl, result, actions[phase]));
+  const double since = zl_seconds();
+  for (bool in_progress = false;;) {
+    ZL_TRY(check_health(nccl, &in_progress));
+    if (!in_progress) break;
+    pthread_mutex_unlock(&nccl->mutex);
+    zl_cuda_pause(since);
+    pthread_mutex_lock(&nccl->mutex);
+  }
+  // Older NCCLs clear a call from its thread only when the same communicator is next used, and
+  // crash if another is used first.
+  int size = 0;
+  return check(nccl, ncclCommCount(handle, &size), actions[phase]);
+}
+
 // The first rank shares its failure too, or the others would wait for it.
-static zl_status join(nccl_transport *nccl, zl_ranks ranks, ncclComm_t *handle) {
+static zl_status share_id(nccl_transport *nccl, zl_ranks ranks, ncclUniqueId *id) {
   struct {
     ncclUniqueId id;
     ncclResult_t result;
   } invitation = {0};
   if (ranks.rank == 0) invitation.result = ncclGetUniqueId(&invitation.id);
   ZL_TRY(nccl->host->share(nccl->host->context, ranks, &invitation, sizeof invitation));
-  ZL_TRY(check(nccl, invitation.result, "start on the first rank"));
-  const ncclResult_t result = ncclCommInitRank(handle, ranks.size, invitation.id, ranks.rank);
-  return check(nccl, result,
-               result == ncclInvalidUsage ? "connect the ranks, which each need their own GPU"
-                                          : "connect the ranks");
+  *id = invitation.id;
+  return check(nccl, invitation.result, "start on the first rank");
+}
+
+static zl_status join(nccl_transport *nccl, zl_ranks ranks, communicator **joined) {
+  ZL_TRY(start_watchdog(nccl));
+  ncclUniqueId id;
+  pthread_mutex_unlock(&nccl->mutex);
+  const zl_status shared = share_id(nccl, ranks, &id);
+  pthread_mutex_lock(&nccl->mutex);
+  ZL_TRY(shared);
+  ZL_TRY(zl_cuda_status(nccl->device));
+  ZL_TRY(ZL_RESERVE(nccl->communicators, 1));
+  *joined = &ZL_PUSH(nccl->communicators); // before it is ready, so that it can be aborted
+  **joined = (communicator){.ranks = ranks};
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t *handle = &(*joined)->handle;
+  const ncclResult_t result = ncclCommInitRankConfig(handle, ranks.size, id, ranks.rank, &config);
+  return await_call(nccl, CONNECTING, *handle, result);
 }
 
 static communicator *find(const nccl_transport *nccl, zl_ranks ranks) {
@@ -103,14 +183,14 @@ static ncclResult_t all_to_all(const zl_collective *collective, int size, ncclCo
   const int64_t bytes = collective->bytes;
   ncclResult_t result = ncclGroupStart();
   if (result != ncclSuccess) return result;
-  for (int peer = 0; peer < size && result == ncclSuccess; peer++) {
+  for (int peer = 0; peer < size && !has_failed(result); peer++) {
     const char *send = (const char *)collective->send + peer * bytes;
     char *receive = (char *)collective->receive + peer * bytes;
     result = ncclSend(send, bytes, ncclUint8, peer, handle, stream);
-    if (result == ncclSuccess) result = ncclRecv(receive, bytes, ncclUint8, peer, handle, stream);
+    if (!has_failed(result)) result = ncclRecv(receive, bytes, ncclUint8, peer, handle, stream);
   }
   const ncclResult_t ended = ncclGroupEnd();
-  return result == ncclSuccess ? ended : result;
+  return has_failed(result) ? result : ended;
 }
 
 static ncclResult_t enqueue(const zl_collective *collective, int size, ncclComm_t handle,
@@ -138,20 +218,18 @@ static zl_status submit_locked(nccl_transport *nccl, zl_ranks ranks,
                                const zl_collective *collective) {
   ZL_TRY(zl_cuda_status(nccl->device)); // the watchdog may just have aborted the communicators
   communicator *known = find(nccl, ranks);
-  if (!known) {
-    ncclComm_t handle = NULL;
-    ZL_TRY(start_watchdog(nccl));
-    ZL_TRY(ZL_RESERVE(nccl->communicators, 1));
-    ZL_TRY(join(nccl, ranks, &handle));
-    known = &ZL_PUSH(nccl->communicators);
-    *known = (communicator){ranks, handle, 0};
-  }
+  if (!known) ZL_TRY(join(nccl, ranks, &known));
   // NCCL allocates the buffers for each kind of collective when it first runs one.
   const unsigned kind = 1U << collective->kind;
   if (!(known->kinds & kind)) nccl->device->may_have_grown = true;
   known->kinds |= kind;
-  return check(nccl, enqueue(collective, ranks.size, known->handle, nccl->stream->handle),
-               "start a collective");
+  ZL_TRY(await_call(nccl, STARTING, known->handle,
+                    enqueue(collective, ranks.size, known->handle, nccl->stream->handle)));
+  pthread_mutex_unlock(&nccl->mutex); // recording blocks while the stream's queue is full
+  const cudaError_t error = cudaEventRecord(nccl->end, nccl->stream->handle);
+  pthread_mutex_lock(&nccl->mutex);
+  nccl->phase = RUNNING;
+  return zl_cuda_check(nccl->device, error, "go on");
 }
 
 static zl_status submit_alone(nccl_transport *nccl, const zl_collective *collective) {
@@ -195,10 +273,10 @@ void zl_cuda_transport_close(zl_transport *transport) {
   if (!nccl) return;
   pthread_mutex_lock(&nccl->mutex);
   nccl->closing = true;
-  abort_all(nccl);
   pthread_cond_signal(&nccl->wake);
   pthread_mutex_unlock(&nccl->mutex);
   if (nccl->watched) pthread_join(nccl->watchdog, NULL);
+  if (nccl->end) cudaEventDestroy(nccl->end);
   free(nccl->communicators.items);
   free(nccl);
 }

@@ -3,7 +3,8 @@
 
 #include "stream.h"
 
-// The transport submits to `stream`. Both arguments must outlive it.
+// The transport submits to `stream`. Both arguments must outlive it. An error of NCCL's fails the
+// device, and so does a call or a collective that outlasts the host's timeout.
 zl_status zl_cuda_transport_open(const zl_module_host *host, zl_cuda_stream *stream,
                                  zl_transport **transport);
 

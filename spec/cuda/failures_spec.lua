@@ -87,6 +87,37 @@ device.describe("a job on two GPUs", function()
     end)
   end
 
+  -- The ranks meet before the timeout is shortened, since one may start much later.
+  local sums = [[
+    local x = z.ones(2)
+    z.dist.all_reduce(0)
+    z.dist.configure { timeout = 2 }
+    for _ = 1, 3 do x = z.dist.all_reduce(x) end
+    x:sum():item()]]
+
+  for _, case in ipairs {
+    { "connect the ranks", "NCCL_JOIN_HANGS" },
+    { "start a collective", "NCCL_CALL_HANGS_AFTER" },
+    { "finish a collective", "NCCL_HANGS_AFTER" },
+    { "start a collective", "NCCL_CALL_HANGS_AFTER", "NCCL_ABORT_HANGS" },
+  } do
+    it("ends at the timeout with " .. table.concat(case, " and ", 2), function()
+      if not device.emulator then return pending(device.only_emulated) end
+      local env = device.env()
+      for i = 2, #case do
+        env["ZLUA_EMULATOR_" .. case[i]] = 1
+      end
+      local reason = ("timed out: NCCL did not %s within 2 s"):format(case[1])
+      assert_stops(start .. sums, { env = env, ranks = 2 }, reason)
+    end)
+  end
+
+  it("may be idle for longer than the timeout", function()
+    local source = sums .. ' os.execute "sleep 3" assert(z.dist.all_reduce(x):sum():item() == 32)'
+    local result = command.lua(prelude .. start .. source, { env = device.env(), ranks = 2 })
+    assert.equal(0, result.status, result.stderr)
+  end)
+
   it("ends with the reason when ranks disagree on a shape", function()
     local source = "print(z.dist.all_reduce(z.ones(rank + 2)))"
     assert_stops(start .. source, { env = device.env(), ranks = 2 }, "ranks disagree.*%[3%]")
