@@ -2,31 +2,12 @@
 #pragma once
 
 #include "packs.h"
+#include "ptx.h"
 
 namespace zl {
 
-// The rough functions take one instruction, which is within 2 ulps and flushes denormals to 0.
-
-DEVICE float rough_exp2(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return x < -126 ? 0 : exp2f(x);
-#endif
-}
-
-DEVICE float rough_reciprocal(float x) {
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return fabsf(x) > 0x1p126F ? 0 : 1 / x;
-#endif
-}
-
 DEVICE float exponential(float x, bool rough) {
-  return rough ? rough_exp2(x * 1.44269504F) : expf(x);
+  return rough ? ptx::fast_exp2(x * 1.44269504F) : expf(x);
 }
 
 // The sum of exp(x - maximum). The maximum passes over NaN, which shows in the sum instead.

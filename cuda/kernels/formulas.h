@@ -8,7 +8,7 @@ namespace zl {
 
 DEVICE float sigmoid(float x, bool rough) {
   float sum = 1 + exponential(-x, rough);
-  return rough ? rough_reciprocal(sum) : 1 / sum;
+  return rough ? ptx::fast_reciprocal(sum) : 1 / sum;
 }
 
 // The tanh form of GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)).
@@ -26,7 +26,7 @@ DEVICE float bell(float x, bool rough) {
 DEVICE float gelu_gate(float x, bool rough) {
   if (!rough) return 0.5F * erfcf(-0.70710678F * x);
   // A minimax fit of the tail over the bell, within 5e-6 of it until the bell underflows.
-  float t = rough_reciprocal(fmaf(0.305F, fabsf(x), 1));
+  float t = ptx::fast_reciprocal(fmaf(0.305F, fabsf(x), 1));
   float fit = fmaf(fmaf(-0.0764249435F, t, 0.200225709F), t, -0.00235439011F);
   fit = fmaf(fmaf(fmaf(fit, t, 0.139684579F), t, 0.116884766F), t, 0.12198636F);
   float tail = fit * t * bell(x, rough);
