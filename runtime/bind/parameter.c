@@ -11,11 +11,18 @@ static int is_sharded(lua_State *L) {
   return 1;
 }
 
+// The parameter of halves that it is, or that it is an alias of.
+static zl_parameter *whole_parameter(const zl_tensor *tensor) {
+  if (!zl_tensor_is_whole_halves(tensor)) return NULL;
+  zl_parameter *parameter = (zl_parameter *)tensor->storage->source;
+  return zl_shape_equal(&tensor->shape, &parameter->shape) ? parameter : NULL;
+}
+
 // The parameter's values in full precision.
 static int master(lua_State *L) {
   zl_enter(L);
   zl_tensor *tensor = zl_tensor_argument(L, 1, "master", "self");
-  zl_parameter *parameter = zl_dtype_is_half(tensor->dtype) ? zl_parameter_of(tensor) : NULL;
+  zl_parameter *parameter = whole_parameter(tensor);
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
   zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
@@ -24,6 +31,12 @@ static int master(lua_State *L) {
   if (values != tensor && zl_tensor_is_tiled(tensor))
     values = zl_whole_of(&scope, values, &tensor->spec);
   return zl_return_tensor(L, &scope, result, values);
+}
+
+static int has_master(lua_State *L) {
+  const zl_tensor *tensor = zl_tensor_argument(L, 1, "has_master", "the tensor");
+  lua_pushboolean(L, whole_parameter(tensor) && !zl_tensor_is_tiled(tensor));
+  return 1;
 }
 
 // keep_narrow(parameter, half), for one that is about to be placed.
@@ -76,6 +89,8 @@ static int chunk_ids(lua_State *L) {
 void zl_open_parameter(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"is_sharded", is_sharded},
                                    {"master", master},
+                                   {"has_master", has_master},
+
                                    {"keep_narrow", keep_narrow},
                                    {"restore", restore},
                                    {"is_unwritten", is_unwritten},

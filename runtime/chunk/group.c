@@ -82,6 +82,7 @@ static const zl_source_methods weight_methods = {
     .gradient_begin = zl_reduce_begin,
     .gradient_done = zl_reduce_done,
     .gradient_end = zl_reduce_end,
+    .keep_exact = zl_master_assign,
     .tier = slowest_tier,
     .detach = detach,
 };

@@ -37,6 +37,16 @@ void zl_master_follow(zl_scope *scope, const zl_member *member) {
   }
 }
 
+void zl_master_assign(zl_source *source, zl_scope *scope, zl_tensor *values) {
+  const zl_parameter *parameter = (zl_parameter *)source;
+  for (int64_t slab = 0; slab < parameter->slab_count && zl_ok(scope); slab++) {
+    const zl_member *member = &parameter->members[slab];
+    zl_master_invalidate(member->chunk);
+    zl_member_fill(scope, member, member->chunk->master, ZL_STAGE_OF_STATE, values,
+                   slab * source->slab_elements);
+  }
+}
+
 typedef struct state_source {
   zl_source source;
   zl_parameter *parameter;

@@ -10,6 +10,9 @@ void zl_master_ensure(zl_scope *scope, zl_chunk *chunk);
 // After a write to a member's weights: takes over the elements that the write changed.
 void zl_master_follow(zl_scope *scope, const zl_member *member);
 
+// A parameter's `keep_exact`.
+void zl_master_assign(zl_source *source, zl_scope *scope, zl_tensor *values);
+
 // The master, or the optimizer's state, is about to change.
 void zl_master_invalidate(zl_chunk *chunk);
 

@@ -175,11 +175,15 @@ static zl_tensor *copy_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *target = call->inputs[0];
   zl_tensor *source = call->inputs[1];
   if (zl_segment_has_written(scope->runtime, target)) return zl_alias(scope, target);
+  const bool is_exact = source->dtype == ZL_FLOAT32 && zl_tensor_is_whole_halves(target);
   if (source->storage == target->storage) source = zl_copy(scope, source);
   source = zl_broadcast(scope, source, target->shape);
+  if (is_exact) source = zl_copy(scope, source);
   for (int64_t slab = 0; slab < zl_slabs_of(scope->runtime, &target->shape).count; slab++) {
     zl_store(scope, zl_slab(scope, target, slab), zl_slab(scope, source, slab), false);
   }
+  zl_source *owner = target->storage->source;
+  if (is_exact && zl_ok(scope)) owner->methods->keep_exact(owner, scope, source);
   return zl_alias(scope, target);
 }
 

@@ -75,6 +75,13 @@ bool zl_tensor_is_contiguous(const zl_tensor *tensor) {
   return true;
 }
 
+bool zl_tensor_is_whole_halves(const zl_tensor *tensor) {
+  const zl_storage *storage = tensor->storage;
+  return storage->source && storage->source->methods->keep_exact &&
+         zl_dtype_is_half(tensor->dtype) && zl_tensor_count(tensor) == storage->count &&
+         zl_tensor_is_contiguous(tensor);
+}
+
 zl_text zl_tensor_label(const zl_tensor *tensor) {
   zl_text text;
   if (tensor->storage->name) {

@@ -22,6 +22,8 @@ typedef struct zl_source_methods {
   zl_tensor *(*gradient_begin)(zl_source *source, zl_scope *scope);
   void (*gradient_done)(zl_source *source, zl_scope *scope, int64_t slab, bool written);
   void (*gradient_end)(zl_source *source, zl_scope *scope);
+  // Follows a write of float32 values, which are contiguous, to all of its halves.
+  void (*keep_exact)(zl_source *source, zl_scope *scope, zl_tensor *values);
   // The slowest tier that any of this rank's share is in.
   zl_tier (*tier)(const zl_source *source);
   // The storage is gone.
@@ -100,6 +102,9 @@ static inline bool zl_tensor_is_meta(const zl_tensor *tensor) {
 static inline bool zl_tensor_is_sharded(const zl_tensor *tensor) {
   return tensor->role == ZL_PARAMETER && tensor->storage->source;
 }
+
+// Whether it shows all of a sharded parameter's halves, in their order.
+bool zl_tensor_is_whole_halves(const zl_tensor *tensor);
 
 static inline bool zl_tensor_is_tiled(const zl_tensor *tensor) {
   return tensor && tensor->spec.count > 0;

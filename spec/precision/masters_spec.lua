@@ -77,6 +77,22 @@ for _, half in ipairs { { "bf16", "bfloat16" }, { "fp16", "float16" } } do
       assert.fails(function() model.b:master():zero_() end, "read-only")
     end)
 
+    for stage = 0, 3 do
+      it("adds up writes too small for its weights, at stage " .. stage, function()
+        local model = shard(toy.vectors(3, 5), stage)
+        local weight = model.p2
+        for _ = 1, 32 do
+          z.no_grad(function() weight:sub_(2 ^ -12) end)
+          weight:detach():copy_(weight:master() - 2 ^ -12)
+        end
+        weight:detach():copy_(weight:master())
+        local expected = z.tensor { 4, 5, 6, 7, 8 } - 2 ^ -6
+        assert.same_bits(expected, weight:master())
+        assert.same_bits(expected:to(dtype), weight)
+        assert.same({ 1, 2, 3 }, model.p1:master():totable())
+      end)
+    end
+
     it("keeps half the bytes, and no master of a frozen weight", function()
       local function bytes(name, frozen)
         local before, model = held(), nn.Module()

@@ -1,6 +1,8 @@
 -- Pointwise ops that compose from others, and writes in place.
 local arguments = require "zlua.tensor.arguments"
-local ops = require("zlua.native").ops
+local native = require "zlua.native"
+
+local ops = native.ops
 
 ---@class zlua.Tensor
 local methods = {}
@@ -93,8 +95,11 @@ function methods:fill_(value) return self:copy_(arguments.scalar(self, value)) e
 ---@return zlua.Tensor self
 function methods:zero_() return self:copy_(0) end
 
-local function update(x, result)
-  if result:dtype() ~= x:dtype() then
+-- A half would lose a small change, so one that has a master starts from that.
+local function update(x, op, other)
+  local start = native.has_master(x) and x:master() or x
+  local result = op(start, other)
+  if result:dtype() ~= start:dtype() then
     arguments.fail("the result is %s, which this %s tensor cannot hold", result:dtype(), x:dtype())
   end
   return x:copy_(result)
@@ -102,18 +107,18 @@ end
 
 ---@param other zlua.Operand
 ---@return zlua.Tensor self
-function methods:add_(other) return update(self, ops.add(self, other)) end
+function methods:add_(other) return update(self, ops.add, other) end
 
 ---@param other zlua.Operand
 ---@return zlua.Tensor self
-function methods:sub_(other) return update(self, ops.sub(self, other)) end
+function methods:sub_(other) return update(self, ops.sub, other) end
 
 ---@param other zlua.Operand
 ---@return zlua.Tensor self
-function methods:mul_(other) return update(self, ops.mul(self, other)) end
+function methods:mul_(other) return update(self, ops.mul, other) end
 
 ---@param other zlua.Operand
 ---@return zlua.Tensor self
-function methods:div_(other) return update(self, ops.div(self, other)) end
+function methods:div_(other) return update(self, ops.div, other) end
 
 return { methods = methods }
