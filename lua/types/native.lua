@@ -217,8 +217,9 @@
 ---@field discard fun(placeholder: zlua.Tensor)
 ---@field spend fun(seconds: number)
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, waits_for_host: boolean?, body: function, ...: any): ...: any
----@field least_reserve fun(): integer
+---@field least_reserve fun(resident: integer?): integer
 ---@field set_gpu_budget fun(budget: integer|string)
+---@field was_over_budget fun(): boolean whether the runtime's last error, since a dry run began, was that
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
@@ -231,6 +232,7 @@
 ---@field release fun(parameter: zlua.Tensor)
 ---parameter.c
 ---@field master fun(parameter: zlua.Tensor): zlua.Tensor
+---@field has_master fun(tensor: zlua.Tensor): boolean whether it is all of a sharded parameter of halves
 ---@field is_sharded fun(tensor: zlua.Tensor): boolean
 ---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half

@@ -3,11 +3,12 @@
 
 typedef enum zl_status {
   ZL_OK = 0,
-  ZL_INVALID,   // bad input; nothing was changed
-  ZL_NO_MEMORY, // a budget or the system refused bytes
-  ZL_IO,        // a file could not be read or written
-  ZL_RANKS,     // ranks disagree or cannot be reached; the job cannot go on
-  ZL_CALLBACK,  // the user's code failed, and its caller holds the error
+  ZL_INVALID,     // bad input; nothing was changed
+  ZL_NO_MEMORY,   // the system, or an allocator, refused bytes
+  ZL_OVER_BUDGET, // the work needs a larger budget
+  ZL_IO,          // a file could not be read or written
+  ZL_RANKS,       // ranks disagree or cannot be reached; the job cannot go on
+  ZL_CALLBACK,    // the user's code failed, and its caller holds the error
 } zl_status;
 
 enum { ZL_MESSAGE_SIZE = 2048 };

@@ -48,6 +48,8 @@ void zl_error(lua_State *L, const char *format, ...) {
 void zl_raise_if(lua_State *L, zl_status status) {
   if (status == ZL_OK) return;
   if (status != ZL_CALLBACK) {
+    zl_binding *binding = zl_find_binding(L);
+    if (binding) binding->raised = status;
     char message[ZL_MESSAGE_SIZE]; // a finalizer may run, and fail, while the error is made
     snprintf(message, sizeof message, "%s", zl_message());
     if (status != ZL_RANKS) zl_error(L, "%s", message);

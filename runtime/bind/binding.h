@@ -30,9 +30,10 @@ typedef struct zl_binding {
   zl_exports *exports; // owns the runtime, which it may have to keep after the state has gone
   zl_host host;
   bool owns_state, has_left;
-  int host_calls; // now running
-  int depth;      // of calls from the runtime back into Lua
-  int error;      // a registry slot for a callback's error
+  int host_calls;   // now running
+  int depth;        // of calls from the runtime back into Lua
+  zl_status raised; // the last that became a Lua error
+  int error;        // a registry slot for a callback's error
   ZL_ARRAY(zl_handle) finalized;
   int64_t unfinalized;     // handles that may yet join those
   int64_t uncollected;     // native bytes handed to Lua since its last full collection

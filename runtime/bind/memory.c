@@ -71,6 +71,7 @@ static int memory_stats(lua_State *L) {
     zl_dry_catch_up(&runtime->dry);
     set_seconds(L, "seconds", zl_dry_horizon(&runtime->dry));
     set_seconds(L, "host_seconds", runtime->dry.host_seconds);
+    zl_set_number(L, "peak_resident", runtime->dry.peak_resident);
     set_seconds(L, "launches", runtime->dry.launches);
     set_seconds(L, "flops", runtime->dry.flops);
     set_seconds(L, "bytes_sent", runtime->dry.network_bytes);
@@ -85,8 +86,10 @@ static int memory_stats(lua_State *L) {
   return 1;
 }
 
+// least_reserve(a resident size to assume, or nil)
 static int least_reserve(lua_State *L) {
-  lua_pushnumber(L, (double)zl_memory_least_reserve(zl_enter(L)->runtime->ram));
+  const int64_t resident = lua_isnoneornil(L, 1) ? 0 : zl_size_argument(L, 1, "a plan", "resident");
+  lua_pushnumber(L, (double)zl_memory_least_reserve(zl_enter(L)->runtime->ram, resident));
   return 1;
 }
 
@@ -356,11 +359,18 @@ static int dry_run(lua_State *L) {
   rates.waits_for_host = lua_toboolean(L, 3);
   zl_function_argument(L, 4, "a dry run", "the body");
   zl_dry_run run;
+  binding->raised = ZL_OK;
   ZL_CHECK(L, zl_dry_run_begin(binding->runtime, &run, ranks, &rates));
   const zl_status status = zl_call_rest(L, 4);
   zl_dry_run_end(binding->runtime, &run);
   zl_raise_if(L, status);
   return lua_gettop(L) - 3;
+}
+
+// Whether the runtime's last error, since a dry run began, was for want of a larger budget.
+static int was_over_budget(lua_State *L) {
+  lua_pushboolean(L, zl_look(L)->raised == ZL_OVER_BUDGET);
+  return 1;
 }
 
 static int is_dry(lua_State *L) {
@@ -389,5 +399,6 @@ void zl_open_memory(lua_State *L) {
                                    {"spend", spend},
                                    {"dry_run", dry_run},
                                    {"is_dry", is_dry},
+                                   {"was_over_budget", was_over_budget},
                                    {0}});
 }

@@ -7,6 +7,26 @@
 //
 // All that decides a collective here follows from the sequence of ops, and so is the same on every
 // rank. The exception is whether a parameter got a gradient, which the ranks agree on before use.
+//
+// A chunk's weights and its gradient each go through states of their own:
+//
+//   scattered  no replica                        -> gathered (zl_chunk_gather), owing (a step)
+//   gathered   `replica` has the newest weights  -> scattered (zl_chunk_drop), owing (a step)
+//   owing      no replica; `owed` has an update  -> scattered (zl_update_settle)
+//
+//   clear      no `gradient`                     -> open (zl_reduce_begin)
+//   open       `unreduced`; a pass fills `block`, -> travelling (zl_chunk_reduce), or as before if
+//              and `expected` members are to come    the pass fails
+//   travelling among the group's `reduces`       -> summed (add_parts)
+//   summed     `gradient` has the sum so far     -> open again, or clear (zl_chunk_clear_gradients)
+//
+// In every state, as zl_chunk_check asserts after each move in a sanitized build:
+//
+//   - a gathered chunk owes nothing and is not stale, and only one that nothing uses is releasable
+//   - `users` counts its members' pins, those that rest in compute and those that the user keeps
+//   - the pool's blocks in use are the public ones of the gathered chunks
+//   - only an open chunk has a block, expects members or has written ones
+//   - only a summed gradient is stale
 #pragma once
 
 #include "chunk/pool.h"
@@ -166,6 +186,7 @@ static inline bool zl_chunk_takes_public_block(const zl_chunk *chunk) {
 // Starts gathering the replica. The caller has seen to a block.
 void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk);
 void zl_chunk_drop(zl_chunk *chunk);
+void zl_chunk_check(const zl_chunk *chunk);
 
 // NULL unless the tensor is a parameter with a slab in some chunk.
 zl_parameter *zl_parameter_of(const zl_tensor *tensor);

@@ -16,6 +16,7 @@ static void tell_scheduler(zl_scope *scope, zl_chunk *chunk) {
 void zl_fetcher_invalidate(zl_scope *scope, zl_chunk *chunk) {
   zl_chunk_drop(chunk);
   tell_scheduler(scope, chunk);
+  zl_chunk_check(chunk);
 }
 
 bool zl_fetcher_let_go(zl_scope *scope, zl_chunk *chunk) {
@@ -54,6 +55,7 @@ static void gather_if_room(zl_scope *scope, zl_chunk *chunk, int64_t distance) {
   }
   zl_chunk_gather(scope, chunk);
   tell_scheduler(scope, chunk);
+  zl_chunk_check(chunk);
 }
 
 void zl_fetcher_clear_hints(zl_scope *scope, zl_chunk_group *group) {
@@ -100,6 +102,7 @@ void zl_fetcher_rest(zl_scope *scope, zl_member *member, zl_state state) {
   const int users = (state == ZL_COMPUTE) - (member->state == ZL_COMPUTE);
   member->state = state;
   add_users(scope, member->chunk, users);
+  zl_chunk_check(member->chunk);
 }
 
 zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
@@ -141,6 +144,7 @@ void zl_fetcher_release(zl_source *source, zl_scope *scope, int64_t slab, zl_acc
     member->state = ZL_HOLD_AFTER_BACKWARD;
   member->pins--;
   add_users(scope, chunk, -1);
+  zl_chunk_check(chunk);
 }
 
 void zl_fetcher_hint(zl_scope *scope, zl_parameter *parameter, bool wanted) {

@@ -113,12 +113,14 @@ static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
     }
     if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
   }
-  chunk->gradient_stale = zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
+  chunk->gradient_stale =
+      chunk->gradient && zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
   zl_chunk_keep(&chunk->squares, NULL);
   // The step will want the norm, and by then the gradient may have left the cache, or RAM.
   if (reduce->round.last ||
       (!reduce->round.group && zl_memory_is_spilling(scope->runtime->memory, ZL_KIND_GRADIENT)))
     measure(scope, chunk);
+  zl_chunk_check(chunk);
 }
 
 static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t keep) {
@@ -135,9 +137,10 @@ static void forget_pass(zl_scope *scope, zl_chunk *chunk) {
   zl_chunk_keep(&chunk->block, NULL);
   chunk->expected = 0;
   chunk->unreduced = false;
+  for (int64_t i = 0; i < chunk->members.count; i++) chunk->members.items[i]->written = false;
+  zl_chunk_check(chunk);
   for (int64_t i = 0; i < chunk->members.count; i++) {
     zl_member *member = chunk->members.items[i];
-    member->written = false;
     if (member->state > ZL_COMPUTE)
       zl_fetcher_rest(scope, member, chunk->replica ? ZL_HOLD : ZL_FREE);
   }
@@ -203,6 +206,7 @@ zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope) {
     chunk->expected++;
     chunk->unreduced = true;
     chunk->round = round;
+    zl_chunk_check(chunk);
   }
   parameter->gradients = (zl_source){&block_methods, source->slab_elements};
   gradient->storage->source = &parameter->gradients;

@@ -31,7 +31,8 @@ static piece piece_at(const zl_stored *stored, int64_t row, int64_t rows) {
 }
 
 static zl_tensor *read_rows(zl_scope *scope, const zl_stored *stored, int64_t row, int64_t rows) {
-  const piece at = piece_at(stored, row, rows);
+  piece at = piece_at(stored, row, rows);
+  if (scope->runtime->backend->dry) at.runs = 0;
   char *bytes = zl_scope_allocate(scope, at.runs * at.run_bytes, 1);
   for (int64_t run = 0; run < at.runs && zl_ok(scope); run++) {
     zl_check(scope, zl_file_read(stored->file, at.offset + run * at.stride, at.run_bytes,

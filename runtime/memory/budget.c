@@ -65,10 +65,11 @@ void zl_budget_refresh(zl_memory *memory) {
 }
 
 // The margin is for what the caller's own trials load before it sets a budget.
-int64_t zl_memory_least_reserve(const zl_memory *memory) {
+int64_t zl_memory_least_reserve(const zl_memory *memory, int64_t resident) {
   malloc_trim(0);
-  return memory->measures_reserve ? measure_process(memory) + allowance(memory) + margin(memory)
-                                  : memory->stats.reserve;
+  if (!memory->measures_reserve) return memory->stats.reserve;
+  const int64_t more = zl_round_up(zl_max(0, resident - zl_resident_bytes()), ZL_MIB);
+  return measure_process(memory) + more + allowance(memory) + margin(memory);
 }
 
 static int64_t measure_least_process(const zl_memory *memory) {
@@ -101,7 +102,8 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
   if (budget <= reserve + memory->pinned) {
     const bool on_gpu = memory->backend->tier == ZL_TIER_GPU;
     return zl_fail(
-        ZL_NO_MEMORY, "a %sbudget of %s leaves no room for tensors: %s %s, so it needs at least %s",
+        ZL_OVER_BUDGET,
+        "a %sbudget of %s leaves no room for tensors: %s %s, so it needs at least %s",
         on_gpu ? "GPU " : "", zl_size_text(budget).chars,
         on_gpu ? "CUDA and the kernels' workspaces take" : "the rest of the process takes",
         zl_size_text(reserve).chars, budget_for(memory->pinned + 1, reserve).chars);
@@ -166,6 +168,6 @@ zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refus
   } else {
     zl_set_message("%s, and one op needs %s at once", zl_message(), zl_size_text(needed).chars);
   }
-  return zl_fail(ZL_NO_MEMORY, "out of memory: %s; it needs a budget of at least %s", zl_message(),
-                 budget_for(needed, stats->reserve).chars);
+  return zl_fail(ZL_OVER_BUDGET, "out of memory: %s; it needs a budget of at least %s",
+                 zl_message(), budget_for(needed, stats->reserve).chars);
 }

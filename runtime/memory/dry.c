@@ -4,10 +4,11 @@
 
 #include "base/allocate.h"
 #include "base/clock.h"
+#include "base/process.h"
 
 #define DRY_OF(pointer, field) ZL_OWNER(pointer, zl_dry, field)
 
-static const double tickets_per_second = 1e8;
+static const double tickets_per_second = 1e8, seconds_between_measures = 0.005;
 
 // What a transfer or a collective takes however small it is.
 static const double disk_latency = 1e-4, network_latency = 3e-5;
@@ -32,6 +33,9 @@ void zl_dry_catch_up(zl_dry *dry) {
   dry->host_seconds += now - dry->real_clock;
   if (dry->rates.waits_for_host) dry->seconds += now - dry->real_clock;
   dry->real_clock = now;
+  if (now < dry->measured_at + seconds_between_measures) return;
+  dry->measured_at = now;
+  dry->peak_resident = zl_max(dry->peak_resident, zl_resident_bytes());
 }
 
 double zl_dry_horizon(const zl_dry *dry) {
@@ -144,6 +148,8 @@ void zl_dry_start(zl_dry *dry, const zl_dry_rates *rates) {
   dry->has_device = dry->transport.sums = rates->link_bytes > 0;
   dry->seconds = zl_dry_horizon(dry);
   dry->real_clock = zl_seconds();
+  dry->peak_resident = 0;
+  dry->measured_at = 0;
 }
 
 void zl_dry_init(zl_dry *dry) {

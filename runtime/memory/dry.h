@@ -35,6 +35,8 @@ typedef struct zl_dry {
   bool has_device;
   double seconds;    // as the program's thread sees them
   double real_clock; // when it last looked
+  double measured_at;
+  int64_t peak_resident; // of this process, since the run began
   // So far. The host's seconds are those of this process, and of a device's launches.
   double host_seconds, flops, network_bytes, launches;
 } zl_dry;

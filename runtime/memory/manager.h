@@ -14,6 +14,16 @@
 // states of their own.
 //
 // A released buffer that is still in use stays leaving until it can be destroyed.
+//
+// In every state, as check.c asserts after each move in a sanitized build:
+//
+//   - only a buffer with an address is leaving, loading or being stored, and then it is `listed`
+//   - a pinned buffer is not leaving, and each pin holds a reference
+//   - a copy below is on the disk or in a backing buffer, never both, and `dirty` says there is
+//   none
+//   - a buffer that is being loaded or stored has its place on the disk
+//   - a buffer that has been born and has no address has a copy below
+//   - the manager's totals are the sums over its buffers
 #pragma once
 
 #include "base/extents.h"
@@ -62,7 +72,8 @@ struct zl_memory {
   zl_memory_stats stats;
   zl_history history;
 
-  zl_buffer *oldest, *newest; // all that are alive, in order of id
+  zl_buffer *oldest, *newest;      // all that are alive, in order of id
+  ZL_ARRAY(zl_buffer *) addressed; // those that have an address, likewise
   int64_t ids;
   int64_t live[ZL_KIND_COUNT],
       absent[ZL_KIND_COUNT]; // bytes born, and those of them with no address
@@ -132,6 +143,11 @@ zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
 zl_status zl_look_ahead(zl_memory *memory);
 // Asks the policy whether a buffer that has just been unpinned should leave.
 zl_status zl_after_use(zl_buffer *buffer);
+
+// check.c
+
+void zl_buffer_check(const zl_buffer *buffer);
+void zl_memory_check(const zl_memory *memory);
 
 // observe.c
 

@@ -33,6 +33,7 @@ void zl_memory_close(zl_memory *memory) {
   zl_history_close(&memory->history);
   free(memory->disk_gaps.ranges.items);
   free(memory->candidates.items);
+  free(memory->addressed.items);
   free(memory);
 }
 
@@ -228,7 +229,7 @@ static zl_status find_addresses(zl_memory *memory, const zl_pin *pins, int count
     if (!evicted) ZL_TRY(evict_own(memory, pins, count));
     status = allocate_all(memory, pins, count, !evicted);
   }
-  return status;
+  return status == ZL_NO_MEMORY ? ZL_OVER_BUDGET : status;
 }
 
 static zl_status bring_in_all(zl_memory *memory, zl_lane lane, zl_pin *pins, int count,
@@ -266,6 +267,7 @@ zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count
     if (pins[i].buffer) remove_pin(pins[i].buffer);
     zl_buffer_release(pins[i].buffer);
   }
+  zl_memory_check(memory);
   return status;
 }
 
@@ -283,5 +285,6 @@ zl_status zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, i
       status = zl_after_use(buffer);
     zl_buffer_release(buffer);
   }
+  zl_memory_check(memory);
   return status;
 }

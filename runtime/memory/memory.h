@@ -98,8 +98,8 @@ int64_t zl_memory_headroom(const zl_memory *memory);
 const zl_memory_stats *zl_memory_get_stats(zl_memory *memory);
 // Measures a measured reserve afresh, after a device has come or gone. It may leave no capacity.
 void zl_memory_renew_reserve(zl_memory *memory);
-// The reserve as it would be measured afresh.
-int64_t zl_memory_least_reserve(const zl_memory *memory);
+// The reserve as it would be measured afresh, with the process at least `resident` bytes large.
+int64_t zl_memory_least_reserve(const zl_memory *memory, int64_t resident);
 // What its allocator holds, in use or kept.
 int64_t zl_memory_held(const zl_memory *memory);
 // Ends a dry run: whatever buffers outlive it take no room, and the statistics start again.

@@ -38,14 +38,45 @@ static void set_leaving(zl_buffer *buffer, bool leaving) {
   zl_account(buffer, 1);
 }
 
+// Where the buffer is, or belongs, among those that have an address.
+static zl_buffer **place_of(const zl_buffer *buffer) {
+  zl_buffer **low = buffer->memory->addressed.items;
+  for (zl_buffer **high = low + buffer->memory->addressed.count; low < high;) {
+    zl_buffer **middle = low + (high - low) / 2;
+    if ((*middle)->seen.id < buffer->seen.id) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// The list has room for it.
+static void set_address(zl_buffer *buffer, void *address) {
+  zl_memory *memory = buffer->memory;
+  zl_buffer **place = place_of(buffer);
+  const int64_t later = memory->addressed.items + memory->addressed.count - place;
+  if (address) {
+    memmove(place + 1, place, later * sizeof(zl_buffer *));
+    *place = buffer;
+  } else {
+    memmove(place, place + 1, (later - 1) * sizeof(zl_buffer *));
+  }
+  memory->addressed.count += address ? 1 : -1;
+  buffer->address = address;
+}
+
 static void free_address(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
   zl_allocator *allocator = memory->allocator;
   const zl_event last_kernel = buffer->used[ZL_LANE_COMPUTE];
   if (memory->lower && last_kernel.ticket > memory->fence.ticket) memory->fence = last_kernel;
   zl_account(buffer, -1);
-  if (buffer->address) allocator->free(allocator, buffer->address, buffer->seen.bytes);
-  buffer->address = NULL;
+  if (buffer->address) {
+    allocator->free(allocator, buffer->address, buffer->seen.bytes);
+    set_address(buffer, NULL);
+  }
   buffer->leaving = buffer->prefetched = false;
   zl_account(buffer, 1);
 }
@@ -137,22 +168,25 @@ zl_status zl_buffer_evict(zl_buffer *buffer) {
     set_leaving(buffer, true);
     list(buffer);
   }
+  zl_buffer_check(buffer);
   return ZL_OK;
 }
 
 zl_status zl_bring_in(zl_buffer *buffer, int64_t limit) {
   zl_memory *memory = buffer->memory;
   void *address = NULL;
+  ZL_TRY(ZL_RESERVE(memory->addressed, 1));
   ZL_TRY(memory->allocator->allocate(memory->allocator, buffer->seen.bytes, limit, &address));
   if (memory->lower) buffer->used[ZL_LANE_COMPUTE] = memory->fence;
   zl_account(buffer, -1);
-  buffer->address = address;
+  set_address(buffer, address);
   buffer->born = true;
   zl_account(buffer, 1);
   const zl_status status = buffer->seen.dirty ? ZL_OK
                            : buffer->backing  ? zl_upload(buffer)
                                               : start(buffer, ZL_LOADING);
   if (status != ZL_OK) free_address(buffer);
+  zl_buffer_check(buffer);
   return status;
 }
 
@@ -182,6 +216,7 @@ void zl_retire(zl_buffer *buffer) {
     destroy(buffer);
   } else {
     list(buffer);
+    zl_buffer_check(buffer);
   }
 }
 
@@ -206,6 +241,7 @@ void zl_moves_poll(zl_memory *memory) {
     zl_buffer *buffer = *link;
     if (buffer->motion != ZL_STILL && zl_event_happened(buffer->moved)) finish_transfer(buffer);
     if (buffer->leaving && is_idle(buffer)) free_address(buffer);
+    zl_buffer_check(buffer);
     if (buffer->motion != ZL_STILL || buffer->leaving) {
       link = &buffer->next_moving;
       continue;

@@ -39,9 +39,9 @@ static resort resort_of(const zl_buffer *buffer) {
 
 static zl_status list_candidates(zl_memory *memory, resort wanted) {
   memory->candidates.count = 0;
-  for (zl_buffer *buffer = memory->oldest; buffer; buffer = buffer->newer) {
-    if (!buffer->address || buffer->pins > 0 || buffer->leaving || resort_of(buffer) != wanted)
-      continue;
+  for (int64_t i = 0; i < memory->addressed.count; i++) {
+    zl_buffer *buffer = memory->addressed.items[i];
+    if (buffer->pins > 0 || buffer->leaving || resort_of(buffer) != wanted) continue;
     ZL_TRY(ZL_RESERVE(memory->candidates, 1));
     zl_history_next_use(&memory->history, buffer);
     ZL_PUSH(memory->candidates) = &buffer->seen;
@@ -102,7 +102,10 @@ static void reclaim_before_new_peak(zl_memory *memory, int64_t bytes) {
 
 zl_status zl_make_room(zl_memory *memory, int64_t bytes) {
   reclaim_before_new_peak(memory, bytes);
-  if (memory->pinned > memory->stats.capacity) zl_budget_shrink_reserve(memory);
+  if (memory->pinned > memory->stats.capacity) {
+    if (can_reclaim(memory)) memory->reclaimer(memory->reclaimer_context, 0);
+    zl_budget_shrink_reserve(memory);
+  }
   if (memory->pinned > memory->stats.capacity) return zl_budget_exceeded(memory, bytes, false);
   ZL_TRY(keep_room(memory, bytes));
   for (bool collected = false; zl_free_bytes(memory) < bytes;) {

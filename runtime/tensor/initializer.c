@@ -132,10 +132,6 @@ zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor) {
 void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector) {
   if (!zl_ok(scope)) return;
   const zl_storage *storage = tensor->storage;
-  if (scope->runtime->backend->dry) { // no file is read
-    zl_fill(scope, vector, 0);
-    return;
-  }
   if (storage->initializer) {
     zl_tensor *values =
         vector->dtype == tensor->dtype ? vector : zl_empty(scope, tensor->dtype, vector->shape);

@@ -49,7 +49,8 @@ zl_tensor *zl_apply_locally(zl_scope *scope, const zl_op *op, const zl_attribute
   }
   const int64_t mark = zl_scope_mark(scope);
   zl_tensor *result = zl_scope_unwind(scope, mark, run(scope, &call));
-  if (scope->status == ZL_INVALID || scope->status == ZL_NO_MEMORY)
+  if (scope->status == ZL_INVALID || scope->status == ZL_NO_MEMORY ||
+      scope->status == ZL_OVER_BUDGET)
     zl_set_message("%s: %s", op->name, zl_message());
   return result;
 }

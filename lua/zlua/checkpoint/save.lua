@@ -124,11 +124,13 @@ return function(folder, given, options)
   given = check.options(given, caller, "model", "optimizer", "data", "state")
   local keep = check.integer(check.options(options, caller, "keep").keep or 2, caller, "keep", 1)
   local parts, items = job.survey(given, caller), {}
-  if native.is_dry() then return folder end
   local manifest = describe(given, parts, items)
-  return store.add(folder, keep, function(staging)
+  local function write(staging)
     deal(items, staging)
     iteration.run(caller, safetensors.save, items)
     return manifest
-  end)
+  end
+  if not native.is_dry() then return store.add(folder, keep, write) end
+  write(folder) -- which touches no file, and shows a plan what saving needs
+  return folder
 end

@@ -101,8 +101,12 @@ end
 ---@return number most
 function layout.default_range(pieces, ranks)
   local largest, total = layout.measure(pieces)
-  local least =
-    math.max(largest, math.min(total / 8, math.min(math.max(8, 4 * ranks), 256) * 2 ^ 20))
+  local most_chunks = 2048 -- placing each costs time, whatever its size
+  local least = math.max(
+    largest,
+    total / most_chunks,
+    math.min(total / 8, math.min(math.max(8, 4 * ranks), 256) * 2 ^ 20)
+  )
   return least, 1.25 * least
 end
 

@@ -84,7 +84,8 @@ local function each_piece(item, visit)
   local piece_rows = math.max(1, math.floor(piece_elements / width))
   for slab_start = 1, tensor:size(1), slab_rows do
     local last = math.min(slab_start + slab_rows - 1, tensor:size(1))
-    for first = slab_start, last, piece_rows do
+    -- To a dry run, a slab's other pieces are like its first.
+    for first = slab_start, native.is_dry() and slab_start or last, piece_rows do
       local rows = tensor:narrow(1, first, math.min(piece_rows, last - first + 1))
       visit(item.adjust and item.adjust(rows, first) or rows:clone(), first)
     end

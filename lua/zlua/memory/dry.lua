@@ -79,7 +79,7 @@ local function run_steps(machine, steps, setup)
   native.set_budget(machine.capacity, 0)
   if machine.gpu_capacity then native.set_gpu_budget(machine.gpu_capacity) end
 
-  local step = setup()
+  local step, the_rest = setup()
   collectgarbage() -- what earlier runs left in the Lua heap would slow the collector's pace
   local settled = {}
   for number = 1, steps do
@@ -93,15 +93,32 @@ local function run_steps(machine, steps, setup)
     table.sort(settled, function(a, b) return a[time] < b[time] end)
     last[time] = settled[math.ceil(#settled / 2)][time]
   end
-  return last
+  if the_rest then the_rest() end
+  local whole = native.memory_stats()
+  for _, counter in ipairs(counters) do
+    whole[counter] = last[counter]
+    if whole.gpu then whole.gpu[counter] = last.gpu[counter] end
+  end
+  return whole
 end
 
----Calls `setup`, and then the function that it returns, `steps` times.
+---Frees all that dry runs have left behind, so that the next run, dry or real, reuses its memory.
+function dry.clean_up()
+  jit.flush() -- compiled traces hold on to objects
+  repeat -- each finalizer in a chain needs a collection
+    local before = native.census().tensors
+    collectgarbage()
+    local is_clean = native.census().tensors == before
+  until is_clean
+end
+
+---Calls `setup`, then the first function that it returns `steps` times, and then any second one.
 ---@param machine zlua.DryMachine
 ---@param steps integer
----@param setup fun(): fun(step: integer)
+---@param setup fun(): fun(step: integer), function?
 ---@return zlua.MemoryStats stats with the peaks of the whole run, and the counters of a settled step
 function dry.run(machine, steps, setup)
+  dry.clean_up()
   return iteration.apart(
     native.dry_run,
     machine.ranks,

@@ -13,6 +13,7 @@ local report = require "zlua.memory.report"
 
 local MiB = 2 ^ 20
 local search_seconds = 3 -- after which the best layout so far is taken
+local longest_trial = 5 -- seconds; a job that takes longer to try gets no other layout
 local small_job, steps_of_small_job = 512 * MiB, 8
 local timed_steps = dry.steps_to_settle + 4
 -- A layout replaces the best so far if its step takes less than this many times as long:
@@ -25,9 +26,9 @@ local disk_dislike = 1.2 -- if it keeps off the disk, and the best does not
 ---@field blocks integer?
 ---@field recompute integer how many of the model's parts to recompute
 
----Builds the job. It returns a function that takes one step, the chunk group, and how many parts of
----the model could be recomputed.
----@alias zlua.Setup fun(layout: zlua.Layout): fun(step: integer), zlua.ChunkGroup?, integer?
+---Builds the job. It returns a function that takes one step, the chunk group, how many parts of
+---the model could be recomputed, and a function for what else the job does, such as evaluating.
+---@alias zlua.Setup fun(layout: zlua.Layout): fun(step: integer), zlua.ChunkGroup?, integer?, function?
 
 local function with(layout, key, value)
   local changed =
@@ -48,37 +49,68 @@ local function try(job, layout, capacity, steps, waits_for_host)
   }
 
   trial.stats = dry.run(machine, steps, function()
-    local step, group, recomputable = job.setup(with(layout, "recompute", layout.recompute))
+    local step, group, recomputable, the_rest =
+      job.setup(with(layout, "recompute", layout.recompute))
     local pool = group and group:pool():info()
     trial.recomputable, trial.chunks = recomputable or 0, group and #group:chunks() or 0
     trial.chunk_size, trial.blocks = pool and pool.block_size, pool and pool.blocks
-    return check.callable(step, "z.memory.plan", "what the set-up returns")
+    return check.callable(step, "z.memory.plan", "what the set-up returns"),
+      the_rest and check.callable(the_rest, "z.memory.plan", "the set-up's fourth result")
   end)
   return trial
 end
 
--- Chunks set the least budget unless they are as small as the slabs allow.
-local function shrink_chunks(job, trial, capacity, on_gpu)
-  local function pinned(of) return (on_gpu and of.stats.gpu or of.stats).peak_pinned end
-  while pinned(trial) > capacity and trial.chunk_size and not job.fixed.chunk_size do
-    local size = capacity > 0 and math.ceil(trial.chunk_size / 4) or 1
-    local steps = job.offloads and dry.steps_to_settle or capacity > 0 and 2 or 1
-    local smaller = try(job, with(trial.layout, "chunk_size", size), dry.unlimited, steps)
-    if pinned(smaller) >= pinned(trial) then break end
-    trial = smaller
-    if size == 1 then break end
-  end
+-- What the process will add to itself once it trains: stacks and MPI's buffers.
+local function growth(job)
+  return (1 + native.machine().threads) * MiB + math.min(job.ranks - 1, 8) * MiB
+end
+
+-- Tries a layout with RAM to spare, to find what RAM it needs. A dry run has a real one's tape,
+-- traces and Lua heap, so the process's own size shows what those take.
+local function probe(job, layout, steps)
+  local trial = try(job, layout, dry.unlimited, steps)
+  local stats = trial.stats
+  dry.clean_up()
+  local resident = stats.peak_resident + (steps == 1 and stats.trace_bytes or 0)
+  local reserve = math.max(job.reserve, native.least_reserve(resident) + job.reserve_elsewhere)
+  trial.bookkeeping, trial.capacity = reserve - job.reserve, job.budget - reserve - growth(job)
+  -- The reserve comes out a little higher in another run, and in one that evicts.
+  local needed = (job.never_evicts and stats.ram.peak or stats.peak_pinned) + trial.bookkeeping / 4
+  local least = math.ceil((needed + reserve + growth(job)) / MiB + 2) * MiB
+  job.least_budget = math.min(job.least_budget or least, least)
   return trial
 end
 
-local function is_out_of_memory(failure) return tostring(failure):find("out of memory", 1, true) end
+local function pinned_in_ram(trial) return trial.stats.peak_pinned end
+local function pinned_on_gpu(trial) return trial.stats.gpu.peak_pinned end
+
+-- Chunks set the least budget unless they are as small as the slabs allow. With no `capacity_of`,
+-- it goes straight to those.
+local function shrink_chunks(job, trial, capacity_of, pinned)
+  pinned = pinned or pinned_in_ram
+  while trial.chunk_size and not job.fixed.chunk_size and not trial.is_smallest do
+    local capacity = capacity_of and capacity_of(trial) or 0
+    if pinned(trial) <= capacity then break end
+    local size = capacity > 0 and math.ceil(trial.chunk_size / 4) or 1
+    local steps = job.offloads and dry.steps_to_settle or capacity > 0 and 2 or 1
+    local smaller = probe(job, with(trial.layout, "chunk_size", size), steps)
+    if pinned(smaller) >= pinned(trial) and size == 1 then
+      trial.is_smallest = true
+    elseif pinned(smaller) >= pinned(trial) and smaller.chunks == trial.chunks then
+      break
+    else
+      trial, smaller.is_smallest = smaller, size == 1
+    end
+  end
+  return trial
+end
 
 -- Returns the trial, or nil and the failure if the layout does not fit.
 local function run_within(job, layout, capacity)
   local steps = (job.spills or job.offloads) and dry.steps_to_settle or 2
   local ok, result = pcall(try, job, layout, capacity or job.capacity, steps)
   if ok then return result end
-  if not is_out_of_memory(result) then error(result, 0) end
+  if not native.was_over_budget() then error(result, 0) end
   return nil, result
 end
 
@@ -126,10 +158,16 @@ end
 
 -- Changes one setting of the best layout at a time: recomputation, then blocks, then chunk size.
 local function search(job, first)
+  local began = native.seconds()
   local best, failure = run_within(job, first.layout)
+  -- Other layouts need other bookkeeping, for which a budget near the least has no room.
+  local is_cramped = job.capacity - first.stats.peak_pinned < first.bookkeeping / 2
+  if best and (is_cramped or native.seconds() - began > longest_trial) then return best end
   local parts, fractions = first.recomputable, { 1, 1 / 2, 1 / 4, 3 / 4 }
   local may_recompute = parts > 0 and not job.fixed.recompute
-  if may_recompute and job.spills and not job.offloads and not avoids_disk(best) then
+  local peaks = first.stats.ram.peaks
+  local state_fits = peaks.parameter + peaks.optimizer < job.capacity
+  if may_recompute and job.spills and state_fits and not job.offloads and not avoids_disk(best) then
     local lean = least_recomputation(job, first)
     if is_better(lean, best) then best = lean end
     table.remove(fractions, 1) -- that began with all the parts
@@ -163,24 +201,16 @@ local function search(job, first)
   return best or error(failure, 0)
 end
 
--- What the process will add to itself once it trains: stacks, traces and MPI's buffers.
-local function growth(job, trial)
-  return (1 + native.machine().threads) * MiB
-    + math.min(job.ranks - 1, 8) * MiB
-    + trial.stats.trace_bytes
+local function least_budget(job)
+  if not job.never_evicts then shrink_chunks(job, job.first) end
+  return job.least_budget
 end
 
-local function least_budget(job, trial)
-  local needed = job.never_evicts and trial.stats.ram.peak or trial.stats.peak_pinned
-  -- The reserve is measured, and may come out a little higher in the next run.
-  return math.ceil((needed + job.reserve + growth(job, trial)) / MiB + 3) * MiB
-end
-
-local function refuse_budget(job, trial)
+local function refuse_budget(job)
   files.refuse(
     "a budget of %s is too small for this job; the least that works is %dMiB%s",
     native.size_text(job.budget),
-    least_budget(job, trial) / MiB,
+    least_budget(job) / MiB,
     job.never_evicts and ", since the policy 'resident' never evicts" or ""
   )
 end
@@ -188,28 +218,26 @@ end
 -- What RAM must hold depends on what the GPU cannot, so the GPU's budget is applied first.
 local function fit_gpu(job, first)
   local capacity = job.gpu_budget - job.gpu_reserve
-  first = shrink_chunks(job, first, capacity, true)
+  first = shrink_chunks(job, first, function() return capacity end, pinned_on_gpu)
   local function needed(trial) return trial.stats.gpu[job.never_evicts and "peak" or "peak_pinned"] end
   if needed(first) > capacity then
-    local least = math.ceil((needed(shrink_chunks(job, first, 0, true)) + job.gpu_reserve) / MiB)
+    local least =
+      math.ceil((needed(shrink_chunks(job, first, nil, pinned_on_gpu)) + job.gpu_reserve) / MiB)
     local format = "a GPU budget of %s is too small for this job; the least that works is %dMiB"
     files.refuse(format, native.size_text(job.gpu_budget), least)
   end
   job.gpu_capacity, job.offloads = capacity, first.stats.gpu.peak > capacity
-  return job.offloads and try(job, first.layout, dry.unlimited, dry.steps_to_settle) or first
+  if not job.offloads then return first end
+  job.least_budget = nil -- RAM has held nothing so far
+  return probe(job, first.layout, dry.steps_to_settle)
 end
 
 local function survey(job)
-  local first = try(job, with(job.fixed, "recompute", job.fixed.recompute or 0), dry.unlimited, 2)
+  local first = probe(job, with(job.fixed, "recompute", job.fixed.recompute or 0), 2)
   if job.gpu_budget then first = fit_gpu(job, first) end
-  -- Running the job's code, even dry, has made the process larger for good.
-  collectgarbage()
-  job.reserve = math.max(job.reserve, native.least_reserve() + job.reserve_elsewhere)
-  job.capacity = job.budget - job.reserve - growth(job, first)
-  job.first = shrink_chunks(job, first, job.capacity)
-  if job.first.stats.peak_pinned > job.capacity then
-    refuse_budget(job, shrink_chunks(job, job.first, 0))
-  end
+  job.first = shrink_chunks(job, first, function(trial) return trial.capacity end)
+  job.capacity = job.first.capacity
+  if job.first.stats.peak_pinned > job.capacity then refuse_budget(job) end
   job.spills = job.first.stats.ram.peak > job.capacity
   local peak = (job.first.stats.gpu or job.first.stats.ram).peak
   local room = math.min(peak, job.capacity, job.gpu_capacity or peak)
@@ -221,7 +249,7 @@ local function decide(job, needs_search, detailed)
   if needs_search then
     ok, best = pcall(search, job, job.first)
   end
-  if not ok and job.never_evicts and is_out_of_memory(best) then refuse_budget(job, job.first) end
+  if not ok and job.never_evicts and native.was_over_budget() then refuse_budget(job) end
   if not ok then error(best, 0) end
   if detailed and job.gpu_budget then
     -- Only now is the host's real time let in, so that its noise cannot sway the choice.
@@ -230,7 +258,7 @@ local function decide(job, needs_search, detailed)
     -- Much of a small job's peak is garbage, which takes several steps to build up.
     best = try(job, best.layout, job.capacity, steps_of_small_job)
   end
-  local stats, rest = best.stats, job.process + growth(job, best)
+  local stats, rest = best.stats, job.process + growth(job) + best.stats.trace_bytes
   return {
     layout = {
       chunk_size = best.chunk_size,
@@ -242,7 +270,7 @@ local function decide(job, needs_search, detailed)
     ranks = job.ranks,
     policy = select(2, policies.resolve(job.policy)),
     budget = job.budget,
-    least_budget = detailed and least_budget(job, shrink_chunks(job, job.first, 0)) or nil,
+    least_budget = detailed and least_budget(job) or nil,
     peak = math.min(job.budget, rest + stats.held),
     peak_without_budget = rest + math.max(stats.held, job.first.stats.held),
     gpu = stats.gpu,
@@ -272,10 +300,13 @@ local function from_first_rank(fn, ...)
   return files.need(native.json_decode(text))
 end
 
-local function require_disk_space(plan)
+-- A detailed plan is for reading, so it only says what is short.
+local function check_disk_space(plan, detailed)
   local folder, free = native.spill_space()
   local needed = 1.05 * plan.disk_space * native.machine().ranks_on_host
   if needed <= free then return end
+  plan.disk_shortage = ("%s has only %s free"):format(folder, native.size_text(free))
+  if detailed then return end
   files.refuse(
     "this job spills %s, but %s has only %s free; name another spill folder, or give it a budget nearer the %s that needs none",
     native.size_text(needed),
@@ -352,7 +383,8 @@ return function(setup, options)
     job.rates = measure_rates(outlook.room / 2, outlook.spills)
   end
   local plan = from_first_rank(decide, job, needs_search, detailed)
+  dry.clean_up()
   local runs_here = job.ranks == dist.size() and not job.machine
-  if plan.disk_space > 0 and runs_here then require_disk_space(plan) end
+  if plan.disk_space > 0 and runs_here then check_disk_space(plan, detailed) end
   return setmetatable(plan, Plan)
 end

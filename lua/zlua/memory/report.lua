@@ -25,6 +25,7 @@ local size = native.size_text
 ---@field ram zlua.TierStats
 ---@field disk zlua.TierStats
 ---@field disk_space integer
+---@field disk_shortage string? if a detailed plan's spill folder lacks that
 ---@field bytes_read integer
 ---@field bytes_written integer
 ---@field bytes_sent integer
@@ -125,7 +126,12 @@ function report.plan(plan)
   end
   line("recomputed", "%d of the model's %d blocks", layout.recompute, plan.recomputable)
   line("optimizer state", "%s", home_of_state(plan))
-  line("disk space", "%s", size(plan.disk_space))
+  line(
+    "disk space",
+    "%s%s",
+    size(plan.disk_space),
+    plan.disk_shortage and ", but " .. plan.disk_shortage or ""
+  )
   line(
     "traffic a step",
     "%s read, %s written, %s sent",
