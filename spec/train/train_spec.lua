@@ -115,7 +115,13 @@ describe("train.lua", function()
     local result = train(small .. "--steps 3 --lr 1e15 --out run")
     assert.matches("step %d skipped: .*finite", result.stdout)
     assert.equal(1, select(2, result.stdout:gsub("a lower learning rate may help", "")))
-    assert.is_nil(metrics_of(result)[3].grad_norm)
+    assert.matches(
+      '"step": 3, "loss": null, "lr"',
+      scratch.read(result.folder .. "/run/metrics.jsonl")
+    )
+    assert.equal(1, result.status)
+    assert.matches("^zlua: the run has diverged: .* step 3 is not finite", result.stderr)
+    assert.is_false(files.exists(result.folder .. "/run/model"))
   end)
 
   it("never overwrites an earlier run", function()

@@ -1,7 +1,6 @@
 -- What an output folder gets besides metrics.jsonl: TensorBoard's scalars, and report.html.
 local Series = require "zlua.pictures.series"
 local native = require "zlua.native"
-local output = require "zlua.trainer.output"
 local tensorboard = require "zlua.pictures.tensorboard"
 local timeline = require "zlua.pictures.timeline"
 local write_page = require "zlua.pictures.page"
@@ -9,11 +8,11 @@ local write_page = require "zlua.pictures.page"
 local pictures = {}
 
 local page_seconds = 60 -- between rewrites while the run goes on
-local plotted = { "step", "loss", "val_loss", "tokens_per_second", "seconds" }
 
 ---@class zlua.Pictures: zlua.PageContents
 ---@field path string of the page
 ---@field package events zlua.Events
+---@field package keys string[] of the metrics
 ---@field package written number when the page last was
 ---@field package written_step integer?
 local Pictures = {}
@@ -21,7 +20,7 @@ Pictures.__index = Pictures
 
 local function plot(self, metrics)
   self.step = math.max(self.step, metrics.step)
-  for _, key in ipairs(plotted) do
+  for _, key in ipairs(self.keys) do
     self.series[key]:add(metrics.step, metrics[key])
   end
 end
@@ -42,7 +41,7 @@ end
 ---@param metrics zlua.Metrics
 function Pictures:record(metrics)
   plot(self, metrics)
-  self.events:record(metrics, output.keys)
+  self.events:record(metrics, self.keys)
   local is_pictured = self.timeline and self.timeline.recording.step == metrics.step
   if
     is_pictured
@@ -55,7 +54,7 @@ end
 
 ---Takes up the steps that the folder's metrics already have.
 ---@param out zlua.Output
----@param run { steps: integer, resumed: integer, settings: table, profile: zlua.Profile }
+---@param run { steps: integer, resumed: integer, settings: table, own: string[], profile: zlua.Profile }
 ---@return zlua.Pictures
 function pictures.open(out, run)
   local self = setmetatable({
@@ -66,12 +65,14 @@ function pictures.open(out, run)
     resumed = run.resumed,
     settings = run.settings,
     profile = run.profile,
+    keys = out.keys,
+    own = run.own,
     step = 0,
     series = {},
     lines = {},
     written = native.seconds(),
   }, Pictures)
-  for _, key in ipairs(plotted) do
+  for _, key in ipairs(self.keys) do
     self.series[key] = Series()
   end
   for line in io.lines(out.path) do

@@ -74,6 +74,7 @@ path, circle { fill: var(--colour, none) }
 ---@field step integer the last so far
 ---@field resumed integer
 ---@field series table<string, zlua.Series> by metric
+---@field own string[] the names of the job's own metrics
 ---@field lines string[] what the run said as it began
 ---@field settings table<string, any>
 ---@field timeline zlua.Timeline?
@@ -126,6 +127,11 @@ local function progress(put, run)
     chart("speed by step", 0),
     { { series = series.tokens_per_second, class = "speed" } }
   )
+  for _, name in ipairs(run.own) do
+    put("</div><div>\n")
+    heading(put, name)
+    charts.series(put, chart(name .. " by step"), { { series = series[name], class = "training" } })
+  end
   put("</div></div>\n")
   if series.loss.width > 1 then
     note(

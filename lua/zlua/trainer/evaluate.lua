@@ -2,6 +2,7 @@ local accumulate = require "zlua.accumulate"
 local check = require "zlua.check"
 local data_group = require("zlua.shard").data_group
 local inference = require "zlua.nn.inference"
+local native = require "zlua.native"
 
 ---Collective. The mean loss over all of a loader's labelled tokens.
 ---@param model zlua.Module with a `loss` method
@@ -16,7 +17,7 @@ return function(model, data)
     return model:loss(ids, labels, { reduction = "sum" })
   end
   local total, count, group = 0, 0, data_group(model)
-  for step = 1, data.steps do
+  for step = 1, native.is_dry() and 1 or data.steps do -- a dry run's first is its largest
     local micro_batches, labelled = data:micro_batches(step, group)
     total = total
       + inference(caller, model, accumulate, micro_batches, summed_loss, { group = group })

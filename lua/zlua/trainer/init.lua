@@ -6,6 +6,8 @@ return {
   parser = flags.parser,
   printer = require("zlua.trainer.printer").new,
   refuse = require("zlua.io.files").refuse,
+  -- It is built on the rest of `z`, which must be whole first.
+  run = function(recipe) return require "zlua.trainer.run"(recipe) end,
   Report = require "zlua.trainer.report",
   lock = require("zlua.trainer.output").lock,
   sample = require "zlua.trainer.sample",

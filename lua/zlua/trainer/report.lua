@@ -16,6 +16,8 @@ local erase_line = "\r\27[K"
 
 ---@class zlua.Report
 ---@field package steps integer
+---@field package own string[] the job's own metrics
+---@field package keys string[] all the metrics
 ---@field package width number? of the terminal
 ---@field package resumed integer the steps that were done before
 ---@field package output zlua.Output? on rank 0
@@ -83,10 +85,15 @@ local function progress(report, metrics, now)
   local left = (now - report.started)
     / math.max(1, metrics.step - report.resumed)
     * (report.steps - metrics.step)
-  return ("step %" .. #tostring(report.steps) .. "d/%d  loss %.4f  %.0f tokens/s  %s  %s left"):format(
+  local own = ""
+  for _, key in ipairs(report.own) do
+    if metrics[key] then own = ("%s  %s %.4g"):format(own, key, metrics[key]) end
+  end
+  return ("step %" .. #tostring(report.steps) .. "d/%d  loss %.4f%s  %.0f tokens/s  %s  %s left"):format(
     metrics.step,
     report.steps,
     metrics.loss,
+    own,
     metrics.tokens_per_second,
     native.size_text(native.memory_stats().resident),
     duration(left)
@@ -113,15 +120,21 @@ end
 ---@param metrics zlua.Metrics
 function Report:step(metrics)
   check_self(self, "step")
-  metrics = check.options(metrics, "report:step", unpack(output.keys))
+  metrics = check.options(metrics, "report:step", unpack(self.keys))
   check.integer(metrics.step, "report:step", "step", 1)
   for _, key in ipairs { "loss", "tokens_per_second" } do
     check.that(type(metrics[key]) == "number", metrics[key], "report:step", key, "a number")
   end
+  for _, key in ipairs(self.own) do
+    local value = metrics[key]
+    check.that(value == nil or type(value) == "number", value, "report:step", key, "a number")
+  end
   self.has_begun = true
-  if self.output then self.output:record(metrics) end
   read_records(self)
-  draw(self, "record", metrics)
+  if self.output and metrics.step > self.output.kept then
+    self.output:record(metrics)
+    draw(self, "record", metrics)
+  end
   if metrics.loss * 0 ~= 0 and not self.has_diverged then
     self.has_diverged = true
     self:say("the loss is not finite; a lower learning rate may help")
@@ -212,11 +225,12 @@ end
 
 ---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
 ---With `resumed`, the steps done so far, it takes over an earlier run's folder and drops later metrics.
----@param options { steps: integer, out: string?, resumed: integer?, profile: boolean?, settings: table? }
+---@param options { steps: integer, out: string?, resumed: integer?, profile: boolean?, settings: table?, metrics: string[]? }
 ---@return zlua.Report
 return function(options)
   local caller = "z.trainer.Report"
-  options = check.options(options, caller, "steps", "out", "resumed", "profile", "settings")
+  options =
+    check.options(options, caller, "steps", "out", "resumed", "profile", "settings", "metrics")
   local out, settings = options.out, options.settings or {}
   local profiles = check.boolean(options.profile, caller, "profile", false)
   check.that(type(settings) == "table", settings, caller, "settings", "a table")
@@ -225,6 +239,8 @@ return function(options)
     steps = check.integer(options.steps, caller, "steps", 0),
     width = tonumber(os.getenv("ZLUA_TERMINAL") or ""),
     resumed = check.integer(options.resumed or 0, caller, "resumed", 0),
+    own = options.metrics or {},
+    keys = output.keys(options.metrics or {}, caller),
     profile = Profile(),
     has_begun = false,
     has_bar = false,
@@ -232,11 +248,12 @@ return function(options)
   }, Report)
   if out then
     files.on_first_rank(function()
-      report.output = output.claim(out, options.resumed)
+      report.output = output.claim(out, options.resumed, report.keys)
       report.pictures = pictures.open(report.output, {
         steps = report.steps,
         resumed = report.resumed,
         settings = settings,
+        own = report.own,
         profile = report.profile,
       })
     end)

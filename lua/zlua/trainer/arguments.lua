@@ -1,0 +1,114 @@
+-- The flags that every training job has, and which of them go together.
+local files = require "zlua.io.files"
+local flags = require "zlua.trainer.flags"
+
+local function add_flags(parser)
+  parser:option(
+    "--model",
+    "A preset, such as gpt2; a model's folder; or ORG/NAME on the Hub.",
+    "tiny"
+  )
+  parser:option("--data", "Text or JSON Lines, as a file or a folder; or a .bin token file.")
+  parser:mutex(
+    parser:integer("--steps", "How many steps to take. (default: 400)"),
+    parser:number("--epochs", "How many times to go through the data.", nil, 0, 1e6)
+  )
+  parser:integer(
+    "--seq",
+    "Tokens in a sequence. (default: 256, or all the model's if fewer)",
+    nil,
+    1
+  )
+  parser:integer("--batch", "Sequences in a step, over all ranks.", 4, 1, 2 ^ 24)
+  parser:integer(
+    "--micro-batch",
+    "Sequences that a rank runs at once. (default: its share)",
+    nil,
+    1
+  )
+  parser:number("--lr", "The peak learning rate. (default: 1e-3, or 1e-4 to fine-tune)")
+  parser:option("--schedule", "How the rate changes.", "cosine"):choices { "cosine", "constant" }
+  parser:integer("--warmup", "Steps over which the rate rises.", 0)
+  parser:number("--weight-decay", "AdamW's decay, for matrices only.", 0.1)
+  parser:number("--clip", "The largest gradient norm; 0 is off.", 1)
+  parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
+  parser:integer("--seed", "For the weights, the order of samples, and dropout.", 0)
+  parser:flag("--no-shuffle", "Take the samples in order.")
+  parser:option("--val-data", "Data to evaluate on after the last step.")
+  parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
+  parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
+  parser:integer("--tp", "Ranks that split each layer between them.", 1, 1)
+  parser:size("--chunk-size", "The bytes in a chunk. (default: searched for)")
+  parser:integer("--threads", "Threads on each rank. (default: its share of cores)", nil, 1, 1024)
+  parser:option("--device", "Where to compute. (default: a GPU if any)"):choices { "cpu", "cuda" }
+  parser
+    :option("--precision", "(default: bf16 on a GPU, else fp32)")
+    :choices { "fp32", "bf16", "fp16" }
+  parser:flag("--unordered", "Let NCCL sum the gradients, which ties their bits to the ranks.")
+  parser:flag("--recompute", "Recompute each block's activations, to save memory.")
+  parser:integer("--lora", "Freeze the model, and train adapters of this rank.", nil, 1, 2 ^ 16)
+  parser:number(
+    "--lora-alpha",
+    "Adapters are scaled by this over the rank. (default: the rank)",
+    nil,
+    1e-9
+  )
+  parser:option("--lora-targets", "The layers to adapt, as q_proj,v_proj or all-linear.")
+  parser:option("--adapter", "Saved adapters to start from.")
+  parser:flag("--merge", "Also export the model with its adapters merged in.")
+  parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
+  parser:size("--gpu-memory", "What a rank may use of its GPU. (default: nearly all)")
+  parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
+  parser:option(
+    "--policy",
+    "belady, auto, offload, resident, static, lru or a .lua file.",
+    "belady"
+  )
+  parser:flag("--plan", "Print the plan, and train nothing.")
+  parser:integer("--ranks", "With --plan: plan for this many ranks.", nil, 1, 2 ^ 20)
+  parser:option("--machine", "With --plan: plan for h200, or for a file from zlua doctor.")
+  parser:flag("--json", "With --plan: print it as one JSON object.")
+  parser:flag("--profile", "Say where the time of a step goes, and write a Perfetto trace.")
+  parser:option("--save-trace", "A file for the last step's trace, for simulate.lua.")
+  parser:option("--out", "A folder for metrics, a report, checkpoints and the trained model.")
+  parser
+    :option("--out-dtype", "Of the exported weights.", "float32")
+    :choices { "float32", "bfloat16", "float16" }
+  parser:integer(
+    "--save-every",
+    "Save a checkpoint every so many steps, and after the last.",
+    nil,
+    1
+  )
+  parser:flag("--resume", "Go on from the newest checkpoint in --out, if there is one.")
+  parser:number("--timeout", "Seconds to wait for a slow rank; 0 is for ever.", 1800)
+end
+
+local function check_together(args)
+  if args.eval_every and not args.val_data then files.refuse("--eval-every needs --val-data") end
+  if args.ranks and not args.plan then
+    files.refuse("--ranks needs --plan; use zlua -n to train")
+  end
+  if (args.machine or args.json) and not args.plan then
+    files.refuse("--machine and --json need --plan")
+  end
+  local adapts = args.lora or args.adapter
+  if (args.lora_alpha or args.lora_targets or args.merge) and not adapts then
+    files.refuse("--lora-alpha, --lora-targets and --merge need --lora or --adapter")
+  end
+  if (args.merge or args.save_every or args.resume) and not args.out then
+    files.refuse("--merge, --save-every and --resume need --out")
+  end
+  if args.out == "" then files.refuse("--out needs a folder's name") end
+end
+
+---@param recipe zlua.Recipe
+---@return table<string, any> args by their names, with underscores
+return function(recipe)
+  local parser = flags.parser(recipe.name, recipe.description)
+  add_flags(parser)
+  if recipe.flags then recipe.flags(parser) end
+  local args = parser:parse(recipe.arguments)
+  check_together(args)
+  return args
+end

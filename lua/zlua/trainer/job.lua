@@ -1,0 +1,142 @@
+-- Building a training job from its flags: the model, the data, the optimizer and their plan.
+local compare_data = require "zlua.data.agreement"
+local files = require "zlua.io.files"
+local output = require "zlua.trainer.output"
+local wording = require "zlua.wording"
+local z = require "zlua"
+
+local building = {}
+
+---What a recipe's functions are given.
+---@class zlua.TrainingJob
+---@field args table<string, any> the flags, with the defaults of `seq`, `lr` and `data` filled in
+---@field model zlua.Module
+---@field optimizer zlua.Optimizer
+---@field data zlua.Loader
+---@field validation zlua.Loader?
+---@field group zlua.ProcessGroup the ranks that take different samples
+---@field steps integer
+---@field schedule fun(step: integer): number the learning rate
+
+local function configure(args)
+  local device = args.machine and "cpu" or args.device or z.machine().device -- a machine has its own
+  local has_device, problem = pcall(z.set_device, device)
+  if not has_device then files.refuse("%s", wording.without_place(problem)) end
+  if args.threads then z.set_threads(args.threads) end
+  z.dist.configure { timeout = args.timeout }
+  z.memory.configure { spill_dir = args.spill_dir, policy = args.policy }
+  -- Reading the inputs keeps to the budget. One that is too small even for that is left to the
+  -- planner, whose refusal covers the whole job.
+  if args.memory and not args.plan then pcall(z.memory.configure, { ram = args.memory }) end
+end
+
+local function load_model(args, recompute)
+  z.seed(args.seed)
+  local options = { dropout = args.dropout, recompute = recompute, weights = not args.plan }
+  local model = z.init(
+    { device = "meta" },
+    function() return z.models.load(args.model, options) end
+  )
+  if not (args.lora or args.adapter) then return model end
+  local lora =
+    { rank = args.lora, alpha = args.lora_alpha, adapter = args.adapter, dropout = args.dropout }
+  for target in (args.lora_targets or ""):gmatch("[^, ]+") do
+    lora.targets = lora.targets or {}
+    table.insert(lora.targets, target)
+  end
+  return z.lora(model, lora)
+end
+
+local function open_data(recipe, job, path, shuffle, epochs)
+  local args, model = job.args, job.model
+  local loader = (recipe.open or z.data.Loader)(path, {
+    seq = args.seq,
+    batch = args.batch,
+    micro_batch = args.micro_batch,
+    epochs = epochs,
+    shuffle = shuffle,
+    seed = args.seed,
+    vocab_size = model.vocab_size,
+    tokenizer = model.tokenizer,
+    eos = model.stop_ids[1],
+  })
+  if loader.source then compare_data(loader) end
+  return loader
+end
+
+---Collective. Opens the inputs, and any checkpoint. The job has no model or optimizer yet.
+---@param recipe zlua.Recipe
+---@param args table<string, any>
+---@return zlua.TrainingJob
+---@return zlua.Checkpoint?
+---@return integer recomputable how many of the model's blocks are
+function building.open(recipe, args)
+  configure(args)
+  local model = load_model(args, false)
+  args.seq = args.seq or math.min(256, model.positions)
+  if args.seq > model.positions then
+    files.refuse("--seq is %d, but %s has %d positions", args.seq, args.model, model.positions)
+  end
+  args.lr = args.lr or model.folder and 1e-4 or 1e-3
+  args.data = args.data or recipe.data or files.refuse("--data must name what to train on")
+  local job = { args = args, model = model }
+  job.data = open_data(recipe, job, args.data, not args.no_shuffle, args.epochs)
+  job.validation = args.val_data and open_data(recipe, job, args.val_data, false, 1)
+  job.model, job.steps = nil, job.data.steps or args.steps or 400
+  local rates = { lr = args.lr, warmup = args.warmup }
+  if args.schedule == "cosine" then rates.steps = math.max(job.steps, 1) end
+  job.schedule = z.optim.schedule[args.schedule](rates)
+
+  -- The data comes first, because a resumed run keeps its micro-batch, which the plan depends on.
+  if args.resume and not args.plan then output.lock(args.out) end
+  local checkpoint = args.resume and z.checkpoint.open(args.out .. "/checkpoints") or nil
+  if checkpoint then checkpoint:restore { data = job.data } end
+  if checkpoint and job.data.step > job.steps then
+    local format = "%s is after step %d, and this run has only %d"
+    files.refuse(format, checkpoint.path, job.data.step, job.steps)
+  end
+  return job, checkpoint, model.recomputable
+end
+
+local function make_optimizer(model, args)
+  local matrices, vectors = {}, {}
+  for _, parameter in model:named_parameters() do
+    if parameter:requires_grad() then
+      table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
+    end
+  end
+  return z.optim.AdamW({
+    { params = matrices, weight_decay = args.weight_decay },
+    { params = vectors, weight_decay = 0 },
+  }, { lr = args.lr, clip = args.clip })
+end
+
+---Collective. A copy of an opened job, with a sharded model and its optimizer.
+---@param opened zlua.TrainingJob
+---@param layout zlua.Layout
+---@param checkpoint zlua.Checkpoint?
+---@return zlua.TrainingJob
+---@return zlua.ChunkGroup
+function building.lay_out(opened, layout, checkpoint)
+  local job, args = {}, opened.args
+  for key, value in pairs(opened) do
+    job[key] = value
+  end
+  local ranks = z.dist.Group { tp = args.tp }
+  job.model, job.group = load_model(args, layout.recompute), ranks.dp
+  z.dist.distribute(job.model, z.models.layout(job.model), ranks.tp)
+  local chunks = z.shard(job.model, {
+    stage = args.stage,
+    precision = args.precision,
+    ordered = not args.unordered,
+    chunk_size = layout.chunk_size,
+    blocks = layout.blocks,
+  })
+  job.optimizer = make_optimizer(job.model, args)
+  if checkpoint and not args.plan then
+    checkpoint:restore { model = job.model, optimizer = job.optimizer }
+  end
+  return job, chunks
+end
+
+return building

@@ -1,0 +1,314 @@
+-- z.trainer.run: a whole job, from its flags to its export.
+local building = require "zlua.trainer.job"
+local check = require "zlua.check"
+local files = require "zlua.io.files"
+local parse = require "zlua.trainer.arguments"
+local z = require "zlua"
+
+---What is a job's own.
+---@class zlua.Recipe
+---@field name string of the script, for its help
+---@field description string?
+---@field step fun(job: zlua.TrainingJob, step: integer): zlua.StepResult
+---@field evaluate? fun(job: zlua.TrainingJob): number the validation loss
+---@field open? fun(path: string, options: zlua.LoaderOptions): zlua.Loader `z.data.Loader` by default
+---@field data string? the default for `--data`
+---@field flags? fun(parser: any) adds the job's own
+---@field metrics string[]? the names of its own
+---@field arguments string[]? by default the script's
+
+---It may also have a number for each of the recipe's metrics.
+---@class zlua.StepResult
+---@field loss number
+---@field tokens number that were trained on
+---@field grad_norm number?
+---@field skipped string? why, if the optimizer made no update
+
+---@class zlua.Run
+---@field recipe zlua.Recipe
+---@field job zlua.TrainingJob
+---@field report zlua.Report
+---@field saved integer? the step of the newest checkpoint
+---@field bad_steps integer how many of the last were not finite
+
+local caller = "z.trainer.run"
+local remembered_flags = { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout" }
+
+local function is_finite(number) return number - number == 0 end
+
+local function checked(recipe)
+  local keys = { "name", "description", "step", "evaluate", "open", "data", "flags", "metrics" }
+  recipe = check.options(recipe, caller, "arguments", unpack(keys))
+  check.that(type(recipe.name) == "string", recipe.name, caller, "name", "a string")
+  check.callable(recipe.step, caller, "step")
+  for _, key in ipairs { "evaluate", "open", "flags" } do
+    if recipe[key] ~= nil then check.callable(recipe[key], caller, key) end
+  end
+  for key, kind in pairs {
+    description = "string",
+    data = "string",
+    metrics = "table",
+    arguments = "table",
+  } do
+    check.that(
+      recipe[key] == nil or type(recipe[key]) == kind,
+      recipe[key],
+      caller,
+      key,
+      "a " .. kind
+    )
+  end
+  return recipe
+end
+
+local function evaluate(recipe, job)
+  if not recipe.evaluate then return (z.trainer.evaluate(job.model, job.validation)) end
+  local loss = recipe.evaluate(job)
+  return check.that(type(loss) == "number", loss, caller, "what evaluate returns", "a number")
+end
+
+local function save(job, state)
+  local folder = job.args.out .. "/checkpoints"
+  z.checkpoint.save(
+    folder,
+    { model = job.model, optimizer = job.optimizer, data = job.data, state = state }
+  )
+end
+
+-- Returns what it has to say.
+local function export(job)
+  local args, lines = job.args, {}
+  local adapts, folder = args.lora or args.adapter, args.out .. "/model"
+  if adapts then
+    z.models.export_adapter(job.model, args.out .. "/adapter")
+    lines[1] = ("saved the adapters in %s/adapter"):format(args.out)
+  end
+  if args.merge or not adapts then
+    z.models.export(job.model, folder, { dtype = args.out_dtype })
+    lines[#lines + 1] = "saved the model in " .. folder
+  elseif files.exists(folder) then
+    lines[#lines + 1] = folder .. " is from an earlier run; --resume --merge renews it"
+  end
+  return table.concat(lines, "\n")
+end
+
+local function make_plan(recipe, opened, checkpoint, recomputable)
+  local args = opened.args
+  local function setup(layout)
+    local job, chunks = building.lay_out(opened, layout, checkpoint)
+    local function the_rest()
+      if job.validation then evaluate(recipe, job) end
+      if args.out then
+        save(job)
+        export(job)
+      end
+    end
+    return function(step) recipe.step(job, step) end, chunks, recomputable, the_rest
+  end
+  local plan = z.memory.plan(setup, {
+    ram = args.memory,
+    gpu = args.gpu_memory,
+    layout = { chunk_size = args.chunk_size, recompute = args.recompute and recomputable },
+    ranks = args.ranks,
+    machine = args.machine,
+    detailed = args.plan,
+  })
+  if args.device and args.device ~= (plan.gpu and "cuda" or "cpu") then
+    local format = "--device is %s, but the machine %s computes on the other"
+    files.refuse(format, args.device, plan.machine)
+  end
+  return plan
+end
+
+local function settings_of(job)
+  local settings = { steps = job.steps }
+  for _, flag in ipairs(remembered_flags) do
+    settings[flag] = settings[flag] or job.args[flag]
+  end
+  return settings
+end
+
+local function count_parameters(model)
+  local size, trained = 0, 0
+  for _, parameter in model:named_parameters() do
+    size = size + parameter:numel()
+    trained = trained + (parameter:requires_grad() and parameter:numel() or 0)
+  end
+  return size, trained
+end
+
+local function introduce(run, plan, checkpoint)
+  local job, args, report = run.job, run.job.args, run.report
+  local size, trained = count_parameters(job.model)
+  report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
+  if trained < size then report:say("training the %.3f million in its adapters", trained / 1e6) end
+  report:say("%s: %s, in steps of %d x %d", args.data, job.data:describe(), args.batch, args.seq)
+  if plan.disk_space > 0 then
+    report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
+  end
+  if not checkpoint then return end
+  report:say("resuming after step %d, from %s", job.data.step, checkpoint.path)
+  local settings = settings_of(job)
+  for _, flag in ipairs(remembered_flags) do
+    local before = (checkpoint.state or settings)[flag]
+    if before ~= settings[flag] then
+      report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before, settings[flag])
+    end
+  end
+end
+
+-- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
+local function save_step(run, step, unreported)
+  local state = settings_of(run.job)
+  state.unreported, state.diverged = unreported, run.bad_steps > 0 or nil
+  run.report:sync()
+  save(run.job, state)
+  run.saved = step
+end
+
+-- Runs what may fail after the weights have been trained. Only a refusal is sure to be every rank's.
+local function keeping_weights(run, step, unreported, fn)
+  local ok, failure = pcall(fn)
+  if ok then return end
+  local out = run.job.args.out
+  local can_save = out and step > 0 and (z.dist.size() == 1 or files.is_refusal(failure))
+  if can_save and run.saved ~= step then pcall(save_step, run, step, unreported) end
+  if run.saved ~= step then error(failure, 0) end
+  local format = "%s; step %d is saved in %s/checkpoints, so mend that and add --resume to go on"
+  files.refuse(format, tostring(failure), step, out)
+end
+
+local function refuse_diverged(step)
+  local format = "the run has diverged: the loss or the gradient of step %d is not finite, so nothing "
+    .. "is exported; a lower --lr may help"
+  files.refuse(format, step)
+end
+
+-- All that follows a step's checkpoint. The export comes first, so that it rests on nothing else.
+local function conclude(run, step, unreported)
+  local job, report = run.job, run.report
+  local is_last = step == job.steps
+  keeping_weights(run, step, unreported, function()
+    if is_last and job.args.out and run.bad_steps == 0 then report:say("%s", export(job)) end
+    if not unreported then return end
+    unreported.val_loss = evaluate(run.recipe, job)
+    report:step(unreported)
+  end)
+  if not is_last then return end
+  report:finish()
+  if run.bad_steps > 0 then refuse_diverged(step) end
+  if unreported and not is_finite(unreported.val_loss) then
+    files.refuse("the validation loss is not finite, so the run may have diverged")
+  end
+end
+
+local function take_step(run, step)
+  local job, own = run.job, run.recipe.metrics or {}
+  local started = z.seconds()
+  local result = run.report:run(step, function() return run.recipe.step(job, step) end)
+  local seconds = z.seconds() - started
+  check.that(type(result) == "table", result, caller, "what step returns", "a table")
+  check.options(result, "the step's result", "loss", "tokens", "grad_norm", "skipped", unpack(own))
+  for _, key in ipairs { "loss", "tokens" } do
+    check.that(type(result[key]) == "number", result[key], caller, "the step's " .. key, "a number")
+  end
+  if result.skipped then run.report:say("step %d skipped: %s", step, result.skipped) end
+  -- In fp16, a skipped step is how the loss scale finds its level.
+  local is_bad = not is_finite(result.loss) or result.skipped and job.args.precision ~= "fp16"
+  run.bad_steps = is_bad and run.bad_steps + 1 or 0
+  local metrics = {
+    step = step,
+    loss = result.loss,
+    grad_norm = result.grad_norm,
+    lr = job.schedule(step),
+    seconds = seconds,
+    tokens_per_second = result.tokens / seconds,
+  }
+  for _, key in ipairs(own) do
+    metrics[key] = result[key]
+  end
+  return metrics
+end
+
+-- Returns false if a signal stopped it.
+local function train(run)
+  local job, args, steps = run.job, run.job.args, run.job.steps
+  z.stop_requested() -- from here on, a signal waits for the end of the step
+  for step = job.data.step + 1, steps do
+    local metrics = take_step(run, step)
+    local function is_due(every) return step == steps or step % (every or steps) == 0 end
+    local unreported = job.validation and is_due(args.eval_every) and metrics or nil
+    if not unreported then run.report:step(metrics) end
+    local stops = z.stop_requested() and step < steps
+    local saves = stops or (args.save_every or args.resume) and is_due(args.save_every)
+    -- One bad step may be a bad batch. After more, the older checkpoints are the better ones.
+    local is_sound = run.bad_steps <= 1
+    if args.out and is_sound and (saves or step == steps and run.bad_steps > 0) then
+      save_step(run, step, unreported)
+    end
+    conclude(run, step, unreported)
+    if stops then
+      run.report:finish()
+      local outcome = not args.out and "without --out nothing is saved"
+        or is_sound and "--resume goes on from here"
+        or "it is not saved, since it has diverged"
+      run.report:say("stopped after step %d; %s", step, outcome)
+      return false
+    end
+  end
+  return true
+end
+
+local function after_training(run)
+  local job, args = run.job, run.job.args
+  if job.validation and job.steps == 0 then
+    local loss = evaluate(run.recipe, job)
+    run.report:say("validation loss %.4f  perplexity %.2f", loss, math.exp(loss))
+  end
+  if args.save_trace and z.dist.rank() == 0 then
+    z.memory.save_trace(args.save_trace, z.memory.trace())
+  end
+  -- Only a small model makes a sample quickly.
+  if job.data.is_text and job.steps > 0 and count_parameters(job.model) < 1e7 then
+    run.report:say("\nsample:\n%s", z.trainer.sample(job.model, job.data, 240))
+  end
+end
+
+---Collective. Reads the flags, plans, resumes, takes the recipe's steps, saves, evaluates, reports
+---and exports.
+---@param recipe zlua.Recipe
+---@return zlua.TrainingJob? job nil if it only planned, or was stopped
+return function(recipe)
+  recipe = checked(recipe)
+  local args = parse(recipe)
+  local opened, checkpoint, recomputable = building.open(recipe, args)
+  local done = opened.data.step
+  local plan = make_plan(recipe, opened, checkpoint, recomputable)
+  if args.plan then
+    if z.dist.rank() == 0 then print(args.json and plan:json() or plan) end
+    return nil
+  end
+  z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
+  args.chunk_size = plan.layout.chunk_size -- for the report
+  local report = z.trainer.Report {
+    steps = opened.steps,
+    out = args.out,
+    resumed = args.resume and done or nil,
+    profile = args.profile,
+    settings = args,
+    metrics = recipe.metrics,
+  }
+  local state = checkpoint and type(checkpoint.state) == "table" and checkpoint.state or {}
+  local run = {
+    recipe = recipe,
+    job = building.lay_out(opened, plan.layout, checkpoint),
+    report = report,
+    saved = checkpoint and done,
+    bad_steps = state.diverged and 1 or 0,
+  }
+  introduce(run, plan, checkpoint)
+  conclude(run, done, run.job.validation and state.unreported or nil)
+  if not train(run) then return nil end
+  after_training(run)
+  return run.job
+end
