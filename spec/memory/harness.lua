@@ -68,6 +68,16 @@ function harness.config(width, layers, vocabulary)
   return scratch.folder { ["config.json"] = text:format(width, layers, vocabulary) }
 end
 
+-- A folder with a model of that config, and random weights.
+function harness.model(config)
+  local source = scratch.folder { ["config.json"] = native.json_encode(config) }
+  local folder = scratch.folder()
+  local script =
+    'local z = require "zlua" z.models.export(z.models.load(%q, { weights = false }), %q)'
+  harness.succeeded(command.lua(script:format(source, folder)))
+  return folder
+end
+
 -- Runs train.lua in a new folder. The result also has `folder`, and `peak`: the kernel's figure for
 -- the most that any rank had resident.
 function harness.train(flags, ranks)

@@ -47,7 +47,7 @@ describe("--plan", function()
 
   it("prints the plan of a model that the machine could not hold, and trains nothing", function()
     local model = harness.config(4096, 8, 50257)
-    local flags = " --plan --ranks 64 --batch 64 --seq 32 --memory 1200MiB --out run"
+    local flags = " --plan --ranks 64 --batch 64 --seq 32 --memory 1200MiB"
     local result = succeeded(harness.train("--model " .. model .. flags .. tokens))
     for _, pattern in ipairs {
       "^ranks +64;",
@@ -63,7 +63,8 @@ describe("--plan", function()
     } do
       assert.matches(pattern, result.stdout)
     end
-    assert.is_nil(lfs.attributes(result.folder .. "/run"))
+    local saving = succeeded(harness.train("--plan --out run --save-every 1" .. tokens))
+    assert.is_nil(lfs.attributes(saving.folder .. "/run"))
     -- Two moments for each of 12 w^2 weights a block and w a token, over 64 ranks.
     local state = 8 * (8 * 12 * 4096 ^ 2 + 50257 * 4096) / 64
     local ram = size(result.stdout, "\n +optimizer")

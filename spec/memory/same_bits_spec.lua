@@ -1,5 +1,6 @@
 -- ranks: 1 2 3
 local harness = require "spec.memory.harness"
+local native = require "zlua.native"
 local toy = require "spec.support.toy"
 local z = require "zlua"
 
@@ -24,17 +25,23 @@ end
 after_each(harness.reset)
 
 describe("placement", function()
-  local options = { clip = 0.5, tokens = 256, micro_batches = 3 }
-  local expected
-  setup(function() expected = toy.train(toy.model(0.1), nil, options) end)
+  local policies = { "belady", "auto", "offload", "static", "lru", "random", "random", "random" }
+  local usual_slab, reached = 2621440, {}
+  teardown(function() native.configure { slab_elements = usual_slab } end)
 
-  for seed, policy in ipairs { "belady", "auto", "offload", "static", "lru", "random", "random" } do
+  for seed, policy in ipairs(policies) do
     local shared = generator(1000 * seed + z.dist.size())
     local own = generator(77 * seed + z.dist.rank())
-    local sharding = { stage = shared(4) - 1, chunk_size = 2 ^ (6 + shared(6)) }
-    local recompute = shared(3) - 1
-    local name = "changes no bit with %s, stage %d, chunks of %d and %d levels of recomputation"
-    it(name:format(policy, sharding.stage, sharding.chunk_size, recompute), function()
+    local sharding = { stage = seed % 4, chunk_size = 2 ^ (6 + shared(6)) }
+    local recompute, slab = shared(3) - 1, seed > 4 and 16 + shared(16) or usual_slab
+    -- In each round, the ranks have micro-batches of different lengths.
+    local lengths = { 256, shared(255), shared(8) }
+    local options = { clip = 0.5, lengths = lengths, micro_batches = 3 }
+    local name =
+      "changes no bit with %s, stage %d, chunks of %d, slabs of %d and %d levels of recomputation"
+    it(name:format(policy, sharding.stage, sharding.chunk_size, slab, recompute), function()
+      native.configure { slab_elements = slab }
+      local expected = toy.train(toy.model(0.1), nil, options)
       local capacity = (56 + own(24)) * 1024 -- each rank has its own
       z.memory.configure {
         ram = capacity,
@@ -46,9 +53,22 @@ describe("placement", function()
       local moved = harness.counted(
         function() assert.same_bits(expected, toy.train(model, sharding, options)) end
       )
-      harness.at_most(moved.loads, 1)
+      harness.at_most(z.dist.all_reduce(moved.loads), 1) -- the rank with the longest must spill
+      local is_cut = model.embedding.weight:numel() > 2 * slab
+      reached[("stage %d, %s"):format(sharding.stage, is_cut and "in slabs" or "whole")] = true
+      reached["recomputation " .. recompute] = true
     end)
   end
+
+  it("was drawn in every layout", function()
+    for stage = 0, 3 do
+      assert.is_true(reached[("stage %d, whole"):format(stage)])
+      assert.is_true(reached[("stage %d, in slabs"):format(stage)])
+    end
+    for levels = 0, 2 do
+      assert.is_true(reached["recomputation " .. levels])
+    end
+  end)
 end)
 
 describe("ranks with different budgets", function()

@@ -112,7 +112,7 @@ describe("under a budget", function()
     end
     local function train(interrupted)
       local model, step = job(12)
-      local steps, hit_rates = {}, {}
+      local steps, hit_rates, misses = {}, {}, {}
       -- A slow disk would leave no room for loads, so it is given time before each block.
       local function wait() native.settle() end
       for _, block in ipairs(model.blocks) do
@@ -121,18 +121,21 @@ describe("under a budget", function()
       for i = 1, 7 do
         local moved = harness.counted(function() steps[i] = step() end)
         hit_rates[i] = moved.prefetch_hits / (moved.prefetch_hits + moved.misses)
+        misses[i] = moved.misses
         if i == 4 and interrupted then interrupt(model) end
       end
-      return { steps, toy.weights(model) }, hit_rates
+      return { steps, toy.weights(model) }, hit_rates, misses
     end
 
     it("changes no bit, and the next step prefetches", function()
       local expected = train(false)
       harness.reset()
       z.memory.configure { ram = 24 * matrix, reserve = 0 }
-      local actual, hit_rates = train(true)
+      local actual, hit_rates, misses = train(true)
       assert.same_bits(expected, actual)
-      at_most(math.min(hit_rates[5], hit_rates[7]), 2 / 3)
+      at_most(hit_rates[7], 2 / 3)
+      at_most(2, misses[5]) -- it finds most in RAM, so it has too few loads for a rate
+      assert.is_true(hit_rates[5] > 0)
     end)
 
     it("leaves step 6 its prefetches too", function()

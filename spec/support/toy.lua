@@ -102,7 +102,8 @@ function toy.train(model, sharding, options)
   for step = 1, options.steps or 3 do
     local batches = {}
     for j = 1, options.micro_batches or 4 do
-      batches[j] = toy.batch(10 * step + j, options.tokens)
+      batches[j] =
+        toy.batch(10 * step + j, options.lengths and options.lengths[j] or options.tokens)
     end
     record.losses[step] = accumulate(batches, function(batch)
       if options.loss then return options.loss(model, batch, step) end
