@@ -125,6 +125,31 @@ device.describe("training on a GPU", function()
     end)
   end
 
+  for name, flags in pairs { whole = {}, ["with LoRA"] = { "--lora", "8" } } do
+    it("makes the launches that its plan counts, " .. name, function()
+      if not device.emulator then return pending(device.only_emulated) end
+      local config = {
+        model_type = "qwen2",
+        hidden_size = 128,
+        intermediate_size = 256,
+        num_hidden_layers = 2,
+        num_attention_heads = 2,
+        num_key_value_heads = 1,
+        vocab_size = 259,
+      }
+      local model = require("spec.memory.harness").model(config)
+      local function run(flag)
+        local words = { "spec/cuda/launches.lua", "--model", model, "--seq", "32", unpack(flags) }
+        words[#words + 1], words[#words + 2] = flag, flag and "--json"
+        local result = command.zlua(words, { env = device.env() })
+        assert.same({ 0, "" }, { result.status, result.stderr })
+        return result.stdout
+      end
+      local planned = native.json_decode(run "--plan").launches
+      assert.equal(planned, tonumber(run():match "launches (%d+)%s*$"))
+    end)
+  end
+
   it("runs train.lua, and exports what it trained", function()
     local function run(...)
       local out = scratch.folder() .. "/run"
