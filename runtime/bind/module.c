@@ -1,4 +1,5 @@
 // Opening zlua in a Lua state, by `require "zlua"` or by the host's call, and closing it.
+#include <luajit.h>
 #include <lualib.h>
 #include <string.h>
 
@@ -27,6 +28,7 @@ static int open_embedded(lua_State *L) {
   const zl_embedded_module *module = lua_touserdata(L, lua_upvalueindex(1));
   if (luaL_loadbuffer(L, module->source, module->size, lua_pushfstring(L, "=%s", module->path)))
     lua_error(L);
+  luaJIT_setmode(L, -1, LUAJIT_MODE_ALLFUNC | LUAJIT_MODE_OFF); // docs/architecture.md says why
   lua_call(L, 0, 1);
   return 1;
 }

@@ -90,10 +90,6 @@ local function search(value, matches, seen)
   return false
 end
 
--- LuaJIT from before April 2022, as in Debian 12, can compile their `next` to code that crashes.
-jit.off(walk)
-jit.off(search)
-
 ---Far quicker than listing them, as it needs no order and no names.
 ---@param module zlua.Module
 ---@param matches fun(value: userdata): boolean is also given userdata that are no parameters
