@@ -13,9 +13,7 @@ static int is_sharded(lua_State *L) {
 
 // The parameter of halves that it is, or that it is an alias of.
 static zl_parameter *whole_parameter(const zl_tensor *tensor) {
-  if (!zl_tensor_is_whole_halves(tensor)) return NULL;
-  zl_parameter *parameter = (zl_parameter *)tensor->storage->source;
-  return zl_shape_equal(&tensor->shape, &parameter->shape) ? parameter : NULL;
+  return zl_tensor_is_whole_halves(tensor) ? (zl_parameter *)tensor->storage->source : NULL;
 }
 
 // The parameter's values in full precision.
@@ -28,6 +26,7 @@ static int master(lua_State *L) {
   zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
                       : zl_tensor_is_meta(tensor) ? tensor
                                                   : zl_alias(&scope, tensor);
+  if (parameter) values = zl_view_as(&scope, values, tensor->shape);
   if (values != tensor && zl_tensor_is_tiled(tensor))
     values = zl_whole_of(&scope, values, &tensor->spec);
   return zl_return_tensor(L, &scope, result, values);

@@ -152,7 +152,7 @@ static void run_widened(zl_scope *scope, const zl_backend *backend, zl_kernel ke
   zl_tensor *wide[ZL_MAX_VIEWS] = {NULL};
   for (int i = 0; i < count; i++) {
     wide[i] = tensors[i];
-    if (!is_too_narrow(backend, info->accepts[i], tensors[i])) continue;
+    if (!tensors[i] || !is_too_narrow(backend, info->accepts[i], tensors[i])) continue;
     wide[i] = i >= info->outputs ? widened(scope, kernel, tensors[i])
               : keeps_outputs    ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
                                  : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);

@@ -82,7 +82,7 @@ for _, half in ipairs { { "bf16", "bfloat16" }, { "fp16", "float16" } } do
         local model = shard(toy.vectors(3, 5), stage)
         local weight = model.p2
         for _ = 1, 32 do
-          z.no_grad(function() weight:sub_(2 ^ -12) end)
+          z.no_grad(function() weight:sub_(2 ^ -13):view(5, 1):sub_(2 ^ -13) end)
           weight:detach():copy_(weight:master() - 2 ^ -12)
         end
         weight:detach():copy_(weight:master())

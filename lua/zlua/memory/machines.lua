@@ -12,7 +12,7 @@ local MiB, GiB = 2 ^ 20, 2 ^ 30
 local version = 1
 
 ---Sizes are bytes, for one rank. It has a GPU if its rates have a `link`.
----@class zlua.Machine
+---@class zlua.MachineModel
 ---@field version integer of this format
 ---@field name string
 ---@field ram integer the default budget
@@ -22,7 +22,7 @@ local version = 1
 ---@field rates zlua.Rates
 
 -- docs/gpu.md says where each figure comes from. Of a measured range, this has the slow end.
----@type table<string, zlua.Machine>
+---@type table<string, zlua.MachineModel>
 local built_in = {
   h200 = {
     version = version,
@@ -111,8 +111,8 @@ local function checked(machine, source)
   return result
 end
 
----@param machine string|zlua.Machine a built-in one's name, a JSON file, or what such a file holds
----@return zlua.Machine
+---@param machine string|zlua.MachineModel a built-in one's name, a JSON file, or what such a file holds
+---@return zlua.MachineModel
 function machines.resolve(machine)
   if type(machine) == "table" then return checked(machine, "z.memory.plan: machine") end
   check.that(
@@ -122,17 +122,19 @@ function machines.resolve(machine)
     "machine",
     "a name, a file or a table"
   )
+  ---@cast machine string
   if built_in[machine] then return built_in[machine] end
   if not files.exists(machine) then
     local format = "there is no machine '%s'; use h200, or a file from 'zlua doctor --save-machine'"
     files.refuse(format, machine)
   end
   local ok, result = pcall(checked, files.read_json(machine), machine)
-  return ok and result or files.refuse("%s", wording.without_place(result))
+  if not ok then files.refuse("%s", wording.without_place(result)) end
+  return result
 end
 
 ---Collective. Measures the machine that this is running on.
----@return zlua.Machine
+---@return zlua.MachineModel
 function machines.measure()
   local here, stats = native.machine(), native.memory_stats()
   local rates = measure_rates((stats.gpu or stats).capacity / 2, true)

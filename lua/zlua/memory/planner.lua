@@ -348,7 +348,7 @@ local Plan = { __tostring = report.plan, __index = { json = report.plan_json } }
 ---@field gpu integer|string|nil likewise for its GPU
 ---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer? }? what is not to be chosen
 ---@field ranks integer? to plan for another job than this one
----@field machine string|zlua.Machine|nil to plan for another one: a built-in one's name, or a file
+---@field machine string|zlua.MachineModel|nil to plan for another one: a built-in one's name, or a file
 ---@field detailed boolean? also find the step's time and the least budget
 
 ---Collective. Plans for the smallest of the ranks' budgets, or refuses it with one that works.
