@@ -10,6 +10,8 @@ local scratch = require "spec.support.scratch"
 
 local soak = {}
 
+local sigalrm = 14
+
 local function generator(seed)
   local state = seed % 2147483646 + 1
   local function draw(choices)
@@ -157,20 +159,31 @@ local function draw_disturbance(draw, ranks)
   return kind, ("--fault %s:%d"):format(gate, nth) .. victim
 end
 
+local function has_published(folder)
+  for _, name in ipairs(native.list_folder(folder) or {}) do
+    if name:sub(1, 1) ~= "." then return true end
+  end
+  return false
+end
+
 local function run_job(draw, task, expected, seen)
   local cwd, placement = scratch.folder(), draw_placement(draw, seen)
   local kind, disturbance = draw_disturbance(draw, placement.ranks)
   local result = run_placed(cwd, task, placement, disturbance, seen)
-  if result.status ~= 0 and kind ~= "none" then
+  local is_whole = kind == "fault" and result.stderr:find "only the last checkpoint is missing"
+  if result.status ~= 0 and kind ~= "none" and not is_whole then
     local gate = disturbance:match "fault (%a+)"
     local has_reason = gate and result.status == 1 and faults.names_cause(gate, result.stderr)
-    result.expect(has_reason or not gate, "the fault had no reason")
+    local was_killed = result.status == 128 + sigalrm or result.stderr:find("signal " .. sigalrm)
+    result.expect(has_reason or not gate and was_killed, "it failed for another reason")
+    local has_checkpoint = has_published(cwd .. "/run/checkpoints")
     seen(kind)
     result = run_placed(cwd, task, draw_placement(draw, seen), "", seen)
     result.expect(not result.stdout:find "damaged", "a checkpoint was damaged")
-    seen(result.stdout:find "resuming after" and "resume")
+    result.expect(result.stdout:find "resuming after" or not has_checkpoint, "it started afresh")
+    seen(has_checkpoint and "resume")
   end
-  result.expect(result.status == 0, "the job failed")
+  result.expect(result.status == 0 or is_whole, "the job failed")
   local actual = outcome(cwd)
   result.expect(
     actual == expected,

@@ -14,6 +14,7 @@ describe("random jobs", function()
       "evaluation",
       "jsonl",
       "kill",
+      "resume",
       "fault",
     } do
       assert(counts[hard], "no job reached: " .. hard)

@@ -108,7 +108,8 @@ end)
 describe("trained weights", function()
   local failing = [[
     evaluate = function()
-      if not require("zlua.native").is_dry() then z.trainer.refuse("the judge is out") end
+      local is_out = z.dist.rank() == 0 and not require("zlua.native").is_dry()
+      require("zlua.io.files").share_failure(is_out and "the judge is out" or nil)
       return 1
     end]]
   local flags = "--steps 4 --val-data TOKENS --eval-every 2"
@@ -127,6 +128,69 @@ describe("trained weights", function()
       assert.equal(lines_of(unbroken)[2].val_loss, lines_of(resumed)[2].val_loss)
     end)
   end
+
+  for _, ranks in ipairs { 1, 2 } do
+    it(("outlast data that changes, on %d ranks"):format(ranks), function()
+      local tokens = scratch.read(fixture .. "/tokens.bin")
+      local cwd = scratch.folder { ["own.bin"] = tokens }
+      local changing = [[
+        step = function(job, step)
+          if step == 3 and z.dist.rank() == 0 and not require("zlua.native").is_dry() then
+            local file = assert(io.open("own.bin", "r+b"))
+            local size = file:seek("end")
+            file:seek("set")
+            file:write(("\0"):rep(size))
+            file:close()
+          end
+          z.dist.barrier()
+          return usual(job, step)
+        end]]
+      local own = "--steps 4 --dropout 0.1 --data own.bin"
+      local failed = run(with(changing), own, { cwd = cwd, ranks = ranks })
+      assert.equal(1, failed.status)
+      assert.matches("own.bin.*step 2 is saved", failed.stderr)
+      scratch.write(cwd .. "/own.bin", tokens)
+      succeeded(run("train.lua", own .. " --resume", { cwd = cwd }))
+      local unbroken = succeeded(run("train.lua", "--steps 4 --dropout 0.1"))
+      assert.same(runs.outcome(unbroken.cwd), runs.outcome(cwd))
+    end)
+  end
+
+  it("outlast a mistake in the step, whose place is shown", function()
+    local mistaken = [[
+      step = function(job, step)
+        if step == 3 and not require("zlua.native").is_dry() then string.rep() end
+        return usual(job, step)
+      end]]
+    local failed = run(with(mistaken), "--steps 4")
+    assert.matches("job.lua:%d+: bad argument.*traceback.*'rep'.*step 2 is saved", failed.stderr)
+  end)
+
+  it("are not trained again by a job that asks its loader for other steps", function()
+    local stuck = with "step = function(job) return usual(job, 1) end"
+    local cwd = succeeded(run(stuck, "--steps 3 --resume")).cwd
+    local expected = runs.outcome(cwd)
+    local again = succeeded(run(stuck, "--steps 3 --resume", { cwd = cwd }))
+    assert.matches("resuming after step 3", again.stdout)
+    assert.same(expected, runs.outcome(cwd))
+  end)
+
+  it("are exported though the last checkpoint fails", function()
+    local cwd = succeeded(run("train.lua", "--steps 1 --resume")).cwd
+    local before = runs.outcome(cwd).model
+    local lock = assert(native.lock_file(cwd .. "/run/checkpoints/.lock"))
+    local failed = run("train.lua", "--steps 2 --resume", { cwd = cwd })
+    lock:release()
+    assert.equal(1, failed.status)
+    assert.matches("another job is saving.*only the last checkpoint is missing", failed.stderr)
+    assert.are_not.same(before, runs.outcome(cwd).model)
+  end)
+
+  it("are saved when the run diverges, which ends it early", function()
+    local failed = run("train.lua", "--steps 100 --lr 1e15")
+    assert.equal(1, failed.status)
+    assert.matches("^zlua: the run has diverged[^\n]*step 2%d is saved[^\n]*\n$", failed.stderr)
+  end)
 
   it("outlast an export that is refused", function()
     local large = "--steps 1 --lr 1e6 --weight-decay 0 "

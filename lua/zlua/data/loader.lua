@@ -33,11 +33,16 @@ end
 ---@field package loader zlua.Loader
 ---@field package first integer its first sample's place in the run, from 0
 ---@field package count integer
+---@field package failures table?
 local MicroBatch = {}
 MicroBatch.__index = MicroBatch
 
--- `z.accumulate` calls this, since making a loader is not collective.
-function MicroBatch:__agree(group) agree(self.loader, group) end
+-- `z.accumulate` calls this, since making a loader is not collective. With a list of `failures`, a
+-- read that fails adds to it and gives a batch without labels, so that the rank can keep in step.
+function MicroBatch:__deal(group, failures)
+  agree(self.loader, group)
+  self.failures = failures
+end
 
 ---@return zlua.Tensor ids int64 [samples, width], where the width is at most `seq`
 ---@return zlua.Tensor labels the token after each of them, or -100 where it is not to be learnt
@@ -46,7 +51,13 @@ function MicroBatch:read()
   for i = 1, self.count do
     samples[i] = sample_at(self.loader, self.first + i - 1)
   end
-  return self.loader.source.read(samples)
+  if not self.failures or self.failures.is_closed then return self.loader.source.read(samples) end
+  local ok, ids, labels = pcall(self.loader.source.read, samples)
+  if ok then return ids, labels end
+  if not files.is_refusal(ids) then error(ids, 0) end
+  table.insert(self.failures, tostring(ids))
+  ids = native.ops.zeros({ self.count, self.loader.seq }, { dtype = "int64" })
+  return ids, ids - 100
 end
 
 ---@class zlua.Loader

@@ -63,7 +63,14 @@ end
 ---@param message string?
 function files.share_failure(message)
   message = share_text(message)
-  if message ~= "" then files.refuse("%s", message) end
+  if message ~= "" then error(setmetatable({ message = message, is_shared = true }, Refusal)) end
+end
+
+---Whether every rank has raised it at the same point, so that they can go on together.
+---@param failure any
+---@return boolean
+function files.is_shared(failure)
+  return native.process_group():size() == 1 or files.is_refusal(failure) and failure.is_shared
 end
 
 ---Collective. Runs `fn(...)` on rank 0, and fails on every rank if it does.

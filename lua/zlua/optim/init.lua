@@ -29,6 +29,7 @@ local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 ---@field package has table<zlua.Tensor, boolean>
 ---@field package model zlua.Module?
 ---@field skips integer
+---@field calls integer of `step`, in this process
 ---@field moments string[] the names of what it keeps for each parameter
 local Optimizer = {}
 Optimizer.__index = Optimizer
@@ -102,6 +103,7 @@ function Optimizer:step(options)
   for i, group in ipairs(self.groups) do
     rates[i] = { lr = lr * group.lr_scale, weight_decay = group.weight_decay }
   end
+  self.calls = self.calls + 1
   local norm, culprit = self.stepper:step(rates)
   self.skips = culprit and self.skips + 1 or 0
   iteration.stepped()
@@ -157,6 +159,7 @@ local function new(name, target, options, rule)
     has = {},
     model = modules.is_module(target) and target or nil,
     skips = 0,
+    calls = 0,
     moments = rule.adam and { "exp_avg", "exp_avg_sq" }
       or { rule.beta1 > 0 and "momentum_buffer" or nil },
   }, Optimizer)

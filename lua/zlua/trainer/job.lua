@@ -70,6 +70,7 @@ end
 ---@return zlua.TrainingJob
 ---@return zlua.Checkpoint?
 ---@return integer recomputable how many of the model's blocks are
+---@return table state that `z.trainer.run` saved in it, whose `step` is the last one done
 function building.open(recipe, args)
   configure(args)
   local model = load_model(args, false)
@@ -91,11 +92,13 @@ function building.open(recipe, args)
   if args.resume and not args.plan then output.lock(args.out) end
   local checkpoint = args.resume and z.checkpoint.open(args.out .. "/checkpoints") or nil
   if checkpoint then checkpoint:restore { data = job.data } end
-  if checkpoint and job.data.step > job.steps then
+  local state = checkpoint and type(checkpoint.state) == "table" and checkpoint.state or {}
+  state.step = state.step or job.data.step -- 0.1.0 saved only the loader's
+  if checkpoint and state.step > job.steps then
     local format = "%s is after step %d, and this run has only %d"
-    files.refuse(format, checkpoint.path, job.data.step, job.steps)
+    files.refuse(format, checkpoint.path, state.step, job.steps)
   end
-  return job, checkpoint, model.recomputable
+  return job, checkpoint, model.recomputable, state
 end
 
 local function make_optimizer(model, args)

@@ -2,6 +2,7 @@
 local building = require "zlua.trainer.job"
 local check = require "zlua.check"
 local files = require "zlua.io.files"
+local native = require "zlua.native"
 local parse = require "zlua.trainer.arguments"
 local z = require "zlua"
 
@@ -33,6 +34,8 @@ local z = require "zlua"
 
 local caller = "z.trainer.run"
 local remembered_flags = { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout" }
+
+local most_bad_steps = 19 -- after which the optimizer would give up, less clearly
 
 local function is_finite(number) return number - number == 0 end
 
@@ -92,6 +95,23 @@ local function export(job)
   return table.concat(lines, "\n")
 end
 
+local function count_parameters(model)
+  local size, trained = 0, 0
+  for _, parameter in model:named_parameters() do
+    size = size + parameter:numel()
+    trained = trained + (parameter:requires_grad() and parameter:numel() or 0)
+  end
+  return size, trained
+end
+
+-- Only a small model makes one quickly.
+local function sample(job)
+  if not job.data.is_text or job.steps == 0 or count_parameters(job.model) >= 1e7 then
+    return nil
+  end
+  return z.trainer.sample(job.model, job.data, 240)
+end
+
 local function make_plan(recipe, opened, checkpoint, recomputable)
   local args = opened.args
   local function setup(layout)
@@ -102,6 +122,7 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
         save(job)
         export(job)
       end
+      sample(job)
     end
     return function(step) recipe.step(job, step) end, chunks, recomputable, the_rest
   end
@@ -128,15 +149,6 @@ local function settings_of(job)
   return settings
 end
 
-local function count_parameters(model)
-  local size, trained = 0, 0
-  for _, parameter in model:named_parameters() do
-    size = size + parameter:numel()
-    trained = trained + (parameter:requires_grad() and parameter:numel() or 0)
-  end
-  return size, trained
-end
-
 local function introduce(run, plan, checkpoint)
   local job, args, report = run.job, run.job.args, run.report
   local size, trained = count_parameters(job.model)
@@ -147,7 +159,7 @@ local function introduce(run, plan, checkpoint)
     report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
   end
   if not checkpoint then return end
-  report:say("resuming after step %d, from %s", job.data.step, checkpoint.path)
+  report:say("resuming after step %d, from %s", run.saved, checkpoint.path)
   local settings = settings_of(job)
   for _, flag in ipairs(remembered_flags) do
     local before = (checkpoint.state or settings)[flag]
@@ -160,52 +172,93 @@ end
 -- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
 local function save_step(run, step, unreported)
   local state = settings_of(run.job)
-  state.unreported, state.diverged = unreported, run.bad_steps > 0 or nil
+  state.step, state.unreported, state.diverged = step, unreported, run.bad_steps > 0 or nil
   run.report:sync()
   save(run.job, state)
   run.saved = step
 end
 
--- Runs what may fail after the weights have been trained. Only a refusal is sure to be every rank's.
-local function keeping_weights(run, step, unreported, fn)
-  local ok, failure = pcall(fn)
-  if ok then return end
-  local out = run.job.args.out
-  local can_save = out and step > 0 and (z.dist.size() == 1 or files.is_refusal(failure))
-  if can_save and run.saved ~= step then pcall(save_step, run, step, unreported) end
-  if run.saved ~= step then error(failure, 0) end
-  local format = "%s; step %d is saved in %s/checkpoints, so mend that and add --resume to go on"
-  files.refuse(format, tostring(failure), step, out)
+local function how_to_go_on(run)
+  return ("step %d is saved in %s/checkpoints"):format(run.saved, run.job.args.out)
 end
 
-local function refuse_diverged(step)
+-- It becomes a refusal, so that no second traceback is added where it is raised again.
+local function with_traceback(failure)
+  if type(failure) ~= "string" then return failure end
+  return (select(2, pcall(files.refuse, "%s", debug.traceback(failure, 2))))
+end
+
+-- Saves the step if the ranks can, and raises the failure that followed it.
+local function rescue(run, failure, step, unreported)
+  if not run.job.args.out or step == 0 or run.bad_steps > 1 then error(failure, 0) end
+  if run.saved ~= step then
+    if not files.is_shared(failure) then error(failure, 0) end
+    local ok, problem = pcall(save_step, run, step, unreported)
+    if not ok then
+      files.refuse("%s; nor could step %d be saved: %s", tostring(failure), step, tostring(problem))
+    end
+  end
+  files.refuse(
+    "%s; %s, so mend that and add --resume to go on",
+    tostring(failure),
+    how_to_go_on(run)
+  )
+end
+
+local function refuse_diverged(run, step)
   local format = "the run has diverged: the loss or the gradient of step %d is not finite, so nothing "
-    .. "is exported; a lower --lr may help"
-  files.refuse(format, step)
+    .. "is exported; a lower --lr may help%s"
+  local kept = run.saved
+    and ("; %s, from which --resume and more --steps go on"):format(how_to_go_on(run))
+  files.refuse(format, step, kept or "")
+end
+
+local function check_validation(run, loss)
+  if is_finite(loss) then return end
+  local out = run.job.args.out
+  local doubt = out and (", and what was exported to %s may be useless"):format(out)
+  files.refuse("the validation loss is not finite, so the model may have diverged%s", doubt or "")
 end
 
 -- All that follows a step's checkpoint. The export comes first, so that it rests on nothing else.
 local function conclude(run, step, unreported)
   local job, report = run.job, run.report
   local is_last = step == job.steps
-  keeping_weights(run, step, unreported, function()
+  local ok, failure = xpcall(function()
     if is_last and job.args.out and run.bad_steps == 0 then report:say("%s", export(job)) end
     if not unreported then return end
     unreported.val_loss = evaluate(run.recipe, job)
     report:step(unreported)
-  end)
+  end, with_traceback)
+  if not ok then rescue(run, failure, step, unreported) end
   if not is_last then return end
   report:finish()
-  if run.bad_steps > 0 then refuse_diverged(step) end
-  if unreported and not is_finite(unreported.val_loss) then
-    files.refuse("the validation loss is not finite, so the run may have diverged")
-  end
+  if run.bad_steps > 0 then refuse_diverged(run, step) end
+  if unreported then check_validation(run, unreported.val_loss) end
+end
+
+-- Until the optimizer is called, a step that fails has changed nothing but what is put back here.
+local function run_step(run, step)
+  local job = run.job
+  local calls, random, position = job.optimizer.calls, native.random_state(), job.data.step
+  local ok, result = xpcall(
+    run.report.run,
+    with_traceback,
+    run.report,
+    step,
+    function() return run.recipe.step(job, step) end
+  )
+  if ok then return result end
+  if job.optimizer.calls ~= calls then error(result, 0) end
+  native.set_random_state(random)
+  job.data.step = position
+  rescue(run, result, step - 1)
 end
 
 local function take_step(run, step)
   local job, own = run.job, run.recipe.metrics or {}
   local started = z.seconds()
-  local result = run.report:run(step, function() return run.recipe.step(job, step) end)
+  local result = run_step(run, step)
   local seconds = z.seconds() - started
   check.that(type(result) == "table", result, caller, "what step returns", "a table")
   check.options(result, "the step's result", "loss", "tokens", "grad_norm", "skipped", unpack(own))
@@ -231,27 +284,38 @@ local function take_step(run, step)
 end
 
 -- Returns false if a signal stopped it.
-local function train(run)
+local function train(run, done)
   local job, args, steps = run.job, run.job.args, run.job.steps
   z.stop_requested() -- from here on, a signal waits for the end of the step
-  for step = job.data.step + 1, steps do
+  for step = done + 1, steps do
     local metrics = take_step(run, step)
     local function is_due(every) return step == steps or step % (every or steps) == 0 end
     local unreported = job.validation and is_due(args.eval_every) and metrics or nil
-    if not unreported then run.report:step(metrics) end
+    local is_recorded, failure = true, nil
+    if not unreported then
+      is_recorded, failure = pcall(run.report.step, run.report, metrics)
+    end
+    if not is_recorded then rescue(run, failure, step) end
     local stops = z.stop_requested() and step < steps
     local saves = stops or (args.save_every or args.resume) and is_due(args.save_every)
-    -- One bad step may be a bad batch. After more, the older checkpoints are the better ones.
-    local is_sound = run.bad_steps <= 1
-    if args.out and is_sound and (saves or step == steps and run.bad_steps > 0) then
-      save_step(run, step, unreported)
+    -- One bad step may be a bad batch. After more, an older checkpoint is the better one.
+    local is_worth_saving = run.bad_steps <= 1 or not run.saved
+    local gives_up = run.bad_steps >= most_bad_steps or stops and run.bad_steps > 1
+    local is_lost = gives_up or step == steps and run.bad_steps > 0
+    local is_saved, problem = true, nil
+    if args.out and is_worth_saving and (saves or is_lost) then
+      is_saved, problem = pcall(save_step, run, step, unreported)
     end
+    -- The export is smaller than a checkpoint, so it may still fit.
+    if not is_saved and not (step == steps and files.is_shared(problem)) then error(problem, 0) end
     conclude(run, step, unreported)
+    if not is_saved then
+      files.refuse("%s; only the last checkpoint is missing", tostring(problem))
+    end
+    if stops or gives_up then run.report:finish() end
+    if gives_up then refuse_diverged(run, step) end
     if stops then
-      run.report:finish()
-      local outcome = not args.out and "without --out nothing is saved"
-        or is_sound and "--resume goes on from here"
-        or "it is not saved, since it has diverged"
+      local outcome = args.out and "--resume goes on from here" or "without --out nothing is saved"
       run.report:say("stopped after step %d; %s", step, outcome)
       return false
     end
@@ -264,14 +328,13 @@ local function after_training(run)
   if job.validation and job.steps == 0 then
     local loss = evaluate(run.recipe, job)
     run.report:say("validation loss %.4f  perplexity %.2f", loss, math.exp(loss))
+    check_validation(run, loss)
   end
   if args.save_trace and z.dist.rank() == 0 then
     z.memory.save_trace(args.save_trace, z.memory.trace())
   end
-  -- Only a small model makes a sample quickly.
-  if job.data.is_text and job.steps > 0 and count_parameters(job.model) < 1e7 then
-    run.report:say("\nsample:\n%s", z.trainer.sample(job.model, job.data, 240))
-  end
+  local text = sample(job)
+  if text then run.report:say("\nsample:\n%s", text) end
 end
 
 ---Collective. Reads the flags, plans, resumes, takes the recipe's steps, saves, evaluates, reports
@@ -281,8 +344,8 @@ end
 return function(recipe)
   recipe = checked(recipe)
   local args = parse(recipe)
-  local opened, checkpoint, recomputable = building.open(recipe, args)
-  local done = opened.data.step
+  local opened, checkpoint, recomputable, state = building.open(recipe, args)
+  local done = state.step
   local plan = make_plan(recipe, opened, checkpoint, recomputable)
   if args.plan then
     if z.dist.rank() == 0 then print(args.json and plan:json() or plan) end
@@ -298,7 +361,6 @@ return function(recipe)
     settings = args,
     metrics = recipe.metrics,
   }
-  local state = checkpoint and type(checkpoint.state) == "table" and checkpoint.state or {}
   local run = {
     recipe = recipe,
     job = building.lay_out(opened, plan.layout, checkpoint),
@@ -308,7 +370,7 @@ return function(recipe)
   }
   introduce(run, plan, checkpoint)
   conclude(run, done, run.job.validation and state.unreported or nil)
-  if not train(run) then return nil end
+  if not train(run, done) then return nil end
   after_training(run)
   return run.job
 end

@@ -1,6 +1,7 @@
 -- A little text from a model of bytes, to show what it has learnt.
 local check = require "zlua.check"
 local generate = require "zlua.models.generate"
+local native = require "zlua.native"
 local printer = require "zlua.trainer.printer"
 
 ---Collective. Goes on from the start of the first step's first sample.
@@ -15,7 +16,8 @@ return function(model, data, length)
   local first = data:micro_batches(1)[1]:read()[1]
   local bytes = first:narrow(1, 1, math.min(16, data.seq, length)):totable()
   local options = { temperature = 0.6, stop = {} }
-  while #bytes < length do
+  for _ = 1, native.is_dry() and 2 or length do -- the second window is the longest
+    if #bytes >= length then break end
     -- The model has learnt no more positions than a sample has.
     local window = { unpack(bytes, math.max(1, #bytes - math.ceil(data.seq / 2) + 1)) }
     options.tokens, options.seed = math.min(length - #bytes, data.seq - #window + 1), #bytes
