@@ -125,11 +125,11 @@ end
 
 ---@param folder string
 ---@param resumed integer? the steps already done, if the folder may be an earlier run's
----@param keys string[]
+---@param keys string[]? the usual ones by default
 ---@return zlua.Output
 function output.claim(folder, resumed, keys)
   local lock = reserved[folder] or lock_folder(folder)
-  reserved[folder] = nil
+  reserved[folder], keys = nil, keys or usual_keys
   refuse_earlier(folder, resumed)
   local path = folder .. "/metrics.jsonl"
   if (resumed or 0) == 0 then remove_pictures(folder) end
