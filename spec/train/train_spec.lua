@@ -116,7 +116,7 @@ describe("train.lua", function()
     assert.matches("step %d skipped: .*finite", result.stdout)
     assert.equal(1, select(2, result.stdout:gsub("a lower learning rate may help", "")))
     assert.matches(
-      '"step": 3, "loss": null, "lr"',
+      '"step": 3, "loss": null, "grad_norm": null',
       scratch.read(result.folder .. "/run/metrics.jsonl")
     )
     assert.equal(1, result.status)
