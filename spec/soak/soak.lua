@@ -115,7 +115,7 @@ end
 -- With the least budget that a refusal offers, if the placement is tight.
 local function run_placed(cwd, task, placement, disturbance, seen)
   local flags, budget = task .. " " .. placement.flags, nil
-  if placement.is_tight then
+  if placement.is_tight and not harness.sanitized then -- whose own memory would fill it
     local refused = run(cwd, placement.ranks, flags .. " --memory 1MiB")
     budget = refused.stderr:match "the least that works is (%d+)MiB"
     refused.expect(refused.status == 1 and budget, "no budget was offered")
@@ -123,7 +123,7 @@ local function run_placed(cwd, task, placement, disturbance, seen)
   end
   local result = run(cwd, placement.ranks, flags .. " " .. disturbance)
   local peak, spilled = result.stdout:match "peak (%d+) spilled (%d+)"
-  if budget and peak and not harness.sanitized then
+  if budget and peak then
     result.expect(tonumber(peak) <= budget * harness.MiB, "the budget was passed")
     seen("least budget", spilled ~= "0" and "spilling")
   end
