@@ -188,6 +188,31 @@ function chat.unlabel_headers(format, pieces)
   end
 end
 
+---Returns a function from a chat to the texts to tokenize, and a function that turns their packed
+---ids, in place, into pieces of which the even ones are labelled.
+---@param tokenizer zlua.Tokenizer
+---@param _ { template: string? }?
+---@return fun(messages: any, tools: any, is_learnt: boolean[]?): string[], fun(pieces: string[])
+function chat.prepare(tokenizer, _)
+  local format = chat.format(tokenizer)
+  return function(messages, tools, is_learnt)
+    if tools and (type(tools) ~= "table" or next(tools)) then
+      files.refuse('the row has "tools", and zlua does not support tools')
+    end
+    return chat.render(format, messages),
+      function(pieces)
+        chat.unlabel_headers(format, pieces)
+        local at = 0
+        for i, message in ipairs(messages) do
+          at = message.role == "assistant" and at + 2 or at
+          if message.role == "assistant" and is_learnt and not is_learnt[i] then
+            pieces[at - 1], pieces[at] = pieces[at - 1] .. pieces[at], ""
+          end
+        end
+      end
+  end
+end
+
 local formats = setmetatable({}, { __mode = "k" })
 
 ---@param tokenizer zlua.Tokenizer
