@@ -8,7 +8,7 @@ description = {
   detailed = "The zlua executable and the module for LuaJIT. See docs/installing.md.",
 }
 supported_platforms = { "linux" }
-dependencies = { "lua == 5.1", "argparse" }
+dependencies = { "lua == 5.1", "argparse", "lpeg" }
 build = {
   type = "cmake",
   variables = {

@@ -45,8 +45,9 @@ set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-# What no binary names: libraries that are loaded on first use, train.lua's parser, and mpirun.
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "libcurl4 | libcurl4t64, libedit2, lua-argparse, openmpi-bin")
+# What no binary names: libraries that are loaded on first use, Lua's parsers, and mpirun.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libcsv3, libcurl4 | libcurl4t64, libedit2, libzstd1, \
+lua-argparse, lua-lpeg, openmpi-bin, zlib1g")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, lua-busted")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libdlpack-dev, libluajit-5.1-dev, luajit")
 include(CPack)

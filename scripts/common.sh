@@ -7,9 +7,9 @@ root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 # Only names that every Debian and Ubuntu release shares: -dev packages, not versioned libraries.
 build_packages=(
   gcc libc6-dev cmake ninja-build pkg-config
-  libluajit-5.1-dev lua-argparse libopenmpi-dev openmpi-bin
+  libluajit-5.1-dev lua-argparse lua-lpeg libopenmpi-dev openmpi-bin
   libsleef-dev librandom123-dev libxxhash-dev libjansson-dev libcurl4-openssl-dev
-  libpcre2-dev libutf8proc-dev libdlpack-dev libedit-dev
+  libpcre2-dev libutf8proc-dev libdlpack-dev libedit-dev zlib1g-dev libzstd-dev libcsv-dev
 )
 
 die() {

@@ -58,10 +58,35 @@ function native.path_usage(path) end
 ---@return integer cores
 function native.cgroup_limits(root) end
 
----@param text string an object or a list
----@return table? value
+---Unless `is_exact`, which gives the values of zlua.json, the text must be an object or a list,
+---tables are plain, null is nil, and numbers are finite.
+---@param text string
+---@param is_exact boolean?
+---@return any value
 ---@return string? message
-function native.json_decode(text) end
+function native.json_decode(text, is_exact) end
+
+---@return userdata
+function native.json_null() end
+
+---@return table object an empty one, which remembers the order in which keys are assigned
+function native.json_object() end
+
+---@return table list an empty one
+function native.json_list() end
+
+---@param object table whose keys are strings
+---@return string[] keys in their order, or sorted for a plain table
+function native.json_keys(object) end
+
+---@param value any
+---@return boolean is_list also for a plain table that has a first item
+function native.json_is_list(value) end
+
+---@param container table
+---@param key string|integer
+---@return boolean is_float whether its value is a whole number that was written like 2.0
+function native.json_is_float(container, key) end
 
 ---@param text string
 ---@return integer bytes the most memory that decoding it takes
@@ -87,9 +112,10 @@ function native.headroom() end
 
 ---@param value any
 ---@param indent integer?
+---@param is_exact boolean? refuses a list that has other keys, instead of leaving them out
 ---@return string? text
 ---@return string? message
-function native.json_encode(value, indent) end
+function native.json_encode(value, indent, is_exact) end
 
 ---@param from string
 ---@param to string

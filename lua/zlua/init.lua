@@ -1,5 +1,6 @@
 -- zlua's public names. Modules under `zlua.` are its own business, and may change.
 local autograd = require "zlua.autograd"
+local json = require "zlua.json"
 local native = require "zlua.native"
 
 ---@class zlua
@@ -14,6 +15,7 @@ local z = {
   Function = autograd.Function,
   init = require("zlua.context").init,
   iteration = require("zlua.iteration").run,
+  json = { decode = json.decode, encode = json.encode, null = json.null },
   lora = require("zlua.models.adapters").add,
   machine = native.machine,
   memory = require "zlua.memory",

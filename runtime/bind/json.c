@@ -1,63 +1,198 @@
-// JSON to and from Lua values. null is nil, and so are numbers that JSON cannot hold.
-#include <jansson.h>
-#include <malloc.h>
-#include <math.h>
+// JSON's objects, lists and null in Lua. Every `index` is absolute.
+#include "bind/json.h"
 
-#include "bind/io.h"
+#include <string.h>
+
 #include "io/json_walk.h"
 
-enum { DEEPEST_NESTING = 100 };
+static char null_key, list_key, remember_key; // their addresses are keys in the registry
 
-static void release_json(void *json) {
-  json_decref(json);
+static void push_registered(lua_State *L, char *key) {
+  lua_pushlightuserdata(L, key);
+  lua_rawget(L, LUA_REGISTRYINDEX);
 }
 
-// Owns a document while Lua may raise.
-static const zl_type json_owner_type = {"zlua.Json", release_json};
+void zl_json_push_null(lua_State *L) {
+  push_registered(L, &null_key);
+}
 
-static bool push_json(lua_State *L, json_t *json, int depth) {
-  if (depth > DEEPEST_NESTING) return false;
-  luaL_checkstack(L, 3, "JSON");
-  if (json_is_object(json) || json_is_array(json)) {
-    lua_newtable(L);
-    const char *key;
-    json_t *value;
-    json_object_foreach(json, key, value) {
-      if (!push_json(L, value, depth + 1)) return false;
-      lua_setfield(L, -2, key);
-    }
-    for (size_t i = 0; i < json_array_size(json); i++) {
-      if (!push_json(L, json_array_get(json, i), depth + 1)) return false;
-      lua_rawseti(L, -2, (int)i + 1);
-    }
-  } else if (json_is_string(json)) {
-    lua_pushlstring(L, json_string_value(json), json_string_length(json));
-  } else if (json_is_number(json)) {
-    lua_pushnumber(L, json_number_value(json));
-  } else if (json_is_boolean(json)) {
-    lua_pushboolean(L, json_is_true(json));
-  } else {
-    lua_pushnil(L);
+bool zl_json_is_null(lua_State *L, int index) {
+  zl_json_push_null(L);
+  const bool is_null = lua_rawequal(L, index, -1);
+  lua_pop(L, 1);
+  return is_null;
+}
+
+// An object's __newindex.
+static int remember(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  lua_settop(L, 3);
+  if (!lua_isnil(L, 3) && lua_getmetatable(L, 1)) {
+    lua_pushvalue(L, 2);
+    lua_rawseti(L, 4, (int)lua_objlen(L, 4) + 1);
+    lua_pop(L, 1);
   }
+  lua_rawset(L, 1);
+  return 0;
+}
+
+void zl_json_push_object(lua_State *L, int count) {
+  lua_createtable(L, 0, count);
+  lua_createtable(L, count, 1);
+  push_registered(L, &remember_key);
+  lua_setfield(L, -2, "__newindex");
+  lua_setmetatable(L, -2);
+}
+
+static void push_list_metatable(lua_State *L) {
+  lua_createtable(L, 0, 2);
+  lua_pushboolean(L, true);
+  lua_setfield(L, -2, "is_json_list");
+}
+
+void zl_json_push_list(lua_State *L, int count) {
+  lua_createtable(L, count, 0);
+  push_registered(L, &list_key);
+  lua_setmetatable(L, -2);
+}
+
+zl_json_shape zl_json_shape_of(lua_State *L, int index) {
+  const int top = lua_gettop(L);
+  zl_json_shape shape = ZL_JSON_PLAIN;
+  if (luaL_getmetafield(L, index, "is_json_list")) {
+    shape = ZL_JSON_LIST;
+  } else if (luaL_getmetafield(L, index, "__newindex") && lua_tocfunction(L, -1) == remember) {
+    shape = ZL_JSON_OBJECT;
+  }
+  lua_settop(L, top);
+  return shape;
+}
+
+void zl_json_mark_float(lua_State *L, int index) {
+  const int key = lua_gettop(L);
+  if (!luaL_getmetafield(L, index, "floats")) {
+    lua_newtable(L);
+    if (zl_json_shape_of(L, index) == ZL_JSON_LIST) {
+      push_list_metatable(L);
+      lua_setmetatable(L, index);
+    }
+    lua_getmetatable(L, index);
+    lua_pushvalue(L, -2);
+    lua_setfield(L, -2, "floats");
+    lua_pop(L, 1);
+  }
+  lua_pushvalue(L, key);
+  lua_pushvalue(L, key);
+  lua_rawget(L, index);
+  lua_rawset(L, -3);
+  lua_settop(L, key - 1);
+}
+
+bool zl_json_is_float(lua_State *L, int index) {
+  const int key = lua_gettop(L);
+  bool is_float = false;
+  if (luaL_getmetafield(L, index, "floats") && lua_istable(L, -1)) {
+    lua_pushvalue(L, key);
+    lua_rawget(L, -2);
+    lua_pushvalue(L, key);
+    lua_rawget(L, index);
+    is_float = lua_type(L, -1) == LUA_TNUMBER && lua_rawequal(L, -1, -2);
+  }
+  lua_settop(L, key - 1);
+  return is_float;
+}
+
+typedef struct ranked_key {
+  const char *bytes;
+  size_t size;
+  lua_Number rank; // in the order of assignment; those with none come last
+} ranked_key;
+
+static int compare_keys(const void *left, const void *right) {
+  const ranked_key *a = left, *b = right;
+  if (a->rank != b->rank) return a->rank < b->rank ? -1 : 1;
+  const int order = memcmp(a->bytes, b->bytes, a->size < b->size ? a->size : b->size);
+  return order ? order : (a->size > b->size) - (a->size < b->size);
+}
+
+// Pushes a table from each of the string keys to its rank, and returns their count, or -1.
+static int push_ranks(lua_State *L, int index) {
+  lua_newtable(L);
+  const int ranks = lua_gettop(L);
+  int count = 0;
+  for (lua_pushnil(L); lua_next(L, index); count++) {
+    if (lua_type(L, -2) != LUA_TSTRING) return -1;
+    lua_pop(L, 1);
+    lua_pushvalue(L, -1);
+    lua_pushinteger(L, INT32_MAX);
+    lua_rawset(L, ranks);
+  }
+  if (zl_json_shape_of(L, index) != ZL_JSON_OBJECT) return count;
+  lua_getmetatable(L, index);
+  for (int i = 1, assigned = (int)lua_objlen(L, -1); i <= assigned; i++) {
+    lua_rawgeti(L, ranks + 1, i);
+    lua_pushvalue(L, -1);
+    lua_rawget(L, ranks);
+    if (!lua_isnil(L, -1)) {
+      lua_pop(L, 1);
+      lua_pushinteger(L, i);
+      lua_rawset(L, ranks);
+    }
+    lua_settop(L, ranks + 1);
+  }
+  lua_pop(L, 1);
+  return count;
+}
+
+bool zl_json_push_keys(lua_State *L, int index) {
+  const int ranks = lua_gettop(L) + 1, count = push_ranks(L, index);
+  if (count < 0) {
+    lua_settop(L, ranks - 1);
+    lua_pushnil(L);
+    return false;
+  }
+  ranked_key *keys = lua_newuserdata(L, count * sizeof *keys), *key = keys;
+  for (lua_pushnil(L); lua_next(L, ranks); lua_pop(L, 1), key++) {
+    key->bytes = lua_tolstring(L, -2, &key->size);
+    key->rank = lua_tonumber(L, -1);
+  }
+  qsort(keys, count, sizeof *keys, compare_keys);
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushlstring(L, keys[i].bytes, keys[i].size);
+    lua_rawseti(L, -2, i + 1);
+  }
+  lua_replace(L, ranks);
+  lua_settop(L, ranks);
   return true;
 }
 
-static int decode(lua_State *L) {
-  zl_look(L);
-  const char *text = zl_string_argument(L, 1, "json_decode", "the text");
-  zl_handle *owner = zl_push_handle(L, &json_owner_type);
-  json_error_t error;
-  owner->object =
-      json_loadb(text, lua_objlen(L, 1), JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
-  if (!owner->object)
-    return zl_return_failure(L, zl_fail(ZL_INVALID, "line %d: %s", error.line, error.text));
-  const bool pushed = push_json(L, owner->object, 1);
-  zl_release_now(owner);
-  if (lua_objlen(L, 1) > 64 * ZL_KIB)
-    malloc_trim(0); // what stays resident counts against the budget
-  if (pushed) return 1;
-  return zl_return_failure(L,
-                           zl_fail(ZL_INVALID, "it is nested more than %d deep", DEEPEST_NESTING));
+static int new_object(lua_State *L) {
+  zl_json_push_object(L, 0);
+  return 1;
+}
+
+static int new_list(lua_State *L) {
+  zl_json_push_list(L, 0);
+  return 1;
+}
+
+static int keys_of(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  if (!zl_json_push_keys(L, 1)) zl_error(L, "an object's keys must be strings");
+  return 1;
+}
+
+static int is_list(lua_State *L) {
+  const zl_json_shape shape = lua_istable(L, 1) ? zl_json_shape_of(L, 1) : ZL_JSON_OBJECT;
+  lua_pushboolean(L, shape == ZL_JSON_PLAIN ? lua_objlen(L, 1) > 0 : shape == ZL_JSON_LIST);
+  return 1;
+}
+
+static int is_float(lua_State *L) {
+  lua_settop(L, 2);
+  lua_pushboolean(L, lua_istable(L, 1) && zl_json_is_float(L, 1));
+  return 1;
 }
 
 static int cost(lua_State *L) {
@@ -82,63 +217,47 @@ static int dearest_line(lua_State *L) {
   return 1;
 }
 
-static json_t *from_number(double number) {
-  if (!isfinite(number)) return json_null();
-  const bool whole = number == floor(number) && fabs(number) <= 0x1p53;
-  return whole ? json_integer((json_int_t)number) : json_real(number);
-}
-
-// The value on top of the stack, or NULL if JSON cannot hold it. Never raises.
-static json_t *to_json(lua_State *L, int depth) {
-  const int type = lua_type(L, -1);
-  if (type == LUA_TNIL) return json_null();
-  if (type == LUA_TBOOLEAN) return json_boolean(lua_toboolean(L, -1));
-  if (type == LUA_TNUMBER) return from_number(lua_tonumber(L, -1));
-  if (type == LUA_TSTRING) return json_stringn(lua_tostring(L, -1), lua_objlen(L, -1));
-  if (type != LUA_TTABLE || depth > DEEPEST_NESTING) return NULL;
-  const int table = lua_gettop(L);
-  const int length = (int)lua_objlen(L, table);
-  json_t *json = length > 0 ? json_array() : json_object();
-  bool sound = true;
-  for (int i = 1; i <= length && sound; i++) {
-    lua_rawgeti(L, table, i);
-    sound = json_array_append_new(json, to_json(L, depth + 1)) == 0;
-    lua_pop(L, 1);
-  }
-  for (lua_pushnil(L); length == 0 && sound && lua_next(L, table); lua_pop(L, 1)) {
-    sound = lua_type(L, -2) == LUA_TSTRING &&
-            json_object_set_new(json, lua_tostring(L, -2), to_json(L, depth + 1)) == 0;
-  }
-  lua_settop(L, table);
-  if (sound) return json;
-  json_decref(json);
-  return NULL;
-}
-
-// json_encode(value, indent). Keys are sorted, and numbers read back exactly.
-static int encode(lua_State *L) {
-  zl_look(L);
-  const size_t flags = JSON_ENCODE_ANY | JSON_SORT_KEYS | JSON_INDENT(luaL_optinteger(L, 2, 0));
-  lua_settop(L, 1);
-  luaL_checkstack(L, 2 * DEEPEST_NESTING + LUA_MINSTACK, "JSON");
-  zl_handle *owner = zl_push_handle(L, &json_owner_type);
-  lua_pushvalue(L, 1);
-  owner->object = to_json(L, 1);
-  if (!owner->object)
-    return zl_return_failure(L, zl_fail(ZL_INVALID, "JSON cannot hold this value"));
-  const size_t size = json_dumpb(owner->object, NULL, 0, flags);
-  char *text = lua_newuserdata(L, size);
-  const bool dumped = size > 0 && json_dumpb(owner->object, text, size, flags) == size;
-  zl_release_now(owner);
-  if (!dumped) zl_error(L, "no memory for JSON");
-  lua_pushlstring(L, text, size);
+static int null_text(lua_State *L) {
+  lua_pushliteral(L, "null");
   return 1;
 }
 
+static int get_null(lua_State *L) {
+  zl_json_push_null(L);
+  return 1;
+}
+
+// Pops a value into the registry, unless an earlier opening has put one there.
+static void register_once(lua_State *L, char *key) {
+  push_registered(L, key);
+  if (lua_isnil(L, -1)) {
+    lua_pushlightuserdata(L, key);
+    lua_pushvalue(L, -3);
+    lua_rawset(L, LUA_REGISTRYINDEX);
+  }
+  lua_pop(L, 2);
+}
+
 void zl_open_json(lua_State *L) {
-  zl_add_type(L, &json_owner_type, (luaL_Reg[]){{0}});
-  zl_add_functions(L, (luaL_Reg[]){{"json_decode", decode},
-                                   {"json_encode", encode},
+  lua_newuserdata(L, 0);
+  lua_newtable(L);
+  lua_pushcfunction(L, null_text);
+  lua_setfield(L, -2, "__tostring");
+  lua_setmetatable(L, -2);
+  register_once(L, &null_key);
+  push_list_metatable(L);
+  register_once(L, &list_key);
+  lua_pushcfunction(L, remember);
+  register_once(L, &remember_key);
+  zl_add_type(L, &zl_json_text_type, (luaL_Reg[]){{0}});
+  zl_add_functions(L, (luaL_Reg[]){{"json_decode", zl_json_decode},
+                                   {"json_encode", zl_json_encode},
+                                   {"json_null", get_null},
+                                   {"json_object", new_object},
+                                   {"json_list", new_list},
+                                   {"json_keys", keys_of},
+                                   {"json_is_list", is_list},
+                                   {"json_is_float", is_float},
                                    {"json_cost", cost},
                                    {"dearest_line", dearest_line},
                                    {0}});
