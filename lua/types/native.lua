@@ -33,6 +33,9 @@
 ---@field block_size zlua.Size?
 ---@field ["private"] { size: zlua.Size, dtype: zlua.Dtype? }[]?
 
+---@class zlua.MicroBatchContext
+---@field finish fun(self: zlua.MicroBatchContext)
+
 ---@class zlua.Pool
 ---@field info fun(self: zlua.Pool): { block_size: integer, blocks: integer, blocks_used: integer, private: integer, private_used: integer }
 
@@ -146,17 +149,26 @@
 ---@field label fun(tensor: zlua.Tensor): string
 ---@field materialize fun(tensor: zlua.Tensor)
 ---@field slabs fun(tensor: zlua.Tensor): count: integer, elements: integer, alignment: integer
+---context.c
+---@field carried fun(): zlua.Carried
+---@field enter_no_grad fun(): mark: integer
+---@field enter_segment fun(replay: function): mark: integer
+---@field enter_span fun(enter: function, leave: function): mark: integer
+---@field enter_micro_batch fun(context: zlua.MicroBatchContext): mark: integer
+---@field leave fun(mark: integer)
+---@field is_recording fun(): boolean
+---@field deal fun(count: integer): first_number: integer
+---@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, in_wave: boolean): zlua.MicroBatchContext
+---@field next_stretch fun(): boolean
+---@field take_turn fun(is_first: boolean, is_last: boolean)
+---@field backward_wave fun(contexts: zlua.MicroBatchContext[], losses: zlua.Tensor[])
 ---autograd.c
 ---@field requires_grad fun(tensor: zlua.Tensor, wanted: boolean?): any
 ---@field backward fun(root: zlua.Tensor, ...: zlua.Tensor|{ retain_graph: boolean? })
 ---@field grad fun(tensor: zlua.Tensor): zlua.Tensor?
 ---@field set_gradient_hook fun(tensor: zlua.Tensor, hook: function?)
----@field is_recording fun(): boolean
 ---@field is_meta_mode fun(): boolean
----@field no_grad fun(body: function, ...: any): ...: any
 ---@field with_meta fun(meta: boolean, body: function, ...: any): ...: any
----@field recompute fun(body: function): ...: any
----@field span fun(enter: function, leave: function, body: function, ...: any): ...: any
 ---@field record_function fun(name: string, backward: function, inputs: table, saved: table, outputs: zlua.Tensor[]): ...: zlua.Tensor
 ---@field hook fun(remove: fun()): zlua.Hook
 ---runtime.c
@@ -169,8 +181,7 @@
 ---@field random_state fun(): integer[]
 ---@field set_random_state fun(state: integer[])
 ---@field wants_stop fun(): boolean
----@field deal fun(count: integer): first_number: integer
----@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, body: function, ...: any): ...: any
+---@field slab_elements fun(): integer
 ---@field iteration fun(name: integer, body: function, ...: any): ...: any
 ---@field seconds fun(): number
 ---@field sleep fun(seconds: number)

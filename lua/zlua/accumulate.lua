@@ -1,28 +1,71 @@
--- Gradient accumulation whose bits do not depend on the number of ranks.
+-- Gradient accumulation whose bits depend on neither the number of ranks nor the wave.
 local check = require "zlua.check"
+local execution = require "zlua.execution"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local wave = require "zlua.wave"
 
-local function run(fn, batch, index)
+local caller = "z.accumulate"
+
+local function checked_loss(fn, batch, index)
   local loss = fn(batch, index)
-  check.that(
-    native.role(loss) and loss:numel() == 1,
-    loss,
-    "z.accumulate",
-    "the function's result",
-    "a loss of one element"
-  )
-  if native.is_recording() then loss:backward() end
-  return loss:detach():reshape(1)
+  local is_loss = native.role(loss) and loss:numel() == 1
+  return check.that(is_loss, loss, caller, "the function's result", "a loss of one element")
+end
+
+-- A loader's micro-batch is told who shares it, and where to note a failed read while it runs.
+local function deal(batch, group, failures)
+  local kind = getmetatable(batch)
+  if type(kind) == "table" and rawget(kind, "__deal") then kind.__deal(batch, group, failures) end
+end
+
+-- Runs this rank's micro-batch of each round from `first` to `last`, which count from 0.
+local function run_wave(job, first, last, contexts, indices)
+  local count, size = #job.batches, job.group:size()
+  for round = first, last do
+    local contributors = math.min(size, count - round * size)
+    local j = round * size + job.group:rank() % contributors
+    deal(job.batches[j + 1], job.group, job.failures)
+    indices[#indices + 1] = j + 1
+    local is_last = (round + 1) * size >= count
+    contexts[#contexts + 1] =
+      native.micro_batch(job.first_number + j, job.group, contributors, is_last, first < last)
+  end
+  local losses = wave.run(#contexts, function(i)
+    local mark = native.enter_micro_batch(contexts[i])
+    return execution.within(mark, checked_loss, job.fn, job.batches[indices[i]], indices[i])
+  end)
+  if native.is_recording() then native.backward_wave(contexts, losses) end
+  for _, loss in ipairs(losses) do
+    table.insert(job.losses, loss:detach():reshape(1))
+  end
+end
+
+local function run_waves(job, rounds, width)
+  for first = 0, rounds - 1, width do
+    local contexts, indices = {}, {}
+    local last = math.min(first + width, rounds) - 1
+    local ok, failure = pcall(run_wave, job, first, last, contexts, indices)
+    for _, context in ipairs(contexts) do
+      context:finish()
+    end
+    for _, index in ipairs(indices) do
+      deal(job.batches[index], job.group, nil)
+    end
+    if not ok then error(failure, 0) end
+  end
 end
 
 -- Each rank's numbers end with how many of its reads failed.
 local function raise_together(failures, numbers, per_rank)
-  failures.is_closed = true
   for last = per_rank, #numbers, per_rank do
     if numbers[last] > 0 then files.share_failure(failures[1]) end
   end
 end
+
+---@class zlua.AccumulateOptions
+---@field group zlua.ProcessGroup? the ranks to deal to, by default all
+---@field wave integer? how many of a rank's micro-batches go through the model together (1)
 
 ---Deals a step's micro-batches to the ranks, runs backward on each loss that `fn` returns, and sums
 ---gradients and losses in the order of the list. Every rank passes the same list. A rank with no
@@ -30,37 +73,22 @@ end
 ---@generic T
 ---@param batches T[]
 ---@param fn fun(batch: T, index: integer): zlua.Tensor
----@param options { group: zlua.ProcessGroup? }?
+---@param options zlua.AccumulateOptions?
 ---@return number loss the total, the same on every rank
 local function accumulate(batches, fn, options)
-  check.that(type(batches) == "table", batches, "z.accumulate", "the micro-batches", "a list")
-  check.callable(fn, "z.accumulate", "the second argument")
-  local group = check.options(options, "z.accumulate", "group").group or native.process_group()
-  local rank, size, count = native.ProcessGroup.rank(group), group:size(), #batches
+  check.that(type(batches) == "table", batches, caller, "the micro-batches", "a list")
+  check.callable(fn, caller, "the second argument")
+  options = check.options(options, caller, "group", "wave")
+  local group = options.group or native.process_group()
+  local width = check.integer(options.wave == nil and 1 or options.wave, caller, "wave", 1)
+  local size, count = native.ProcessGroup.size(group), #batches
+  local rounds = math.ceil(count / size)
   local failures = size > 1 and size == native.process_group():size() and {} or nil
-  local first_number = native.deal(count)
-  local losses = {}
-  for dealt = 0, count - 1, size do
-    local contributors = math.min(size, count - dealt)
-    local j = dealt + rank % contributors
-    local kind = getmetatable(batches[j + 1])
-    if type(kind) == "table" and rawget(kind, "__deal") then
-      kind.__deal(batches[j + 1], group, failures)
-    end
-    losses[#losses + 1] = native.micro_batch(
-      first_number + j,
-      group,
-      contributors,
-      dealt + size >= count,
-      run,
-      fn,
-      batches[j + 1],
-      j + 1
-    )
-  end
-  local rounds = #losses
+  local job = { batches = batches, fn = fn, group = group, failures = failures, losses = {} }
+  job.first_number = native.deal(count)
+  run_waves(job, rounds, width)
   -- Read together, so that a device is waited for once.
-  if rounds > 0 then losses = native.ops.cat(losses):totable() end
+  local losses = rounds > 0 and native.ops.cat(job.losses):totable() or {}
   losses[rounds + 1] = failures and #failures or 0
   losses =
     native.gather_numbers(group, losses, ("sum the losses of %d micro-batches"):format(count))

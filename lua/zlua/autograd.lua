@@ -1,8 +1,10 @@
 -- Gradients, ops written in Lua, recomputation and gradient hooks.
 local check = require "zlua.check"
+local execution = require "zlua.execution"
 local hooks = require "zlua.hooks"
 local native = require "zlua.native"
 local pack = require("zlua.tables").pack
+local wave = require "zlua.wave"
 
 local autograd = {}
 
@@ -12,7 +14,18 @@ Tensor.requires_grad = native.requires_grad
 Tensor.backward = native.backward
 Tensor.grad = native.grad
 
-autograd.no_grad = native.no_grad
+autograd.no_grad = execution.no_grad
+
+-- Backward cannot yield, so a body that does is simply resumed.
+local function without_yields(body)
+  return function()
+    local thread = coroutine.create(body)
+    while coroutine.status(thread) == "suspended" do
+      local ok, failure = coroutine.resume(thread)
+      if not ok then error(failure, 0) end
+    end
+  end
+end
 
 ---Calls `fn(...)` without keeping its activations, and calls it again when backward needs them.
 ---@param fn function|zlua.Module
@@ -22,7 +35,11 @@ function autograd.recompute(fn, ...)
   check.callable(fn, "z.recompute", "the body")
   if not native.is_recording() then return fn(...) end
   local arguments = pack(...)
-  return native.recompute(function() return fn(unpack(arguments, 1, arguments.n)) end)
+  local function body() return fn(unpack(arguments, 1, arguments.n)) end
+  local carried = native.carried()
+  wave.give_way(carried)
+  local may_yield = coroutine.isyieldable() and not carried.wave
+  return execution.within(native.enter_segment(may_yield and without_yields(body) or body), body)
 end
 
 ---What a `z.Function`'s forward passes to its backward. Other fields are the user's own.
@@ -82,7 +99,7 @@ function autograd.Function(definition)
   local backward = check.callable(definition.backward, name, "backward")
   return function(...)
     local ctx = setmetatable({ _saved = nothing }, Context)
-    local outputs = { native.no_grad(forward, ctx, ...) }
+    local outputs = { execution.no_grad(forward, ctx, ...) }
     check.tensor(outputs[1], name, "forward's result")
     local saved = ctx._saved
     ctx._saved = nothing

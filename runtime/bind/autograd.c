@@ -1,9 +1,8 @@
-// The tape from Lua: gradients, and the functions that run a body with the tape in some state.
+// The tape from Lua: gradients, hooks and ops with their own backward.
 #include "bind/arguments.h"
 #include "chunk/reduce.h"
 #include "dist/transform.h"
 #include "tensor/backward.h"
-#include "tensor/recompute.h"
 
 static int requires_grad(lua_State *L) {
   zl_look(L);
@@ -37,7 +36,8 @@ static int backward(lua_State *L) {
   if (zl_tensor_is_tiled(gradient) ||
       (gradient && zl_tensor_is_tiled(root) && zl_shape_equal(&gradient->shape, &root->spec.whole)))
     gradient = zl_redistribute(&scope, gradient, root->spec);
-  if (zl_ok(&scope)) zl_backward_pass(&scope, root, gradient, retain);
+  if (zl_ok(&scope))
+    zl_backward_passes(&scope, &(zl_root){root, gradient, scope.runtime->context}, 1, retain);
   zl_finish(L, &scope);
   return 0;
 }
@@ -75,72 +75,21 @@ static int set_gradient_hook(lua_State *L) {
   return 0;
 }
 
-static int is_recording(lua_State *L) {
-  lua_pushboolean(L, zl_look(L)->runtime->recording);
-  return 1;
-}
-
 static int is_meta_mode(lua_State *L) {
   lua_pushboolean(L, zl_look(L)->runtime->meta);
   return 1;
 }
 
-// Each of the following returns what its body returns.
-static int results_from(lua_State *L, zl_status status, int index) {
-  zl_raise_if(L, status);
-  return lua_gettop(L) - index + 1;
-}
-
-static int with_flag(lua_State *L, bool *flag, bool value, int index) {
-  const bool before = *flag;
-  *flag = value;
-  const zl_status status = zl_call_rest(L, index);
-  *flag = before;
-  return results_from(L, status, index);
-}
-
-static int no_grad(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_function_argument(L, 1, "z.no_grad", "the body");
-  return with_flag(L, &binding->runtime->recording, false, 1);
-}
-
+// with_meta(meta, body, ...) returns what its body returns.
 static int with_meta(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
+  zl_runtime *runtime = zl_enter(L)->runtime;
   zl_function_argument(L, 2, "z.init", "the body");
-  return with_flag(L, &binding->runtime->meta, lua_toboolean(L, 1), 2);
-}
-
-// recompute(body): the body takes no arguments, and is also what is run again.
-static int recompute(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_function_argument(L, 1, "z.recompute", "the body");
-  zl_callback *replay = zl_new_callback(L, 1);
-  zl_scope scope = zl_begin(L);
-  zl_segment_run run;
-  if (zl_segment_begin(&scope, &run, replay)) {
-    zl_check(&scope, zl_call_rest(L, 1));
-    zl_segment_end(binding->runtime, &run);
-  }
-  return results_from(L, zl_scope_close(&scope), 1);
-}
-
-// span(enter, leave, body, ...)
-static int span(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_function_argument(L, 3, "span", "the body");
-  zl_callback *enter = zl_new_callback(L, 1);
-  zl_callback *leave = zl_try_callback(L, 2);
-  if (!leave) {
-    zl_callback_release(enter);
-    zl_raise_if(L, ZL_NO_MEMORY);
-  }
-  zl_scope scope = zl_begin(L);
-  if (zl_span_begin(&scope, enter, leave)) {
-    zl_check(&scope, zl_call_rest(L, 3));
-    zl_span_end(binding->runtime);
-  }
-  return results_from(L, zl_scope_close(&scope), 3);
+  const bool before = runtime->meta;
+  runtime->meta = lua_toboolean(L, 1);
+  const zl_status status = zl_call_rest(L, 2);
+  runtime->meta = before;
+  zl_raise_if(L, status);
+  return lua_gettop(L) - 1;
 }
 
 // A list that may have gaps, with its length in `n`.
@@ -200,12 +149,8 @@ void zl_open_autograd(lua_State *L) {
                                    {"backward", backward},
                                    {"grad", grad},
                                    {"set_gradient_hook", set_gradient_hook},
-                                   {"is_recording", is_recording},
                                    {"is_meta_mode", is_meta_mode},
-                                   {"no_grad", no_grad},
                                    {"with_meta", with_meta},
-                                   {"recompute", recompute},
-                                   {"span", span},
                                    {"record_function", record_function},
                                    {"hook", new_hook},
                                    {0}});

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "bind/context.h"
 #include "zlua.h"
 
 static const char binding_key[] = "zlua.binding";
@@ -118,6 +119,7 @@ zl_binding *zl_look(lua_State *L) {
   zl_binding *binding = lua_touserdata(L, lua_upvalueindex(1));
   if (!binding->runtime) zl_error(L, "zlua has been closed");
   binding->L = L;
+  binding->runtime->context = zl_context_of(L, binding);
   return binding;
 }
 
@@ -195,8 +197,14 @@ void zl_push_binding(lua_State *L, const zl_host *host) {
   if (!zl_find_binding(L)) {
     lua_pushboolean(L, false);
     const int error = luaL_ref(L, LUA_REGISTRYINDEX);
+    lua_newtable(L);
+    lua_createtable(L, 0, 1);
+    lua_pushliteral(L, "k");
+    lua_setfield(L, -2, "__mode");
+    lua_setmetatable(L, -2);
+    const int carriers = luaL_ref(L, LUA_REGISTRYINDEX);
     zl_binding *binding = lua_newuserdata(L, sizeof *binding);
-    *binding = (zl_binding){.L = L, .host = *host, .error = error};
+    *binding = (zl_binding){.L = L, .host = *host, .error = error, .carriers = carriers};
     lua_createtable(L, 0, 1);
     lua_pushcfunction(L, finalize_binding);
     lua_setfield(L, -2, "__gc");

@@ -30,10 +30,14 @@ typedef struct zl_binding {
   zl_exports *exports; // owns the runtime, which it may have to keep after the state has gone
   zl_host host;
   bool owns_state, has_left;
-  int host_calls;   // now running
-  int depth;        // of calls from the runtime back into Lua
-  zl_status raised; // the last that became a Lua error
-  int error;        // a registry slot for a callback's error
+  int host_calls;         // now running
+  int depth;              // of calls from the runtime back into Lua
+  zl_status raised;       // the last that became a Lua error
+  int error;              // a registry slot for a callback's error
+  int carriers;           // and one for a weak table from coroutines to theirs: see context.h
+  lua_State *main_thread; // NULL until it has a carrier
+  struct zl_carrier *main_carrier;
+  uint64_t looks;
   ZL_ARRAY(zl_handle) finalized;
   int64_t unfinalized;     // handles that may yet join those
   int64_t uncollected;     // native bytes handed to Lua since its last full collection
@@ -114,6 +118,7 @@ zl_callback *zl_new_weak_callback(lua_State *L, int index);
 
 void zl_open_tensor(lua_State *L);
 void zl_open_ops(lua_State *L);
+void zl_open_context(lua_State *L);
 void zl_open_autograd(lua_State *L);
 void zl_open_runtime(lua_State *L);
 void zl_open_dist(lua_State *L);

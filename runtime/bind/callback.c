@@ -1,5 +1,5 @@
 // Calls from the runtime back into Lua. None lets an error unwind through the runtime.
-#include "bind/binding.h"
+#include "bind/context.h"
 
 // LuaJIT does not guard the C stack.
 enum { DEEPEST_CALLBACK = 200 };
@@ -17,6 +17,9 @@ typedef struct invocation {
   int argument_count;
   zl_tensor **results;
   int result_count;
+  zl_context *context;
+  zl_carrier *carrier; // the calling coroutine's, once it has been given that context
+  zl_carrier before;
 } invocation;
 
 static zl_status guarded(zl_binding *binding, lua_CFunction body, void *context,
@@ -27,11 +30,13 @@ static zl_status guarded(zl_binding *binding, lua_CFunction body, void *context,
                    "hooks, z.no_grad, z.recompute and their like are nested more than %d deep",
                    DEEPEST_CALLBACK);
   }
+  zl_context *running = binding->runtime->context;
   binding->depth++;
   const int failed =
       body ? lua_cpcall(L, body, context) : lua_pcall(L, argument_count, LUA_MULTRET, 0);
   binding->depth--;
   binding->L = L;
+  binding->runtime->context = running;
   if (!failed) return ZL_OK;
   zl_set_message(
       "%s", lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "an error that is not a string");
@@ -56,7 +61,11 @@ zl_status zl_call_rest(lua_State *L, int index) {
 }
 
 static int invoke(lua_State *L) {
-  const invocation *call = lua_touserdata(L, 1);
+  invocation *call = lua_touserdata(L, 1);
+  call->carrier = zl_own_carrier(L, call->callee.binding);
+  call->before = *call->carrier;
+  call->carrier->context = zl_context_retain(call->context);
+  call->carrier->depth++;
   luaL_checkstack(L, call->argument_count + call->result_count + LUA_MINSTACK, "too many tensors");
   lua_rawgeti(L, LUA_REGISTRYINDEX, call->callee.function);
   for (int i = 0; i < call->argument_count; i++) {
@@ -77,9 +86,18 @@ static int invoke(lua_State *L) {
 
 static void call_lua(zl_callback *callback, zl_scope *scope, zl_tensor *const *arguments,
                      int argument_count, zl_tensor **results, int result_count) {
-  invocation call = {*(lua_callback *)callback, arguments, argument_count, results, result_count};
+  invocation call = {.callee = *(lua_callback *)callback,
+                     .arguments = arguments,
+                     .argument_count = argument_count,
+                     .results = results,
+                     .result_count = result_count,
+                     .context = scope->runtime->context};
   for (int i = 0; i < result_count; i++) results[i] = NULL;
   zl_check(scope, zl_protect(call.callee.binding, invoke, &call));
+  if (call.carrier) {
+    zl_context_release(call.carrier->context);
+    *call.carrier = call.before;
+  }
   for (int i = 0; i < result_count; i++) results[i] = zl_scope_adopt(scope, results[i]);
 }
 

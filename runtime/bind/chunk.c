@@ -221,7 +221,7 @@ static void release_by_hand(zl_scope *scope, zl_chunk *chunk) {
 
 static void reduce_by_hand(zl_scope *scope, zl_chunk *chunk) {
   zl_fetcher_require_idle(scope, chunk, "reduce");
-  if (chunk->expected > 0)
+  if (chunk->blocks && chunk->blocks->expected > 0)
     zl_refuse(scope, "cannot reduce chunk %lld: backward has not completed its gradients",
               (long long)chunk->id);
   zl_chunk_reduce(scope, chunk);

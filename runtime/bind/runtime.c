@@ -95,7 +95,8 @@ static int set_device(lua_State *L) {
 }
 
 static int seed(lua_State *L) {
-  zl_random_seed(zl_enter(L)->runtime, (uint64_t)zl_integer_argument(L, 1, "z.seed", "the seed"));
+  const int64_t value = zl_integer_argument(L, 1, "z.seed", "the seed");
+  zl_random_seed(zl_enter(L)->runtime->context->random, (uint64_t)value);
   return 0;
 }
 
@@ -108,7 +109,7 @@ static uint64_t *random_field(zl_random *random, int index) {
 
 // As a list of whole numbers. Checkpoints store it, so it may only grow at its end.
 static int random_state(lua_State *L) {
-  zl_random *random = &zl_look(L)->runtime->random;
+  zl_random *random = zl_look(L)->runtime->context->random;
   lua_newtable(L);
   for (int i = 0; i < RANDOM_FIELDS; i++) {
     lua_pushnumber(L, (double)(int64_t)*random_field(random, i));
@@ -118,42 +119,15 @@ static int random_state(lua_State *L) {
 }
 
 static int set_random_state(lua_State *L) {
-  zl_runtime *runtime = zl_enter(L)->runtime;
-  zl_random random = runtime->random;
+  zl_random *current = zl_enter(L)->runtime->context->random;
+  zl_random random = *current;
   luaL_checktype(L, 1, LUA_TTABLE);
   for (int i = 0; i < RANDOM_FIELDS; i++) {
     lua_rawgeti(L, 1, i + 1);
     *random_field(&random, i) = (uint64_t)zl_integer_argument(L, -1, "the random state", "a field");
   }
-  runtime->random = random;
+  *current = random;
   return 0;
-}
-
-static int deal(lua_State *L) {
-  lua_pushnumber(
-      L, (double)zl_random_deal(zl_enter(L)->runtime,
-                                zl_bounded_argument(L, 1, 0, ZL_MAX_SIZE, "deal", "count")));
-  return 1;
-}
-
-// micro_batch(number, group, contributors, last, body, ...)
-static int micro_batch(lua_State *L) {
-  zl_binding *binding = zl_enter(L);
-  zl_runtime *runtime = binding->runtime;
-  const int64_t number = zl_integer_argument(L, 1, "z.accumulate", "the number");
-  zl_group *group = zl_object_argument(L, 2, &zl_group_type, "z.accumulate", "group");
-  const int contributors =
-      (int)zl_bounded_argument(L, 3, 1, zl_group_ranks(group).size, "z.accumulate", "contributors");
-  zl_function_argument(L, 5, "z.accumulate", "the body");
-  if (runtime->round.group || runtime->in_backward)
-    zl_error(L, "z.accumulate cannot run inside %s", runtime->in_backward ? "backward" : "itself");
-  const zl_random outer = zl_random_enter(runtime, number);
-  runtime->round = (zl_round){group, contributors, lua_toboolean(L, 4)};
-  const zl_status status = zl_call_rest(L, 5);
-  runtime->round = (zl_round){0};
-  zl_random_leave(runtime, &outer);
-  zl_raise_if(L, status);
-  return lua_gettop(L) - 4;
 }
 
 // iteration(name, body, ...), with names numbered from 1.
@@ -170,6 +144,11 @@ static int iteration(lua_State *L) {
   iterations->current = outer;
   zl_raise_if(L, status);
   return lua_gettop(L) - 1;
+}
+
+static int slab_elements(lua_State *L) {
+  lua_pushnumber(L, (double)zl_grain_of(zl_look(L)->runtime).slab);
+  return 1;
 }
 
 static int wants_stop(lua_State *L) {
@@ -232,9 +211,8 @@ void zl_open_runtime(lua_State *L) {
                                    {"seed", seed},
                                    {"random_state", random_state},
                                    {"set_random_state", set_random_state},
-                                   {"deal", deal},
-                                   {"micro_batch", micro_batch},
                                    {"iteration", iteration},
+                                   {"slab_elements", slab_elements},
                                    {"wants_stop", wants_stop},
                                    {"seconds", seconds},
                                    {"sleep", sleep_seconds},

@@ -11,22 +11,23 @@ static void check_pool(const zl_chunk_group *group) {
   for (int64_t i = 0; i < group->chunks.count; i++)
     blocks +=
         group->chunks.items[i]->replica && zl_chunk_takes_public_block(group->chunks.items[i]);
-  assert(blocks == group->pool->blocks_used && blocks <= group->pool->blocks);
+  assert(blocks == group->pool->blocks_used);
 }
 
 void zl_chunk_check(const zl_chunk *chunk) {
   if (!ZL_CHECKED) return;
   assert(!chunk->replica || (!chunk->owed && !chunk->weights_stale));
   assert(!chunk->releasable || (chunk->replica && chunk->users == 0 && chunk->hints == 0));
-  assert(chunk->unreduced || (!chunk->block && chunk->expected == 0));
-  assert(chunk->expected >= 0 && chunk->expected <= chunk->members.count);
+  for (const zl_block *block = chunk->blocks; block; block = block->next) {
+    assert(block->expected >= 0 && block->expected <= block->members);
+    assert(!block->next || block->next->pass.number > block->pass.number);
+  }
   assert(chunk->gradient || !chunk->gradient_stale);
   int64_t users = 0;
   for (int64_t i = 0; i < chunk->members.count; i++) {
     const zl_member *member = chunk->members.items[i];
     assert(member->chunk == chunk && member->index == i && member->pins >= 0);
     assert(member->offset + member->count <= chunk->used && chunk->used <= chunk->size);
-    assert(chunk->unreduced || !member->written);
     users += member->pins + (member->state == ZL_COMPUTE) + member->parameter->kept;
   }
   assert(users == chunk->users);

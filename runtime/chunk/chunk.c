@@ -105,6 +105,14 @@ void zl_chunk_drop(zl_chunk *chunk) {
   move_members(chunk, ZL_HOLD, ZL_FREE);
 }
 
+void zl_chunk_free_first_block(zl_chunk *chunk) {
+  zl_block *block = chunk->blocks;
+  if (!block) return;
+  chunk->blocks = block->next;
+  zl_tensor_release(block->values);
+  free(block);
+}
+
 zl_parameter *zl_parameter_of(const zl_tensor *tensor) {
   return zl_tensor_is_sharded(tensor) ? (zl_parameter *)tensor->storage->source : NULL;
 }

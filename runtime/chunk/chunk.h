@@ -15,8 +15,9 @@
 //   owing      no replica; `owed` has an update  -> scattered (zl_update_settle)
 //
 //   clear      no `gradient`                     -> open (zl_reduce_begin)
-//   open       `unreduced`; a pass fills `block`, -> travelling (zl_chunk_reduce), or as before if
-//              and `expected` members are to come    the pass fails
+//   open       each pass fills one of `blocks`   -> travelling, first block first
+//   (zl_chunk_reduce),
+//                                                   or as before if a pass fails
 //   travelling among the group's `reduces`       -> summed (add_parts)
 //   summed     `gradient` has the sum so far     -> open again, or clear (zl_chunk_clear_gradients)
 //
@@ -24,8 +25,8 @@
 //
 //   - a gathered chunk owes nothing and is not stale, and only one that nothing uses is releasable
 //   - `users` counts its members' pins, those that rest in compute and those that the user keeps
-//   - the pool's blocks in use are the public ones of the gathered chunks
-//   - only an open chunk has a block, expects members or has written ones
+//   - the pool's blocks in use are the public ones of the gathered chunks; a wave may overdraw it
+//   - blocks are in the order of their passes
 //   - only a summed gradient is stale
 #pragma once
 
@@ -56,7 +57,6 @@ typedef struct zl_member {
   int64_t offset, count;
   int pins;
   zl_state state;
-  bool written; // in the chunk's gradient block
 } zl_member;
 
 struct zl_parameter {
@@ -71,6 +71,16 @@ struct zl_parameter {
   int64_t slab_count, placed;
   zl_member members[];
 };
+
+// A chunk's local gradient in one backward pass.
+typedef struct zl_block {
+  struct zl_block *next;
+  zl_pass pass;
+  zl_tensor *values; // NULL until it is first written
+  int64_t expected;  // members whose gradient the pass has yet to complete
+  int64_t members;   // that the chunk had
+  bool written[];
+} zl_block;
 
 struct zl_chunk {
   zl_chunk_group *group;
@@ -88,14 +98,12 @@ struct zl_chunk {
   struct zl_update *owed; // settled before the weights are next read or written
   zl_tensor *replica;     // NULL unless gathered; may be `weights` itself
 
-  int64_t users;   // members in compute or kept, any of which holds the replica
-  int64_t hints;   // modules that would like it kept
-  bool releasable; // as the scheduler was last told
+  int64_t users;     // members in compute or kept, any of which holds the replica
+  int64_t hints;     // modules that would like it kept
+  int64_t wanted_in; // the stretch of a wave in which a later micro-batch will use it too
+  bool releasable;   // as the scheduler was last told
 
-  zl_tensor *block;    // the local gradient of one backward pass
-  int64_t expected;    // members whose gradient the running pass has yet to complete
-  bool unreduced;      // a pass has reached it since its last reduce
-  zl_round round;      // of that pass
+  zl_block *blocks;    // of the passes that have reached it since its last reduce, in their order
   zl_tensor *gradient; // the sum of the reduced blocks, or NULL
   bool gradient_stale;
   zl_tensor *squares; // for each member, the exact sum of squares of its share of that, or NULL
@@ -186,6 +194,8 @@ static inline bool zl_chunk_takes_public_block(const zl_chunk *chunk) {
 // Starts gathering the replica. The caller has seen to a block.
 void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk);
 void zl_chunk_drop(zl_chunk *chunk);
+// Does nothing if it has none.
+void zl_chunk_free_first_block(zl_chunk *chunk);
 void zl_chunk_check(const zl_chunk *chunk);
 
 // NULL unless the tensor is a parameter with a slab in some chunk.

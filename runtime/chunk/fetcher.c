@@ -42,13 +42,26 @@ static zl_chunk *choose_victim(zl_scope *scope, zl_chunk_group *group) {
   return zl_ok(scope) ? victim : NULL;
 }
 
+static void note_turn(zl_chunk *chunk) {
+  const zl_turn turn = chunk->group->runtime->turn;
+  chunk->wanted_in = turn.more_follow ? turn.stretch : 0;
+}
+
+static bool is_wanted_by_wave(const zl_chunk *chunk) {
+  return chunk->wanted_in > 0 && chunk->wanted_in == chunk->group->runtime->turn.stretch;
+}
+
 // Gathers a chunk that will be needed `distance` uses from now, unless that would take the block
-// of one that is needed sooner.
+// of one that is needed sooner. A stretch of a wave overdraws the pool rather than gather twice.
 static void gather_if_room(zl_scope *scope, zl_chunk *chunk, int64_t distance) {
   zl_chunk_group *group = chunk->group;
   if (chunk->replica || !zl_ok(scope)) return;
-  if (zl_chunk_takes_public_block(chunk) && group->pool->blocks_used == group->pool->blocks) {
+  while (zl_chunk_takes_public_block(chunk) && group->pool->blocks_used >= group->pool->blocks) {
     zl_chunk *victim = choose_victim(scope, group);
+    if (victim && is_wanted_by_wave(victim)) {
+      if (distance > 0) return;
+      break;
+    }
     if (!victim || zl_trace_distance(&group->trace, victim->id) <= distance) return;
     zl_fetcher_invalidate(scope, victim);
     group->stats.evictions++;
@@ -120,6 +133,7 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
   }
   bool moved = false;
   if (group->scheduler) zl_check(scope, zl_trace_use(&group->trace, chunk->id, &moved));
+  note_turn(chunk);
   member->pins++;
   add_users(scope, chunk, 1);
   zl_fetcher_access(scope, chunk);
@@ -152,7 +166,9 @@ void zl_fetcher_hint(zl_scope *scope, zl_parameter *parameter, bool wanted) {
   if (parameter->slab_count > 1) return;
   chunk->hints = zl_max(0, chunk->hints + (wanted ? 1 : -1));
   tell_scheduler(scope, chunk);
-  if (wanted) gather_if_room(scope, chunk, 0);
+  if (!wanted) return;
+  note_turn(chunk);
+  gather_if_room(scope, chunk, 0);
 }
 
 static void set_kept(zl_scope *scope, zl_parameter *parameter, bool kept) {

@@ -36,8 +36,9 @@ zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_opt
 
 static void destroy_chunk(zl_chunk *chunk) {
   zl_update_release(chunk->owed);
-  zl_tensor *const arrays[] = {chunk->weights, chunk->master,   chunk->replica,
-                               chunk->block,   chunk->gradient, chunk->squares};
+  while (chunk->blocks) zl_chunk_free_first_block(chunk);
+  zl_tensor *const arrays[] = {chunk->weights, chunk->master, chunk->replica, chunk->gradient,
+                               chunk->squares};
   for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
   free(chunk->members.items);
   free(chunk);
@@ -113,7 +114,7 @@ static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_pla
   const zl_tensor *tensor = placement.parameter;
   const zl_text label = zl_tensor_label(tensor);
   const zl_parameter *parameter = zl_parameter_of(tensor);
-  if (scope->runtime->in_backward) zl_refuse(scope, "parameters cannot be placed during backward");
+  if (scope->runtime->pass) zl_refuse(scope, "parameters cannot be placed during backward");
   if (tensor->role != ZL_PARAMETER)
     zl_refuse(scope, "%s is not a parameter; wrap it in nn.Parameter", label.chars);
   if (tensor->dtype != dtype)
@@ -242,7 +243,7 @@ void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
 void zl_parameter_restore(zl_scope *scope, zl_tensor *tensor, zl_tensor *values) {
   zl_parameter *parameter = zl_parameter_of(tensor);
   zl_parameter_require_placed(scope, parameter);
-  if (scope->runtime->in_backward) zl_refuse(scope, "weights cannot be restored during backward");
+  if (scope->runtime->pass) zl_refuse(scope, "weights cannot be restored during backward");
   const int64_t mark = zl_scope_mark(scope);
   for (int64_t slab = 0; slab < parameter->slab_count && zl_ok(scope); slab++) {
     const zl_member *member = &parameter->members[slab];

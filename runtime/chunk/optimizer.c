@@ -82,7 +82,7 @@ static bool is_marked(const zl_optimizer *optimizer, const zl_chunk *chunk) {
 
 // Finishes the reduces, and marks each chunk with its place in `chunks`.
 static void prepare(zl_scope *scope, zl_optimizer *optimizer) {
-  if (scope->runtime->in_backward || scope->runtime->round.group || scope->runtime->segment_run) {
+  if (zl_runtime_is_midway(scope->runtime)) {
     zl_refuse(scope, "an optimizer cannot run inside backward, z.accumulate or z.recompute");
   }
   for (int64_t i = 0; i < optimizer->chunks.count; i++) optimizer->chunks.items[i].chunk->mark = i;
@@ -348,7 +348,7 @@ zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const
   if (result.not_finite < 0) update_all(scope, optimizer, rates, result.norm);
   clear_gradients(scope, optimizer);
   zl_runtime *runtime = scope->runtime;
-  zl_random_next_step(runtime);
+  zl_random_next_step(runtime->context->random);
   if (runtime->iterations.current == 0) runtime->iterations.ended[0]++;
   return result;
 }

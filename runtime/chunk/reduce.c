@@ -15,19 +15,27 @@ static zl_parameter *owner(zl_source *gradients) {
   return ZL_OWNER(gradients, zl_parameter, gradients);
 }
 
-static void make_block(zl_scope *scope, zl_chunk *chunk) {
-  if (!chunk->block)
-    zl_chunk_keep(&chunk->block,
+// Where the running pass's block is, or would go.
+static zl_block **link_to_block(zl_chunk *chunk) {
+  const uint64_t pass = chunk->group->runtime->pass->number;
+  zl_block **link = &chunk->blocks;
+  while (*link && (*link)->pass.number != pass) link = &(*link)->next;
+  return link;
+}
+
+static zl_tensor *values_of(zl_scope *scope, const zl_chunk *chunk, zl_block *block) {
+  if (!block->values)
+    zl_chunk_keep(&block->values,
                   zl_chunk_temporary(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32));
+  return block->values;
 }
 
 static zl_place acquire_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
   (void)access;
   const zl_member *member = &owner(source)->members[slab];
-  make_block(scope, member->chunk);
+  const zl_tensor *values = values_of(scope, member->chunk, *link_to_block(member->chunk));
   if (!zl_ok(scope)) return (zl_place){0};
-  return (zl_place){member->chunk->block->storage->buffer,
-                    member->offset * zl_dtype_size(ZL_FLOAT32)};
+  return (zl_place){values->storage->buffer, member->offset * zl_dtype_size(ZL_FLOAT32)};
 }
 
 static void detach_block(zl_source *source) {
@@ -133,12 +141,8 @@ static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t kee
   }
 }
 
-static void forget_pass(zl_scope *scope, zl_chunk *chunk) {
-  zl_chunk_keep(&chunk->block, NULL);
-  chunk->expected = 0;
-  chunk->unreduced = false;
-  for (int64_t i = 0; i < chunk->members.count; i++) chunk->members.items[i]->written = false;
-  zl_chunk_check(chunk);
+static void forget_first_block(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_free_first_block(chunk);
   for (int64_t i = 0; i < chunk->members.count; i++) {
     zl_member *member = chunk->members.items[i];
     if (member->state > ZL_COMPUTE)
@@ -146,39 +150,48 @@ static void forget_pass(zl_scope *scope, zl_chunk *chunk) {
   }
 }
 
-void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk) {
-  zl_chunk_group *group = chunk->group;
-  if (!chunk->unreduced || !zl_ok(scope) || !zl_check(scope, ZL_RESERVE(group->reduces, 1))) return;
-  const int64_t mark = zl_scope_mark(scope);
-  make_block(scope, chunk);
-  zl_fill(scope, zl_slice(scope, chunk->block, 0, chunk->used, chunk->size - chunk->used), 0);
+static zl_tensor *complete_values(zl_scope *scope, const zl_chunk *chunk, zl_block *block) {
+  zl_tensor *values = values_of(scope, chunk, block);
+  zl_fill(scope, zl_slice(scope, values, 0, chunk->used, chunk->size - chunk->used), 0);
   for (int64_t i = 0; i < chunk->members.count; i++) {
     const zl_member *member = chunk->members.items[i];
-    if (!member->written)
-      zl_fill(scope, zl_slice(scope, chunk->block, 0, member->offset, member->count), 0);
-    member->parameter->has_gradient |= member->written;
+    const bool written = i < block->members && block->written[i];
+    if (!written) zl_fill(scope, zl_slice(scope, values, 0, member->offset, member->count), 0);
+    member->parameter->has_gradient |= written;
   }
-  zl_tensor *parts = chunk->block;
+  return values;
+}
+
+static void reduce_first_block(zl_scope *scope, zl_chunk *chunk) {
+  zl_chunk_group *group = chunk->group;
+  if (!zl_check(scope, ZL_RESERVE(group->reduces, 1))) return;
+  const int64_t mark = zl_scope_mark(scope);
+  const zl_round round = chunk->blocks->pass.round;
+  zl_tensor *values = complete_values(scope, chunk, chunk->blocks);
+  zl_tensor *parts = values;
   if (group->ranks.size > 1 && !group->ordered) {
-    if (chunk->round.group && group->ranks.rank >= chunk->round.contributors)
-      zl_fill(scope, chunk->block, 0);
+    if (round.group && group->ranks.rank >= round.contributors) zl_fill(scope, values, 0);
     parts = zl_chunk_array(scope, chunk, "gradient piece of", ZL_KIND_GRADIENT, ZL_FLOAT32,
                            zl_chunk_share(chunk).count);
-    zl_collect(scope, group->process_group, ZL_REDUCE_SCATTER, chunk->block, parts, 0,
+    zl_collect(scope, group->process_group, ZL_REDUCE_SCATTER, values, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);
   } else if (group->ranks.size > 1) {
     parts = zl_chunk_temporary(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32);
-    zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, chunk->block, parts, 0,
+    zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, values, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);
   }
-  if (zl_ok(scope))
-    ZL_PUSH(group->reduces) = (zl_reduce){chunk, zl_tensor_retain(parts), chunk->round};
+  if (zl_ok(scope)) ZL_PUSH(group->reduces) = (zl_reduce){chunk, zl_tensor_retain(parts), round};
   group->agreed = false;
   group->stats.reduces++;
-  forget_pass(scope, chunk);
+  forget_first_block(scope, chunk);
   if (chunk->fused) zl_fetcher_let_go(scope, chunk);
   zl_scope_unwind(scope, mark, NULL);
   complete_reduces(scope, group, group->ranks.size > 1 ? REDUCES_IN_FLIGHT : 0);
+}
+
+void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk) {
+  while (chunk->blocks && chunk->blocks->expected == 0 && zl_ok(scope))
+    reduce_first_block(scope, chunk);
 }
 
 static void reduce_all(zl_scope *scope, zl_chunk_group *group) {
@@ -189,7 +202,7 @@ static void reduce_all(zl_scope *scope, zl_chunk_group *group) {
 zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope) {
   zl_parameter *parameter = (zl_parameter *)source;
   zl_chunk_group *group = parameter->group;
-  const zl_round round = scope->runtime->round;
+  const zl_round round = scope->runtime->pass->round;
   zl_parameter_require_placed(scope, parameter);
   if (round.group && round.group != group->process_group) {
     zl_refuse(scope,
@@ -203,9 +216,13 @@ zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope) {
   group->in_pass = true;
   for (int64_t slab = 0; slab < parameter->slab_count; slab++) {
     zl_chunk *chunk = parameter->members[slab].chunk;
-    chunk->expected++;
-    chunk->unreduced = true;
-    chunk->round = round;
+    zl_block **link = link_to_block(chunk);
+    if (!*link) {
+      *link = zl_scope_allocate(scope, 1, sizeof **link + chunk->members.count * sizeof(bool));
+      if (!*link) return NULL;
+      **link = (zl_block){.pass = *scope->runtime->pass, .members = chunk->members.count};
+    }
+    (*link)->expected++;
     zl_chunk_check(chunk);
   }
   parameter->gradients = (zl_source){&block_methods, source->slab_elements};
@@ -217,11 +234,12 @@ zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope) {
 void zl_reduce_done(zl_source *source, zl_scope *scope, int64_t slab, bool written) {
   zl_member *member = &((zl_parameter *)source)->members[slab];
   zl_chunk *chunk = member->chunk;
-  member->written = written;
-  chunk->expected--;
+  zl_block *block = *link_to_block(chunk);
+  block->written[member->index] = written;
+  block->expected--;
   if (!chunk->group->scheduler) return;
   zl_fetcher_rest(scope, member, ZL_READY_FOR_REDUCE);
-  if (chunk->expected == 0) zl_chunk_reduce(scope, chunk);
+  zl_chunk_reduce(scope, chunk);
 }
 
 void zl_reduce_end(zl_source *source, zl_scope *scope) {
@@ -229,8 +247,11 @@ void zl_reduce_end(zl_source *source, zl_scope *scope) {
   if (!group->in_pass) return;
   group->in_pass = false;
   if (group->scheduler) reduce_all(scope, group);
-  for (int64_t i = 0; i < group->chunks.count && (group->scheduler || !zl_ok(scope)); i++)
-    forget_pass(scope, group->chunks.items[i]);
+  for (int64_t i = 0; i < group->chunks.count && (group->scheduler || !zl_ok(scope)); i++) {
+    do {
+      forget_first_block(scope, group->chunks.items[i]);
+    } while (group->chunks.items[i]->blocks);
+  }
 }
 
 void zl_gradients_finish(zl_scope *scope, zl_chunk_group *group) {

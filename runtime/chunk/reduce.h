@@ -1,6 +1,7 @@
 // A chunk's gradient. Each backward pass completes it in a fresh block. The reduce is an all-to-all
 // of the blocks, which are then added to the share one at a time in order of rank: with micro-batch
-// j on rank j mod P, that is the order of j, whatever P is.
+// j on rank j mod P, that is the order of j, whatever P is. In a wave, a block waits for those of
+// the passes before its own.
 #pragma once
 
 #include "chunk/chunk.h"
@@ -10,7 +11,7 @@ zl_tensor *zl_reduce_begin(zl_source *source, zl_scope *scope);
 void zl_reduce_done(zl_source *source, zl_scope *scope, int64_t slab, bool written);
 void zl_reduce_end(zl_source *source, zl_scope *scope);
 
-// Starts reducing the chunk's block, if a backward pass has left one.
+// Starts reducing the chunk's blocks, up to the first that is not complete.
 void zl_chunk_reduce(zl_scope *scope, zl_chunk *chunk);
 
 // Collective. Finishes every reduce, and agrees on which parameters have a gradient. What follows

@@ -76,8 +76,7 @@ void zl_parameter_convert(zl_scope *scope, zl_tensor *parameter, zl_dtype dtype,
   if (!cuts && dtype == parameter->dtype) return;
   const char *problem = NULL;
   if (cuts && zl_tensor_is_tiled(parameter)) problem = "already has another spec";
-  if (parameter->grad || scope->runtime->in_backward)
-    problem = "has a gradient, which would be lost";
+  if (parameter->grad || scope->runtime->pass) problem = "has a gradient, which would be lost";
   if (parameter->storage->source) problem = "is already in a chunk; lay a model out before z.shard";
   if (parameter->role != ZL_PARAMETER) problem = "is not a parameter";
   if (problem) zl_refuse(scope, "%s %s", zl_tensor_label(parameter).chars, problem);
@@ -89,7 +88,7 @@ void zl_parameter_convert(zl_scope *scope, zl_tensor *parameter, zl_dtype dtype,
   if (values->storage->buffer) zl_buffer_set_kind(values->storage->buffer, ZL_KIND_PARAMETER);
   zl_tensor_swap_values(parameter, zl_as_tile(scope, values, cuts ? &spec : &parameter->spec));
   // The ranks of a tile's group work on the same samples, so they must draw the same dropout masks.
-  if (cuts) scope->runtime->random.replica = zl_group_ranks(spec.group).first;
+  if (cuts) scope->runtime->context->random->replica = zl_group_ranks(spec.group).first;
 }
 
 typedef struct whole_source {

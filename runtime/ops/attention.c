@@ -89,7 +89,7 @@ static void rule(zl_scope *scope, zl_call *call) {
   }
   check_mask_and_cap(scope, call);
   if (isnan(options->scale)) options->scale = 1 / sqrt((double)q[WIDTH]);
-  if (zl_ok(scope) && options->dropout > 0) options->draw = zl_random_draw(scope->runtime, true);
+  if (zl_ok(scope) && options->dropout > 0) options->draw = zl_random_draw(scope, true);
 }
 
 static zl_tensor *with_contiguous_rows(zl_scope *scope, zl_tensor *tensor) {

@@ -34,7 +34,7 @@ static void random_rule(zl_scope *scope, zl_call *call) {
   call->shape = call->attributes.list;
   call->dtype = ZL_FLOAT32;
   if (zl_check(scope, zl_shape_check(&call->shape)))
-    call->attributes.draw = zl_random_draw(scope->runtime, false);
+    call->attributes.draw = zl_random_draw(scope, false);
 }
 
 static void arange_rule(zl_scope *scope, zl_call *call) {
@@ -162,7 +162,7 @@ static void copy_rule(zl_scope *scope, zl_call *call) {
   zl_require_broadcast(scope, &source->shape, &target->shape);
   if (overlaps_itself(target))
     zl_refuse(scope, "several elements of the target share one place; clone it first");
-  if (scope->runtime->recording &&
+  if (scope->runtime->context->recording &&
       (target->node || (source->requires_grad && !target->requires_grad))) {
     zl_refuse(
         scope,

@@ -91,7 +91,7 @@ static void dropout_rule(zl_scope *scope, zl_call *call) {
   zl_require_floating(scope, call->inputs[0], "the input");
   zl_require_probability(scope, call->attributes.dropout, "p");
   if (zl_ok(scope) && call->attributes.dropout > 0)
-    call->attributes.draw = zl_random_draw(scope->runtime, true);
+    call->attributes.draw = zl_random_draw(scope, true);
 }
 
 // The mask is drawn again for backward, never stored.

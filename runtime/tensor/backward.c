@@ -6,23 +6,33 @@
 #include "tensor/launch.h"
 
 typedef struct pass {
+  zl_pass seen;
+  zl_context *context;
+  zl_node *start;
   ZL_ARRAY(zl_node *) nodes;
+  int64_t next; // of those, to run
   ZL_ARRAY(zl_sink *) leaves;
-  int64_t begun; // leaves whose source has been told of the pass
-  zl_span *span; // the innermost that has been entered
+  int64_t begun;    // leaves whose source has been told of the pass
+  zl_span *span;    // the innermost that has been entered
+  bool shares_node; // with an earlier pass
 } pass;
 
-static void add_leaf(zl_scope *scope, pass *self, zl_tensor *leaf) {
-  if (!leaf->sink) {
-    if (!zl_check(scope, ZL_RESERVE(self->leaves, 1))) return;
-    leaf->sink = zl_scope_allocate(scope, 1, sizeof *leaf->sink);
-    if (!leaf->sink) return;
-    *leaf->sink =
-        (zl_sink){.shape = leaf->shape, .dtype = ZL_FLOAT32, .leaf = zl_tensor_retain(leaf)};
-    ZL_PUSH(self->leaves) = leaf->sink;
+static zl_sink *add_leaf(zl_scope *scope, pass *self, zl_tensor *leaf) {
+  zl_sink *sink = leaf->sink;
+  if (!sink || sink->pass != &self->seen) {
+    zl_check(scope, ZL_RESERVE(self->leaves, 1));
+    sink = zl_scope_allocate(scope, 1, sizeof *sink);
+    if (!sink) return NULL;
+    *sink = (zl_sink){.shape = leaf->shape,
+                      .dtype = ZL_FLOAT32,
+                      .leaf = zl_tensor_retain(leaf),
+                      .pass = &self->seen,
+                      .earlier = leaf->sink};
+    if (leaf->sink) leaf->sink->later = sink;
+    ZL_PUSH(self->leaves) = leaf->sink = sink;
   }
-  leaf->sink->uses++;
-  const zl_group *group = scope->runtime->round.group;
+  sink->uses++;
+  const zl_group *group = self->seen.round.group;
   if (group && zl_group_ranks(group).size > 1 && !zl_tensor_is_sharded(leaf) &&
       leaf->role == ZL_PARAMETER) {
     zl_refuse(scope,
@@ -30,11 +40,13 @@ static void add_leaf(zl_scope *scope, pass *self, zl_tensor *leaf) {
               "gradients would never be summed; call z.shard on its model",
               zl_group_ranks(group).size, zl_tensor_label(leaf).chars);
   }
+  return sink;
 }
 
 static void add_node(zl_scope *scope, pass *self, zl_node *node) {
-  if (node->in_pass || !zl_check(scope, ZL_RESERVE(self->nodes, 1))) return;
-  node->in_pass = true;
+  self->shares_node |= node->pass && node->pass != &self->seen;
+  if (node->pass || !zl_check(scope, ZL_RESERVE(self->nodes, 1))) return;
+  node->pass = &self->seen;
   node->references++;
   ZL_PUSH(self->nodes) = node;
   zl_node_check_saved(scope, node);
@@ -45,8 +57,8 @@ static int newest_first(const void *a, const void *b) {
 }
 
 // Finds the nodes and leaves, and refuses the pass before anything has changed.
-static void survey(zl_scope *scope, pass *self, zl_node *root) {
-  add_node(scope, self, root);
+static void survey(zl_scope *scope, pass *self) {
+  add_node(scope, self, self->start);
   for (int64_t next = 0; next < self->nodes.count && zl_ok(scope); next++) {
     const zl_node *node = self->nodes.items[next];
     for (int i = 0; i < node->input_count && zl_ok(scope); i++) {
@@ -56,7 +68,7 @@ static void survey(zl_scope *scope, pass *self, zl_node *root) {
         zl_refuse(scope, "%s was laid out anew after %s had used it", zl_tensor_label(leaf).chars,
                   node->name);
       }
-      if (node->inputs[i].leaf) add_leaf(scope, self, node->inputs[i].leaf);
+      if (leaf) node->inputs[i].sink = add_leaf(scope, self, node->inputs[i].leaf);
     }
   }
   if (self->nodes.items)
@@ -82,14 +94,17 @@ static void notify(zl_scope *scope, zl_callback *callback) {
   if (zl_ok(scope)) callback->call(callback, scope, NULL, 0, NULL, 0);
 }
 
-// Leaves the spans that `target` is not inside, innermost first, and enters those that it is.
-static void move_to_span(zl_scope *scope, pass *self, zl_span *target) {
+// Leaves the spans that `target` is not inside, innermost first.
+static void leave_spans(zl_scope *scope, pass *self, const zl_span *target) {
   while (self->span && span_at_depth(target, self->span->depth) != self->span) {
     zl_span *left = self->span;
     self->span = zl_span_retain(left->outer);
     notify(scope, left->leave);
     zl_span_release(left);
   }
+}
+
+static void enter_spans(zl_scope *scope, pass *self, zl_span *target) {
   for (int depth = self->span ? self->span->depth + 1 : 1; target && depth <= target->depth;
        depth++) {
     notify(scope, span_at_depth(target, depth)->enter);
@@ -137,7 +152,7 @@ static void run_node(zl_scope *scope, zl_node *node, bool retain) {
   clear_outputs(node);
   for (int64_t i = 0; i < node->saved.count; i++) zl_forget(node, i);
   for (int i = 0; i < node->input_count && zl_ok(scope); i++) {
-    zl_sink *sink = node->inputs[i].leaf ? node->inputs[i].leaf->sink : NULL;
+    zl_sink *sink = node->inputs[i].sink;
     if (sink && --sink->uses == 0) zl_sink_finish(scope, sink);
   }
   zl_scope_unwind(scope, mark, NULL);
@@ -149,11 +164,46 @@ static void run_node(zl_scope *scope, zl_node *node, bool retain) {
   node->span = NULL;
 }
 
+static void switch_to(zl_runtime *runtime, pass *self) {
+  runtime->pass = &self->seen;
+  if (self->context) runtime->context = self->context;
+}
+
+static bool is_over(const pass *self) {
+  return self->next == self->nodes.count;
+}
+
+static void run_stretch(zl_scope *scope, pass *self, bool retain) {
+  switch_to(scope->runtime, self);
+  zl_node *const *nodes = self->nodes.items;
+  for (const int64_t stretch = nodes[self->next]->stretch;
+       !is_over(self) && nodes[self->next]->stretch == stretch && zl_ok(scope);) {
+    zl_node *node = nodes[self->next++];
+    enter_spans(scope, self, node->span);
+    if (zl_ok(scope)) run_node(scope, node, retain);
+    leave_spans(scope, self, is_over(self) ? NULL : nodes[self->next]->span);
+  }
+}
+
+static void take_turns(zl_scope *scope, pass *passes, int count, bool retain) {
+  for (int first = 0, last = count - 1; first <= last && zl_ok(scope);) {
+    for (int i = first; i <= last && zl_ok(scope); i++) {
+      if (count > 1) zl_runtime_take_turn(scope->runtime, i == first, i == last);
+      if (!is_over(&passes[i])) run_stretch(scope, &passes[i], retain);
+    }
+    while (first <= last && is_over(&passes[first])) first++;
+    while (first <= last && is_over(&passes[last])) last--;
+  }
+  if (count > 1) zl_runtime_take_turn(scope->runtime, true, true);
+}
+
+// Undoes all that was done for the pass. The later ones have ended.
 static void end(zl_scope *scope, pass *self) {
-  move_to_span(scope, self, NULL);
+  switch_to(scope->runtime, self);
+  leave_spans(scope, self, NULL);
   for (int64_t i = 0; i < self->nodes.count; i++) {
     clear_outputs(self->nodes.items[i]);
-    self->nodes.items[i]->in_pass = false;
+    self->nodes.items[i]->pass = NULL;
     zl_node_release(self->nodes.items[i]);
   }
   for (int64_t i = 0; i < self->leaves.count; i++) {
@@ -162,36 +212,43 @@ static void end(zl_scope *scope, pass *self) {
     if (i < self->begun && zl_tensor_is_sharded(sink->leaf))
       source->methods->gradient_end(source, scope);
     zl_sink_clear(sink);
-    sink->leaf->sink = NULL;
+    sink->leaf->sink = sink->earlier;
+    if (sink->earlier) sink->earlier->later = NULL;
     zl_tensor_release(sink->leaf);
     free(sink);
   }
+  zl_node_release(self->start);
+  zl_context_release(self->context);
   free(self->nodes.items);
   free(self->leaves.items);
 }
 
 // Small gradients vanish in float16, so a pass that reaches such a parameter is scaled up.
-static void seed_pass(zl_scope *scope, const pass *self, zl_sink *start, zl_tensor *gradient) {
-  zl_runtime *runtime = scope->runtime;
-  runtime->pass_scale = 1;
+static void seed_pass(zl_scope *scope, pass *self, zl_tensor *gradient) {
+  zl_sink *start = &self->start->outputs[0];
   for (int64_t i = 0; i < self->leaves.count; i++) {
     const zl_tensor *leaf = self->leaves.items[i]->leaf;
     if (zl_tensor_is_sharded(leaf) && leaf->dtype == ZL_FLOAT16)
-      runtime->pass_scale = runtime->loss_scale;
+      self->seen.scale = scope->runtime->loss_scale;
   }
-  if (gradient && runtime->pass_scale == 1) {
+  if (gradient && self->seen.scale == 1) {
     zl_sink_add(scope, start, gradient);
     return;
   }
-  zl_tensor *seed = zl_filled(scope, ZL_FLOAT32, start->shape, runtime->pass_scale);
+  zl_tensor *seed = zl_filled(scope, ZL_FLOAT32, start->shape, self->seen.scale);
   if (gradient) ZL_RUN(scope, ZL_KERNEL_MUL, NULL, seed, seed, zl_as(scope, gradient, ZL_FLOAT32));
   zl_sink_add(scope, start, seed);
 }
 
 static void check_root(zl_scope *scope, const zl_tensor *root, const zl_tensor *gradient) {
-  if (scope->runtime->in_backward || scope->runtime->segment_run) {
+  const zl_runtime *runtime = scope->runtime;
+  if (runtime->pass || runtime->context->segment_run) {
     zl_refuse(scope, "backward cannot run inside %s",
-              scope->runtime->in_backward ? "another backward pass" : "z.recompute");
+              runtime->pass ? "another backward pass" : "z.recompute");
+  } else if (runtime->context->micro_batch->in_wave) {
+    zl_refuse(scope,
+              "backward cannot run inside a wave, where it would change the order of the sums; "
+              "return the loss, or use a wave of 1");
   } else if (!root->requires_grad) {
     zl_refuse(scope,
               "backward: this tensor depends on nothing that requires a gradient, or was made "
@@ -209,30 +266,52 @@ static void check_root(zl_scope *scope, const zl_tensor *root, const zl_tensor *
   }
 }
 
-void zl_backward_pass(zl_scope *scope, zl_tensor *root, zl_tensor *gradient, bool retain) {
-  zl_runtime *runtime = scope->runtime;
-  check_root(scope, root, gradient);
+static void prepare(zl_scope *scope, pass *self, const zl_root *root) {
+  *self = (pass){.seen = {++scope->runtime->clock, 1, root->context->micro_batch->round}};
+  if (!zl_check(scope, zl_context_create(root->context, &self->context))) return;
+  self->context->recording = false;
+  switch_to(scope->runtime, self);
   // A node in front of the root, so that a root which is itself a leaf is no special case.
-  zl_node *start = zl_node_create(scope, "backward", zl_pass_on, &root, 1, 1, 0);
-  if (!start) return;
-  zl_span_release(start->span);
-  start->span = NULL;
-  start->outputs[0] = (zl_sink){.shape = root->shape, .dtype = ZL_FLOAT32};
+  self->start = zl_node_create(scope, "backward", zl_pass_on, &root->tensor, 1, 1, 0);
+  if (!self->start) return;
+  zl_span_release(self->start->span);
+  self->start->span = NULL;
+  self->start->outputs[0] = (zl_sink){.shape = root->tensor->shape, .dtype = ZL_FLOAT32};
+  survey(scope, self);
+}
 
-  const bool recording = runtime->recording;
-  runtime->recording = false;
-  runtime->in_backward = true;
-  pass self = {0};
-  survey(scope, &self, start);
-  seed_pass(scope, &self, &start->outputs[0], gradient);
-  begin_leaves(scope, &self);
-  for (int64_t i = 0; i < self.nodes.count && zl_ok(scope); i++) {
-    move_to_span(scope, &self, self.nodes.items[i]->span);
-    if (zl_ok(scope)) run_node(scope, self.nodes.items[i], retain);
+// A node serves one pass at a time, so this stops before a pass that shares one with those before
+// it. Returns how many it ran.
+static int run_together(zl_scope *scope, pass *passes, const zl_root *roots, int most,
+                        bool retain) {
+  int count = 0;
+  while (count < most && zl_ok(scope)) {
+    prepare(scope, &passes[count], &roots[count]);
+    if (passes[count].shares_node) {
+      end(scope, &passes[count]);
+      break;
+    }
+    count++;
   }
-  end(scope, &self);
-  runtime->in_backward = false;
-  runtime->recording = recording;
-  clear_outputs(start);
-  zl_node_release(start);
+  for (int i = 0; i < count && zl_ok(scope); i++) {
+    switch_to(scope->runtime, &passes[i]);
+    seed_pass(scope, &passes[i], roots[i].gradient);
+    begin_leaves(scope, &passes[i]);
+  }
+  take_turns(scope, passes, count, retain);
+  for (int i = count - 1; i >= 0; i--) end(scope, &passes[i]);
+  return count;
+}
+
+void zl_backward_passes(zl_scope *scope, const zl_root *roots, int count, bool retain) {
+  zl_runtime *runtime = scope->runtime;
+  for (int i = 0; i < count; i++) check_root(scope, roots[i].tensor, roots[i].gradient);
+  pass *passes = zl_scope_allocate(scope, count, sizeof *passes);
+  if (!passes) return;
+  zl_context *caller = runtime->context;
+  for (int done = 0; done < count && zl_ok(scope);)
+    done += run_together(scope, passes, roots + done, count - done, retain);
+  runtime->pass = NULL;
+  runtime->context = caller;
+  free(passes);
 }

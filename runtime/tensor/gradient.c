@@ -6,7 +6,7 @@
 
 static zl_sink *sink_of(const zl_node *node, int input) {
   const zl_edge *edge = &node->inputs[input];
-  return edge->node ? &edge->node->outputs[edge->output] : edge->leaf->sink;
+  return edge->node ? &edge->node->outputs[edge->output] : edge->sink;
 }
 
 static int64_t slab_count(const zl_scope *scope, const zl_sink *sink) {
@@ -63,7 +63,7 @@ static zl_tensor *take_slab(zl_scope *scope, zl_sink *sink, int64_t slab, bool w
 
 // Dividing by a power of two is exact and keeps infinities, so nothing later knows of the scale.
 static void unscale(zl_scope *scope, zl_sink *sink, int64_t end) {
-  const double scale = scope->runtime->pass_scale;
+  const double scale = scope->runtime->pass->scale;
   for (; scale != 1 && sink->unscaled < zl_min(end, sink->written); sink->unscaled++) {
     make_writable(scope, sink, true);
     zl_tensor *slab = zl_slab(scope, sink->gradient, sink->unscaled);
@@ -231,13 +231,9 @@ static void run_hook(zl_scope *scope, zl_sink *sink) {
   zl_store(scope, sink->gradient, replacement, false);
 }
 
-void zl_sink_finish(zl_scope *scope, zl_sink *sink) {
+static void add_to_grad(zl_scope *scope, zl_sink *sink) {
   zl_tensor *leaf = sink->leaf;
-  unscale(scope, sink, sink->written);
-  if (sink->written > sink->done && leaf->gradient_hook) run_hook(scope, sink);
-  if (zl_tensor_is_sharded(leaf)) {
-    hand_over(scope, sink, slab_count(scope, sink));
-  } else if (sink->gradient && leaf->grad) {
+  if (sink->gradient && leaf->grad) {
     zl_store(scope, leaf->grad, sink->gradient, true);
   } else if (sink->gradient) {
     make_writable(scope, sink, true);
@@ -245,6 +241,21 @@ void zl_sink_finish(zl_scope *scope, zl_sink *sink) {
     if (leaf->grad) zl_buffer_set_kind(leaf->grad->storage->buffer, ZL_KIND_GRADIENT);
   }
   zl_sink_clear(sink);
+}
+
+void zl_sink_finish(zl_scope *scope, zl_sink *sink) {
+  unscale(scope, sink, sink->written);
+  if (sink->written > sink->done && sink->leaf->gradient_hook) run_hook(scope, sink);
+  if (zl_tensor_is_sharded(sink->leaf)) {
+    hand_over(scope, sink, slab_count(scope, sink));
+    zl_sink_clear(sink);
+    return;
+  }
+  sink->finished = true;
+  for (; sink && sink->finished && !sink->earlier; sink = sink->later) {
+    add_to_grad(scope, sink);
+    if (sink->later) sink->later->earlier = NULL;
+  }
 }
 
 void zl_sink_clear(zl_sink *sink) {

@@ -36,6 +36,7 @@ void zl_gradient_slab_written(zl_scope *scope, zl_node *node, int input, int64_t
 void zl_sink_add(zl_scope *scope, zl_sink *sink, zl_tensor *gradient);
 // Zeroes what no slice has reached.
 void zl_sink_complete(zl_scope *scope, zl_sink *sink);
-// Runs a leaf's hook on its complete gradient, and hands that to its source or adds it to its grad.
+// Runs a leaf's hook on its complete gradient, and hands that to its source or, after those
+// of earlier passes, adds it to its grad.
 void zl_sink_finish(zl_scope *scope, zl_sink *sink);
 void zl_sink_clear(zl_sink *sink);

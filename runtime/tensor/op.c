@@ -22,13 +22,14 @@ static zl_tensor *run(zl_scope *scope, zl_call *call) {
                                 sizeof *call);
   }
   if (!zl_ok(scope)) return NULL;
-  const bool recording = runtime->recording;
-  runtime->recording = false;
+  zl_context *context = runtime->context;
+  const bool recording = context->recording;
+  context->recording = false;
   const char *outer = runtime->running;
   if (!outer) runtime->running = op->name;
   zl_tensor *result = op->forward(scope, call);
   runtime->running = outer;
-  runtime->recording = recording;
+  context->recording = recording;
   if (call->node && zl_ok(scope)) {
     call->inputs = NULL;
     *(zl_call *)call->node->state = *call;

@@ -2,14 +2,15 @@
 
 #include <xxhash.h>
 
+#include "tensor/recompute.h"
+
 static const uint64_t first_evaluation = (uint64_t)1 << 40;
 
-void zl_random_seed(zl_runtime *runtime, uint64_t seed) {
-  runtime->random = (zl_random){.seed = seed, .replica = runtime->random.replica};
+void zl_random_seed(zl_random *random, uint64_t seed) {
+  *random = (zl_random){.seed = seed, .replica = random->replica};
 }
 
-zl_draw zl_random_draw(zl_runtime *runtime, bool per_sample) {
-  zl_random *random = &runtime->random;
+static zl_draw next_draw(zl_random *random, bool per_sample) {
   if (!per_sample && !random->in_micro_batch) return (zl_draw){random->seed, random->draws++};
   const uint64_t key[] = {random->step,
                           random->in_micro_batch ? random->micro_batch : (uint64_t)random->replica,
@@ -17,27 +18,33 @@ zl_draw zl_random_draw(zl_runtime *runtime, bool per_sample) {
   return (zl_draw){random->seed, XXH3_64bits(key, sizeof key)};
 }
 
-uint64_t zl_random_deal(zl_runtime *runtime, int64_t count) {
-  uint64_t *dealt = runtime->recording ? &runtime->random.dealt : &runtime->random.evaluated;
+zl_draw zl_random_draw(zl_scope *scope, bool per_sample) {
+  return zl_segment_draw(scope, next_draw(scope->runtime->context->random, per_sample));
+}
+
+uint64_t zl_random_deal(zl_context *context, int64_t count) {
+  uint64_t *dealt = context->recording ? &context->random->dealt : &context->random->evaluated;
   *dealt += count;
-  return *dealt - count + (runtime->recording ? 0 : first_evaluation);
+  return *dealt - count + (context->recording ? 0 : first_evaluation);
 }
 
-zl_random zl_random_enter(zl_runtime *runtime, uint64_t micro_batch) {
-  const zl_random outer = runtime->random;
-  runtime->random.micro_batch = micro_batch;
-  runtime->random.ordinal = 0;
-  runtime->random.in_micro_batch = true;
-  return outer;
+void zl_random_branch(zl_context *context, uint64_t micro_batch) {
+  context->own.random = *context->random;
+  context->random = &context->own.random;
+  context->random->micro_batch = micro_batch;
+  context->random->ordinal = 0;
+  context->random->in_micro_batch = true;
 }
 
-void zl_random_leave(zl_runtime *runtime, const zl_random *outer) {
-  runtime->random.micro_batch = outer->micro_batch;
-  runtime->random.ordinal = outer->ordinal;
-  runtime->random.in_micro_batch = outer->in_micro_batch;
+void zl_random_rejoin(const zl_context *context) {
+  if (context->random->in_micro_batch) return;
+  zl_random *outer = context->outer->random;
+  const uint64_t ordinal = outer->ordinal;
+  *outer = *context->random;
+  outer->ordinal = ordinal;
 }
 
-void zl_random_next_step(zl_runtime *runtime) {
-  runtime->random.step++;
-  runtime->random.ordinal = runtime->random.dealt = 0;
+void zl_random_next_step(zl_random *random) {
+  random->step++;
+  random->ordinal = random->dealt = 0;
 }

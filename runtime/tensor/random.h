@@ -2,20 +2,21 @@
 // neither the rank nor the layout.
 #pragma once
 
-#include "tensor/runtime.h"
+#include "tensor/scope.h"
 
-void zl_random_seed(zl_runtime *runtime, uint64_t seed);
+void zl_random_seed(zl_random *random, uint64_t seed);
 
 // The next draw. One that is `per_sample`, as a dropout mask is, differs between ranks and between
 // micro-batches. Inside a micro-batch all draws are, since each rank sees only some micro-batches.
-zl_draw zl_random_draw(zl_runtime *runtime, bool per_sample);
+zl_draw zl_random_draw(zl_scope *scope, bool per_sample);
 
 // Numbers `count` new micro-batches, and returns the first number. Evaluation is numbered apart,
 // so that it cannot disturb training.
-uint64_t zl_random_deal(zl_runtime *runtime, int64_t count);
+uint64_t zl_random_deal(zl_context *context, int64_t count);
 
-// Returns what zl_random_leave needs.
-zl_random zl_random_enter(zl_runtime *runtime, uint64_t micro_batch);
-void zl_random_leave(zl_runtime *runtime, const zl_random *outer);
+// Gives a new context the stream of that micro-batch.
+void zl_random_branch(zl_context *context, uint64_t micro_batch);
+// Once it is over, a seed that was set in it goes on outside.
+void zl_random_rejoin(const zl_context *context);
 
-void zl_random_next_step(zl_runtime *runtime);
+void zl_random_next_step(zl_random *random);

@@ -11,42 +11,46 @@ typedef struct slot {
 struct zl_segment {
   int64_t references;
   zl_callback *replay;
-  zl_random random;
-  uint64_t draws_after;  // a module that has changed its mode draws other numbers
   uint64_t began, ended; // the first run, on the runtime's clock
   ZL_ARRAY(slot) slots;
+  ZL_ARRAY(zl_draw) draws; // other coroutines may have drawn between them
 };
 
-static uint64_t draws_made(const zl_runtime *runtime) {
-  return runtime->random.draws + runtime->random.ordinal;
-}
-
-static void release(zl_segment *segment) {
-  if (--segment->references > 0) return;
+void zl_segment_release(zl_segment *segment) {
+  if (!segment || --segment->references > 0) return;
   zl_callback_release(segment->replay);
   free(segment->slots.items);
+  free(segment->draws.items);
   free(segment);
 }
 
-bool zl_segment_begin(zl_scope *scope, zl_segment_run *run, zl_callback *replay) {
-  zl_runtime *runtime = scope->runtime;
+static zl_context *begin_run(zl_scope *scope, zl_segment *segment, bool replay) {
+  zl_context *context = NULL;
+  if (!zl_check(scope, zl_context_create(scope->runtime->context, &context))) return NULL;
+  segment->references++;
+  context->own.segment_run = (zl_segment_run){.outer = context->segment_run,
+                                              .segment = segment,
+                                              .replay = replay,
+                                              .began = scope->runtime->clock};
+  context->segment_run = &context->own.segment_run;
+  return context;
+}
+
+zl_context *zl_segment_begin(zl_scope *scope, zl_callback *replay) {
   zl_segment *segment = zl_scope_allocate(scope, 1, sizeof *segment);
   if (!segment) {
     zl_callback_release(replay);
-    return false;
+    return NULL;
   }
-  *segment = (zl_segment){
-      .references = 1, .replay = replay, .random = runtime->random, .began = runtime->clock};
-  *run = (zl_segment_run){.outer = runtime->segment_run, .segment = segment};
-  runtime->segment_run = run;
-  return true;
+  *segment = (zl_segment){.references = 1, .replay = replay, .began = scope->runtime->clock};
+  zl_context *context = begin_run(scope, segment, false);
+  zl_segment_release(segment);
+  return context;
 }
 
-void zl_segment_end(zl_runtime *runtime, zl_segment_run *run) {
-  runtime->segment_run = run->outer;
-  run->segment->ended = runtime->clock;
-  run->segment->draws_after = draws_made(runtime);
-  release(run->segment);
+void zl_segment_end(const zl_runtime *runtime, const zl_context *context) {
+  const zl_segment_run *run = &context->own.segment_run;
+  if (run->segment && !run->replay) run->segment->ended = runtime->clock;
 }
 
 static void refuse_other_ops(zl_scope *scope) {
@@ -65,7 +69,7 @@ static void refill(zl_scope *scope, zl_segment_run *run, zl_tensor *tensor) {
 }
 
 bool zl_segment_save(zl_scope *scope, zl_tensor *tensor, zl_saved *saved) {
-  zl_segment_run *run = scope->runtime->segment_run;
+  zl_segment_run *run = scope->runtime->context->segment_run;
   if (!run) return false;
   zl_segment *segment = run->segment;
   if (run->replay) {
@@ -83,21 +87,32 @@ bool zl_segment_save(zl_scope *scope, zl_tensor *tensor, zl_saved *saved) {
   return made_inside;
 }
 
+zl_draw zl_segment_draw(zl_scope *scope, zl_draw draw) {
+  zl_segment_run *innermost = scope->runtime->context->segment_run;
+  zl_segment_run *replay = innermost;
+  while (replay && !replay->replay) replay = replay->outer;
+  if (replay && replay->draws++ < replay->segment->draws.count)
+    draw = replay->segment->draws.items[replay->draws - 1];
+  for (zl_segment_run *run = innermost; run && run != replay; run = run->outer) {
+    if (zl_check(scope, ZL_RESERVE(run->segment->draws, 1))) ZL_PUSH(run->segment->draws) = draw;
+  }
+  return draw;
+}
+
 static void replay(zl_scope *scope, zl_segment *segment) {
-  zl_runtime *runtime = scope->runtime;
-  const zl_random random = runtime->random;
-  const bool recording = runtime->recording;
-  zl_segment_run run = {
-      .outer = runtime->segment_run, .segment = segment, .replay = true, .began = runtime->clock};
-  runtime->segment_run = &run;
-  runtime->random = segment->random;
-  runtime->recording = true;
+  zl_context *context = begin_run(scope, segment, true);
+  if (!context) return;
+  context->recording = true;
+  context->own.random = *context->random; // so that the stream outside does not move
+  context->random = &context->own.random;
+  scope->runtime->context = context;
   segment->replay->call(segment->replay, scope, NULL, 0, NULL, 0);
-  if (draws_made(runtime) != segment->draws_after) refuse_other_ops(scope);
-  runtime->recording = recording;
-  runtime->random = random;
-  runtime->segment_run = run.outer;
-  if (run.saves != segment->slots.count) refuse_other_ops(scope);
+  scope->runtime->context = context->outer;
+  // A module that has changed its mode draws other numbers.
+  const zl_segment_run *run = context->segment_run;
+  if (run->saves != segment->slots.count || run->draws != segment->draws.count)
+    refuse_other_ops(scope);
+  zl_context_release(context);
 }
 
 void zl_segment_restore(zl_scope *scope, zl_saved *saved) {
@@ -116,12 +131,12 @@ void zl_segment_forget(zl_saved *saved) {
   zl_tensor_release(own->tensor);
   own->tensor = NULL;
   own->wanted = false;
-  release(saved->segment);
+  zl_segment_release(saved->segment);
 }
 
 // The segment being replayed, if the tensor is older than it.
 static const zl_segment *replay_outside(const zl_runtime *runtime, const zl_tensor *tensor) {
-  for (const zl_segment_run *run = runtime->segment_run; run; run = run->outer) {
+  for (const zl_segment_run *run = runtime->context->segment_run; run; run = run->outer) {
     if (run->replay) return tensor->storage->born <= run->segment->began ? run->segment : NULL;
   }
   return NULL;
@@ -137,7 +152,7 @@ void zl_segment_check_read(zl_scope *scope, const zl_tensor *tensor) {
 }
 
 void zl_segment_check_input(zl_scope *scope, const zl_node *maker) {
-  const zl_segment_run *run = scope->runtime->segment_run;
+  const zl_segment_run *run = scope->runtime->context->segment_run;
   while (run && !run->replay) run = run->outer;
   if (run && maker && maker->born > run->segment->began && maker->born <= run->began) {
     zl_refuse(scope,

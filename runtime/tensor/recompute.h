@@ -7,19 +7,15 @@
 
 typedef struct zl_segment zl_segment;
 
-// One run of a segment, on the stack of whoever runs it.
-typedef struct zl_segment_run {
-  struct zl_segment_run *outer;
-  zl_segment *segment;
-  bool replay;
-  int64_t saves;
-  uint64_t began; // of a replay, on the runtime's clock
-} zl_segment_run;
+// A new context, whose ops are a new segment. That takes over `replay`, which must run them again.
+zl_context *zl_segment_begin(zl_scope *scope, zl_callback *replay);
+// For any context that is being left.
+void zl_segment_end(const zl_runtime *runtime, const zl_context *context);
+// NULL is harmless.
+void zl_segment_release(zl_segment *segment);
 
-// Takes over `replay`, which must run the ops that follow again. If it returns true, zl_segment_end
-// must follow.
-bool zl_segment_begin(zl_scope *scope, zl_segment_run *run, zl_callback *replay);
-void zl_segment_end(zl_runtime *runtime, zl_segment_run *run);
+// Notes a draw for a replay, or in one gives what the first run drew instead.
+zl_draw zl_segment_draw(zl_scope *scope, zl_draw draw);
 
 // Returns whether the running segment, if any, has taken charge of a tensor being saved.
 bool zl_segment_save(zl_scope *scope, zl_tensor *tensor, zl_saved *saved);

@@ -7,7 +7,7 @@ static zl_status start(zl_runtime *runtime, const void *communicator) {
   ZL_TRY(zl_cpu_open(&runtime->host));
   runtime->host->profile = &runtime->profile;
   ZL_TRY(zl_comm_open(runtime->host, communicator, &runtime->comm));
-  runtime->random.replica = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
+  runtime->context->random->replica = zl_group_ranks(zl_comm_world(runtime->comm)).rank;
   ZL_TRY(zl_spill_open(&runtime->disk));
   ZL_TRY(zl_memory_open(runtime->host, runtime->disk, &runtime->iterations, &runtime->ram));
   runtime->backend = runtime->host;
@@ -23,7 +23,8 @@ zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime) {
   zl_runtime *opened = zl_allocate(1, sizeof *opened);
   if (!opened) return ZL_NO_MEMORY;
   pthread_mutex_init(&opened->profile.mutex, NULL);
-  opened->recording = true;
+  zl_context_init(&opened->outermost);
+  opened->context = &opened->outermost;
   opened->loss_scale = 65536;
   const zl_status status = start(opened, communicator);
   if (status == ZL_OK) {
@@ -77,8 +78,7 @@ int64_t zl_runtime_fair_budget(const zl_runtime *runtime) {
 
 zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
                            const zl_dry_rates *rates) {
-  if (runtime->backend->dry || runtime->in_backward || runtime->round.group ||
-      runtime->segment_run) {
+  if (runtime->backend->dry || zl_runtime_is_midway(runtime)) {
     return zl_fail(
         ZL_INVALID,
         "a dry run cannot start inside another, or inside backward, z.accumulate or z.recompute");
@@ -86,9 +86,9 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
   zl_runtime_choose_device(runtime);
   zl_dry *dry = &runtime->dry;
   ZL_TRY(zl_comm_imagine(runtime->comm, &dry->host, ranks));
-  *run = (zl_dry_run){runtime->backend,    runtime->host,       runtime->memory,
-                      runtime->ram,        runtime->random,     runtime->iterations,
-                      runtime->loss_scale, runtime->clean_steps};
+  *run = (zl_dry_run){
+      runtime->backend,          runtime->host,       runtime->memory,     runtime->ram,
+      *runtime->context->random, runtime->iterations, runtime->loss_scale, runtime->clean_steps};
   zl_dry_start(dry, rates);
   dry->host.team = runtime->host->team; // the tokenizer really runs
   zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);
@@ -108,7 +108,7 @@ void zl_dry_run_end(zl_runtime *runtime, const zl_dry_run *run) {
   runtime->host = run->host;
   runtime->memory = run->memory;
   runtime->ram = run->ram;
-  runtime->random = run->random;
+  *runtime->context->random = run->random;
   runtime->iterations = run->iterations;
   runtime->loss_scale = run->loss_scale;
   runtime->clean_steps = run->clean_steps;

@@ -8,6 +8,7 @@
 #include "memory/dry.h"
 #include "memory/memory.h"
 #include "memory/trace.h"
+#include "tensor/context.h"
 
 typedef struct zl_runtime zl_runtime;
 typedef struct zl_tensor zl_tensor;
@@ -15,21 +16,18 @@ typedef struct zl_scope zl_scope;
 typedef struct zl_node zl_node;
 typedef struct zl_span zl_span;
 
-typedef struct zl_random {
-  uint64_t seed;
-  uint64_t draws;                      // made outside micro-batches, and the same on every rank
-  uint64_t step, micro_batch, ordinal; // what dropout, and any draw in a micro-batch, is keyed by
-  uint64_t dealt, evaluated; // micro-batches trained on in this step, and evaluated so far
-  bool in_micro_batch;
-  int replica; // stands for the micro-batch outside any: the same on ranks that share their samples
-} zl_random;
+// What the layers after the tape know of the backward pass that is running.
+typedef struct zl_pass {
+  uint64_t number; // no other has it
+  double scale;    // the loss scale, or 1
+  zl_round round;
+} zl_pass;
 
-// One round of z.accumulate: the group's first `contributors` ranks have a micro-batch.
-typedef struct zl_round {
-  zl_group *group; // NULL outside z.accumulate, where gradients are averaged over ranks
-  int contributors;
-  bool last;
-} zl_round;
+// The micro-batches of a wave take turns at one stretch of the model, and then at the next.
+typedef struct zl_turn {
+  int64_t stretch; // counts them all
+  bool more_follow;
+} zl_turn;
 
 struct zl_op;
 struct zl_attributes;
@@ -58,19 +56,16 @@ struct zl_runtime {
   zl_memory *dry_memory, *dry_ram;
 
   uint64_t clock; // orders the births of storages and tape nodes, and writes
-  bool recording;
-  bool in_backward;
+  zl_context outermost;
+  zl_context *context; // the caller's, which the binding sets before each call
+  zl_pass *pass;       // NULL outside backward
+  zl_turn turn;
   bool meta;           // new initializers are kept instead of run
   const char *advisor; // the kind of callback now running, if it may not run ops
-  zl_span *span;
-  struct zl_segment_run *segment_run;
-  zl_random random;
-  zl_round round;
   zl_iterations iterations;
   int64_t test_grain;  // unless it is 0, the elements in a slab, a tile and a page
   double loss_scale;   // for float16; the optimizer moves it
   int64_t clean_steps; // since it last moved
-  double pass_scale;   // of the running backward pass: that, or 1
 
   // How the dispatcher reaches dist/, which sets it before it tiles any tensor.
   zl_tensor *(*apply_to_tiles)(zl_scope *scope, const struct zl_op *op,
@@ -89,6 +84,16 @@ static inline zl_grain zl_grain_of(const zl_runtime *runtime) {
   zl_grain grain = runtime->backend->grain;
   if (runtime->test_grain) grain.slab = grain.tile = grain.page = runtime->test_grain;
   return grain;
+}
+
+static inline void zl_runtime_take_turn(zl_runtime *runtime, bool is_first, bool is_last) {
+  runtime->turn = (zl_turn){runtime->turn.stretch + is_first, !is_last};
+}
+
+// Whether it is inside backward, z.accumulate or z.recompute.
+static inline bool zl_runtime_is_midway(const zl_runtime *runtime) {
+  return runtime->pass || runtime->context->micro_batch->round.group ||
+         runtime->context->segment_run;
 }
 
 // Collective. `communicator` is as for zl_mpi_open.

@@ -5,7 +5,7 @@
 #include "tensor/recompute.h"
 
 bool zl_tape_wants(const zl_runtime *runtime, zl_tensor *const *inputs, int count) {
-  for (int i = 0; i < count && runtime->recording; i++) {
+  for (int i = 0; i < count && runtime->context->recording; i++) {
     if (inputs[i] && inputs[i]->requires_grad) return true;
   }
   return false;
@@ -38,7 +38,8 @@ zl_node *zl_node_create(zl_scope *scope, const char *name, zl_backward *backward
   node->born = ++runtime->clock;
   snprintf(node->name, sizeof node->name, "%s", name);
   node->backward = backward;
-  node->span = zl_span_retain(runtime->span);
+  node->span = zl_span_retain(runtime->context->span);
+  node->stretch = runtime->context->micro_batch->stretch;
   node->input_count = input_count;
   node->output_count = output_count;
   node->inputs = (zl_edge *)(node + 1);
@@ -122,27 +123,23 @@ void zl_forget(zl_node *node, int64_t position) {
   *saved = (zl_saved){.spent = true};
 }
 
-bool zl_span_begin(zl_scope *scope, zl_callback *enter, zl_callback *leave) {
+zl_context *zl_span_begin(zl_scope *scope, zl_callback *enter, zl_callback *leave) {
   zl_span *span = zl_scope_allocate(scope, 1, sizeof *span);
-  if (!span) {
+  zl_context *context = NULL;
+  if (!span || !zl_check(scope, zl_context_create(scope->runtime->context, &context))) {
     zl_callback_release(enter);
     zl_callback_release(leave);
-    return false;
+    free(span);
+    return NULL;
   }
-  zl_span *outer = zl_span_retain(scope->runtime->span);
+  zl_span *outer = context->span;
   *span = (zl_span){.references = 1,
                     .outer = outer,
                     .depth = outer ? outer->depth + 1 : 1,
                     .enter = enter,
                     .leave = leave};
-  scope->runtime->span = span;
-  return true;
-}
-
-void zl_span_end(zl_runtime *runtime) {
-  zl_span *span = runtime->span;
-  runtime->span = span->outer;
-  zl_span_release(span);
+  context->span = span;
+  return context;
 }
 
 zl_span *zl_span_retain(zl_span *span) {

@@ -17,6 +17,9 @@ typedef struct zl_sink {
   zl_range given;
   // Of a leaf:
   zl_tensor *leaf;
+  const zl_pass *pass;
+  struct zl_sink *earlier, *later; // those of a wave's other passes; the first until it is added
+  bool finished;
   int64_t uses;     // by nodes that have not run yet
   int64_t unscaled; // slabs divided by the loss scale
   int64_t done;     // slabs handed to the leaf's source
@@ -27,6 +30,7 @@ typedef struct zl_edge {
   zl_node *node;
   int output;
   zl_tensor *leaf;
+  zl_sink *sink; // the leaf's, during backward
   zl_shape shape;
 } zl_edge;
 
@@ -50,11 +54,13 @@ struct zl_node {
   zl_callback *callback; // for a backward written by the user
   void *state;           // the backward's own bytes
   zl_span *span;
+  int64_t stretch; // of its micro-batch
   int input_count, output_count;
   zl_edge *inputs;
   zl_sink *outputs;
   ZL_ARRAY(zl_saved) saved;
-  bool in_pass, retained; // by the running backward pass, and for another after it
+  const zl_pass *pass; // that has it now, or NULL
+  bool retained;       // for another after that
   zl_node *next_released;
 };
 
@@ -94,10 +100,8 @@ void zl_forget(zl_node *node, int64_t position);
 // Refuses a node that zl_load is already known to refuse.
 void zl_node_check_saved(zl_scope *scope, const zl_node *node);
 
-// Ops recorded until zl_span_end belong to a new span, which takes over the callbacks. Returns
-// whether it began.
-bool zl_span_begin(zl_scope *scope, zl_callback *enter, zl_callback *leave);
-void zl_span_end(zl_runtime *runtime);
+// A new context, whose ops belong to a new span. That takes over the callbacks.
+zl_context *zl_span_begin(zl_scope *scope, zl_callback *enter, zl_callback *leave);
 // NULL is harmless to these two.
 zl_span *zl_span_retain(zl_span *span);
 void zl_span_release(zl_span *span);

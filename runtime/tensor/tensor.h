@@ -18,7 +18,8 @@ typedef struct zl_source_methods {
   zl_place (*acquire)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
   void (*release)(zl_source *source, zl_scope *scope, int64_t slab, zl_access access);
   // A backward pass calls these for each parameter that it will reach. The first returns the
-  // tensor into which the pass writes the gradient. The last is called even after a failure.
+  // tensor into which the pass writes the gradient. The last is called once all the
+  // passes of a wave are over, even after a failure.
   zl_tensor *(*gradient_begin)(zl_source *source, zl_scope *scope);
   void (*gradient_done)(zl_source *source, zl_scope *scope, int64_t slab, bool written);
   void (*gradient_end)(zl_source *source, zl_scope *scope);
@@ -81,7 +82,7 @@ struct zl_tensor {
   zl_tensor *grad;
   zl_callback *gradient_hook;
   int64_t users;        // those references through which backward may reach it: handles and tapes
-  struct zl_sink *sink; // of a leaf, during backward
+  struct zl_sink *sink; // of a leaf, in the newest backward pass that has reached it
 };
 
 // NULL is harmless to these two.

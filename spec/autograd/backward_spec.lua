@@ -94,8 +94,6 @@ describe("z.no_grad", function()
     assert.same({ false, false, nil, 4 }, { z.no_grad(inner, nil, 4) })
     assert.equal(failure, select(2, pcall(z.no_grad, error, failure)))
     assert.is_true(recording())
-    assert.fails(coroutine.wrap(function() z.no_grad(coroutine.yield) end), "yield")
-    assert.is_true(recording())
   end)
 
   it("stops runaway recursion with an error", function()

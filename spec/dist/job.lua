@@ -63,13 +63,14 @@ local function train(options)
     )
   end
 
-  local data, result = open(4), { initial = weights_of(model), losses = {}, norms = {} }
+  local data, result =
+    open(options.batch or 4), { initial = weights_of(model), losses = {}, norms = {} }
   for step = 1, options.steps or 10 do
     local micro_batches, labelled = data:micro_batches(step, grid.dp)
     result.losses[step] = agreed(z.accumulate(micro_batches, function(micro_batch)
       local ids, labels = micro_batch:read()
       return model:loss(ids, labels, { reduction = "sum" }) / labelled
-    end, { group = grid.dp }))
+    end, { group = grid.dp, wave = options.wave }))
     local norm, skipped = optimizer:step()
     result.norms[step] = agreed(skipped and -1 or norm)
   end

@@ -42,6 +42,15 @@ describe("tensor-parallel training, with dropout,", function()
     end)
   end
 
+  local waves = {}
+  for _, wave in ipairs { 1, 3 } do
+    waves[wave] = plan(4, { tp = 2, batch = 10, steps = 3, wave = wave, recompute = true })
+  end
+  it(
+    "has the same bits in waves, with an idle rank",
+    function() assert.same_bits(waves[1]().weights, waves[3]().weights) end
+  )
+
   local slabbed = {
     plan(4, { tp = 4, slab = 40, steps = 0 }),
     plan(4, { tp = 2, slab = 70, steps = 0, valued = true }),

@@ -88,8 +88,9 @@ function toy.held()
 end
 
 -- z.accumulate on this rank alone, which needs no sharding.
-function toy.accumulate_alone(batches, fn)
-  return z.accumulate(batches, fn, { group = require("zlua.native").process_group(1, 1) })
+function toy.accumulate_alone(batches, fn, options)
+  local alone = require("zlua.native").process_group(1, 1)
+  return z.accumulate(batches, fn, { group = alone, wave = options and options.wave })
 end
 
 -- Trains, sharded if `sharding` is given, and returns all that placement must leave alone.
@@ -108,7 +109,7 @@ function toy.train(model, sharding, options)
     record.losses[step] = accumulate(batches, function(batch)
       if options.loss then return options.loss(model, batch, step) end
       return model(batch)
-    end)
+    end, { wave = options.wave })
     record.gradients[step] = toy.gradients(model)
     record.norms[step] = optimizer:step()
   end

@@ -1,6 +1,7 @@
 -- NCCL takes its buffers, which may be gigabytes, when ranks first send. Sending early puts them in
 -- the reserves, before a plan rests on those or tensors have filled the GPU.
 local dist = require "zlua.dist"
+local execution = require "zlua.execution"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 
@@ -12,6 +13,6 @@ return function()
   if dist.size() == 1 or not native.machine().gpu or native.is_dry() then return end
   iteration.run(
     "connecting the ranks",
-    function() native.with_meta(false, native.no_grad, send) end
+    function() native.with_meta(false, execution.no_grad, send) end
   )
 end

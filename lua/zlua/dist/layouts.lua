@@ -1,6 +1,7 @@
 -- Layouts: which modules are split over a tensor-parallel group, and how. A mode only gives specs to
 -- parameters. The ops see those and add the collectives, so a model needs no word about ranks.
 local check = require "zlua.check"
+local execution = require "zlua.execution"
 local layers = require "zlua.nn.layers"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
@@ -209,7 +210,7 @@ function layouts.synchronize(tensor, group)
   if tensor:device() == "meta" then
     native.agree_on_draw(group, tensor)
   else
-    native.no_grad(
+    execution.no_grad(
       function() native.ops.copy_(tensor:tile(), native.broadcast(group, tensor:tile(), 0)) end
     )
   end

@@ -1,5 +1,6 @@
 -- Safetensors files: reading them as meta tensors, and writing sharded tensors whole, a few rows at
 -- a time.
+local execution = require "zlua.execution"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
@@ -143,6 +144,6 @@ end
 
 ---Collective. A failure to write is raised on every rank. A dry run touches no file.
 ---@param items zlua.SavedTensor[]
-function safetensors.save(items) native.no_grad(save, items) end
+function safetensors.save(items) execution.no_grad(save, items) end
 
 return safetensors

@@ -1,6 +1,7 @@
 -- Measuring the machine for the planner, with all ranks at it together, as in a job.
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"
+local execution = require "zlua.execution"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 
@@ -90,7 +91,13 @@ end
 ---@return zlua.Rates
 return function(bytes, with_disk)
   local function run()
-    return native.with_meta(false, native.no_grad, measure, math.min(bytes, 64 * 2 ^ 20), with_disk)
+    return native.with_meta(
+      false,
+      execution.no_grad,
+      measure,
+      math.min(bytes, 64 * 2 ^ 20),
+      with_disk
+    )
   end
   return iteration.run("measuring the machine", run) -- which keeps it out of the job's trace
 end

@@ -1,7 +1,7 @@
 local check = require "zlua.check"
+local execution = require "zlua.execution"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
-local native = require "zlua.native"
 
 ---Runs `fn(...)` as an iteration named `caller`, with no gradients and the model in evaluation mode.
 ---@param caller string
@@ -15,7 +15,7 @@ return function(caller, model, fn, ...)
   for _, module in model:named_modules() do
     modes[module], module.training = module.training, false
   end
-  local ok, result = pcall(iteration.run, caller, native.no_grad, fn, ...)
+  local ok, result = pcall(iteration.run, caller, execution.no_grad, fn, ...)
   for module, training in pairs(modes) do
     module.training = training
   end

@@ -1,10 +1,12 @@
 -- The base class of layers and models: finding their parts, calling them, and their hooks.
 local check = require "zlua.check"
 local columns = require "zlua.columns"
+local execution = require "zlua.execution"
 local hooks = require "zlua.hooks"
 local iteration = require "zlua.iteration"
 local native = require "zlua.native"
 local pack = require("zlua.tables").pack
+local wave = require "zlua.wave"
 
 ---@class zlua.Module
 ---@field training boolean
@@ -184,8 +186,7 @@ local function backward_events(module)
 end
 
 local function spanned(module, ...)
-  local enter, leave = backward_events(module)
-  return native.span(enter, leave, module.forward, module, ...)
+  return execution.within(native.enter_span(backward_events(module)), module.forward, module, ...)
 end
 
 local function call_with_hooks(module, ...)
@@ -200,9 +201,7 @@ local function call_with_hooks(module, ...)
   )
 end
 
-local outermost, last_error
-
-local function path_to(module)
+local function path_to(module, outermost)
   for name, candidate in Module.named_modules(outermost) do
     if candidate == module and name ~= "" then return name end
   end
@@ -210,24 +209,45 @@ local function path_to(module)
 end
 
 -- The innermost module that an error passes adds its name.
-local function finish_call(module, outer, ok, ...)
+local function finish_call(module, carried, outer, was_unbroken, ok, ...)
   local failure = not ok and ... ---@type any
-  if type(failure) == "string" and failure ~= last_error then
-    failure = ("%s (in %s)"):format(failure, select(2, pcall(path_to, module)))
+  if type(failure) == "string" and failure ~= carried.last_error then
+    failure = ("%s (in %s)"):format(failure, select(2, pcall(path_to, module, carried.outermost)))
   end
-  outermost, last_error = outer, outer and failure
+  carried.outermost, carried.last_error = outer, outer and failure
+  carried.is_unbroken = was_unbroken
   if not ok then error(failure, 0) end
   return ...
 end
 
+-- A weight counts each time that it is held, and a table inside itself not at all.
+local function count_weights(value, sizes)
+  if sizes[value] then return sizes[value] end
+  sizes[value] = 0
+  local count = 0
+  for _, field in next, value do
+    if type(field) == "userdata" and native.role(field) == "parameter" then
+      count = count + field:numel()
+    elseif type(field) == "table" and (not getmetatable(field) or is_module(field)) then
+      count = count + count_weights(field, sizes)
+    end
+  end
+  sizes[value] = count
+  return count
+end
+
+local function run(module, carried, ...)
+  if carried.wave and not carried.is_unbroken then
+    carried.is_unbroken = wave.enter(carried, module, count_weights)
+  end
+  return (module._hooks and call_with_hooks or module.forward)(module, ...)
+end
+
 local function call(module, ...)
-  local outer = outermost
-  outermost = outer or module
-  return finish_call(
-    module,
-    outer,
-    pcall(module._hooks and call_with_hooks or module.forward, module, ...)
-  )
+  local carried = native.carried()
+  local outer, was_unbroken = carried.outermost, carried.is_unbroken
+  carried.outermost = outer or module
+  return finish_call(module, carried, outer, was_unbroken, pcall(run, module, carried, ...))
 end
 
 local function describe(module)
