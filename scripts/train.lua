@@ -10,7 +10,7 @@ local function train(job, step)
   local loss = z.accumulate(micro_batches, function(micro_batch)
     local ids, labels = micro_batch:read()
     return job.model:loss(ids, labels, { reduction = "sum" }) / labelled
-  end, { group = job.group })
+  end, { group = job.group, wave = job.wave })
   local grad_norm, _, skipped = job.optimizer:step { lr = job.schedule(step) }
   return { loss = loss, tokens = labelled, grad_norm = grad_norm, skipped = skipped }
 end

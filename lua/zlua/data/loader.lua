@@ -51,7 +51,7 @@ function MicroBatch:read()
   for i = 1, self.count do
     samples[i] = sample_at(self.loader, self.first + i - 1)
   end
-  if not self.failures or self.failures.is_closed then return self.loader.source.read(samples) end
+  if not self.failures then return self.loader.source.read(samples) end
   local ok, ids, labels = pcall(self.loader.source.read, samples)
   if ok then return ids, labels end
   if not files.is_refusal(ids) then error(ids, 0) end

@@ -31,8 +31,12 @@ local disk_dislike = 1.2 -- if it keeps off the disk, and the best does not
 ---@alias zlua.Setup fun(layout: zlua.Layout): fun(step: integer), zlua.ChunkGroup?, integer?, function?
 
 local function with(layout, key, value)
-  local changed =
-    { chunk_size = layout.chunk_size, blocks = layout.blocks, recompute = layout.recompute }
+  local changed = {
+    chunk_size = layout.chunk_size,
+    blocks = layout.blocks,
+    recompute = layout.recompute,
+    wave = layout.wave or 1,
+  }
   changed[key] = value
   return changed
 end
@@ -264,6 +268,7 @@ local function decide(job, needs_search, detailed)
       chunk_size = best.chunk_size,
       blocks = best.blocks,
       recompute = best.layout.recompute,
+      wave = best.layout.wave,
     },
     chunks = best.chunks,
     recomputable = best.recomputable,
@@ -363,7 +368,7 @@ return function(setup, options)
   local gpu = options.gpu and native.size(options.gpu, caller, "gpu")
   local job = {
     setup = check.callable(setup, caller, "the set-up"),
-    fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute"),
+    fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute", "wave"),
     ranks = check.integer(options.ranks or dist.size(), caller, "ranks", 1),
     policy = policies.current,
     never_evicts = policies.current == "resident" or policies.current == builtin.resident,

@@ -46,6 +46,12 @@ local function add_flags(parser)
     :choices { "fp32", "bf16", "fp16" }
   parser:flag("--unordered", "Let NCCL sum the gradients, which ties their bits to the ranks.")
   parser:flag("--recompute", "Recompute each block's activations, to save memory.")
+  parser:integer(
+    "--wave",
+    "Micro-batches that go through the model together. (default: planned)",
+    nil,
+    1
+  )
   parser:integer("--lora", "Freeze the model, and train adapters of this rank.", nil, 1, 2 ^ 16)
   parser:number(
     "--lora-alpha",

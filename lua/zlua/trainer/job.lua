@@ -15,6 +15,7 @@ local building = {}
 ---@field data zlua.Loader
 ---@field validation zlua.Loader?
 ---@field group zlua.ProcessGroup the ranks that take different samples
+---@field wave integer for `z.accumulate`
 ---@field steps integer
 ---@field schedule fun(step: integer): number the learning rate
 
@@ -125,6 +126,7 @@ function building.lay_out(opened, layout, checkpoint)
   for key, value in pairs(opened) do
     job[key] = value
   end
+  job.wave = layout.wave
   local ranks = z.dist.Group { tp = args.tp }
   job.model, job.group = load_model(args, layout.recompute), ranks.dp
   z.dist.distribute(job.model, z.models.layout(job.model), ranks.tp)

@@ -65,7 +65,9 @@ local function checked(recipe)
 end
 
 local function evaluate(recipe, job)
-  if not recipe.evaluate then return (z.trainer.evaluate(job.model, job.validation)) end
+  if not recipe.evaluate then
+    return (z.trainer.evaluate(job.model, job.validation, { wave = job.wave }))
+  end
   local loss = recipe.evaluate(job)
   return check.that(type(loss) == "number", loss, caller, "what evaluate returns", "a number")
 end
@@ -129,7 +131,11 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
   local plan = z.memory.plan(setup, {
     ram = args.memory,
     gpu = args.gpu_memory,
-    layout = { chunk_size = args.chunk_size, recompute = args.recompute and recomputable },
+    layout = {
+      chunk_size = args.chunk_size,
+      wave = args.wave,
+      recompute = args.recompute and recomputable,
+    },
     ranks = args.ranks,
     machine = args.machine,
     detailed = args.plan,
