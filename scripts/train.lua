@@ -8,8 +8,8 @@ local z = require "zlua"
 local function train(job, step)
   local micro_batches, labelled = job.data:micro_batches(step, job.group)
   local loss = z.accumulate(micro_batches, function(micro_batch)
-    local ids, labels = micro_batch:read()
-    return job.model:loss(ids, labels, { reduction = "sum" }) / labelled
+    local ids, labels, positions = micro_batch:read()
+    return job.model:loss(ids, labels, { reduction = "sum", positions = positions }) / labelled
   end, { group = job.group, wave = job.wave })
   local grad_norm, _, skipped = job.optimizer:step { lr = job.schedule(step) }
   return { loss = loss, tokens = labelled, grad_norm = grad_norm, skipped = skipped }

@@ -28,7 +28,8 @@ struct attention {
     return least(row / sharing + reach + 1, keys) - key;
   }
 
-  // The first key of a row's window. Only the device knows the positions, so they skip no tiles.
+  // The first key of a row's window. Only the device knows the positions, so they skip tiles only
+  // through the window, which the op narrows to the longest document.
   __host__ __device__ int64_t window_start(int64_t row) const {
     int64_t end = seen(row, 0);
     return window > 0 ? end - least(window, end) : 0;

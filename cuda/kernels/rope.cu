@@ -70,6 +70,8 @@ void run_rope(const zl_cuda_context &context, const zl_launch &work) {
   for (int dim : {BATCH, HEADS, POSITIONS}) {
     is_whole &= views[OUT].stride[dim] % PACK == 0 && views[X].stride[dim] % PACK == 0;
   }
+  if (work.views[2].shape.rank == 3)
+    views[TABLE].stride[BATCH] = shape.size[POSITIONS] * shape.size[WIDTH];
   views[TABLE].stride[POSITIONS] = shape.size[WIDTH];
   views[TABLE].stride[WIDTH] = 1;
   views[FIRST_HEAD].stride[HEADS] = 1;

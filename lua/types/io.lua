@@ -192,9 +192,10 @@ local Tokens = {}
 
 ---@param path string
 ---@param is_text boolean
+---@param width 2|4|nil the bytes of an id, in a file with no header
 ---@return integer? count of all the tokens so far
 ---@return string? message
-function Tokens:add(path, is_text) end
+function Tokens:add(path, is_text, width) end
 
 ---Adds a file's first uint32, and keeps it open.
 ---@param path string

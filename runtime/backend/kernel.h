@@ -99,7 +99,8 @@ typedef enum zl_kernel {
   // to; dweight and dbias never are.
   ZL_KERNEL_LAYER_NORM_BACKWARD,
 
-  // out [B, H, T, D] <- x, cos [T, D / 2], sin [T, D / 2]. Only D is contiguous in out and x.
+  // out [B, H, T, D] <- x, cos, sin, which are both [T, D / 2] or both [B, T, D / 2].
+  // Only D is contiguous in out and x.
   // Turns elements i and i + D / 2 together, or with `inverse` turns them back.
   ZL_KERNEL_ROPE,
 

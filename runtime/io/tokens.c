@@ -115,6 +115,12 @@ static int64_t block_start(const part *from, int64_t index) {
   return from->starts ? from->starts[index] : index * (BLOCK_BYTES / from->width);
 }
 
+static int64_t id_at(const block *piece, int64_t i, int width) {
+  int64_t id = 0;
+  for (int byte = 0; byte < width; byte++) id |= (int64_t)piece->bytes[i * width + byte] << 8 * byte;
+  return id;
+}
+
 // `ids` may be NULL, to check only.
 static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const part *from,
                            int64_t first, int64_t end, int64_t *ids) {
@@ -127,9 +133,7 @@ static zl_status read_part(const zl_tokens *tokens, const zl_file *file, const p
   for (int64_t next = first; next < end; index++) {
     ZL_TRY(read_block(file, from, index, &piece, NULL));
     for (int64_t i = next - block_start(from, index); i < piece.count && next < end; i++, next++) {
-      int64_t id = 0;
-      for (int byte = 0; byte < from->width; byte++)
-        id |= (int64_t)piece.bytes[i * from->width + byte] << 8 * byte;
+      const int64_t id = id_at(&piece, i, from->width);
       if (id >= tokens->vocabulary) {
         return zl_fail(
             ZL_INVALID, "%s: token %lld (from 0) has id %lld, but the vocabulary is 0 to %lld",
@@ -176,19 +180,41 @@ static zl_status survey_text(const zl_tokens *tokens, part *text) {
   return ZL_OK;
 }
 
-static zl_status read_ids_header(const zl_file *file, part *ids) {
+// Ids that are read at half their width show as pairs, whose second is nearly nothing.
+static zl_status check_width(const zl_file *file, const part *ids) {
+  enum { LEAST_PAIRS = 4, MOST_HIGH = 3 }; // of a vocabulary of 2^18
+  if (ids->count % 2 != 0 || ids->count < 2 * (int64_t)LEAST_PAIRS) return ZL_OK;
+  block piece;
+  uint32_t hash, bits[2] = {0};
+  ZL_TRY(read_block(file, ids, 0, &piece, &hash));
+  for (int64_t i = 0; i < piece.count; i++) bits[i % 2] |= (uint32_t)id_at(&piece, i, ids->width);
+  if (bits[0] <= MOST_HIGH || bits[1] > (ids->width == 2 ? MOST_HIGH : 0)) return ZL_OK;
+  return zl_fail(ZL_INVALID, "%s seems to hold %d-bit ids, since every second one of %d bits is %s",
+                 file->path, 16 * ids->width, 8 * ids->width,
+                 ids->width == 2 ? "0 or nearly; give --token-dtype uint32, or uint16 if it does not"
+                                 : "0; save them as uint32");
+}
+
+static zl_status read_bare_ids(const zl_file *file, part *ids, int width) {
+  ids->width = width ? width : 2;
+  ids->count = file->size / ids->width;
+  if (file->size % ids->width != 0) {
+    return zl_fail(ZL_INVALID, "%s is not a file of %d-bit tokens: its size is %s", file->path,
+                   8 * ids->width, ids->width == 2 ? "odd" : "not a multiple of 4");
+  }
+  return width == 2 ? ZL_OK : check_width(file, ids);
+}
+
+static zl_status read_ids_header(const zl_file *file, part *ids, int width) {
   struct {
     int32_t magic, version, count;
   } header = {0};
   ZL_TRY(zl_file_read(file, 0, zl_min(sizeof header, file->size), &header));
   if (header.magic == LLMC_EVALUATION)
     return zl_fail(ZL_INVALID, "%s is an llm.c evaluation file, not a token file", file->path);
+  if (header.magic != LLMC_GPT2 && header.magic != LLMC_LLAMA3)
+    return read_bare_ids(file, ids, width);
   ids->width = header.magic == LLMC_LLAMA3 ? 4 : 2;
-  if (header.magic != LLMC_GPT2 && header.magic != LLMC_LLAMA3) {
-    ids->count = file->size / ids->width;
-    if (file->size % ids->width == 0) return ZL_OK;
-    return zl_fail(ZL_INVALID, "%s is not a file of 16-bit tokens: its size is odd", file->path);
-  }
   const int version = header.magic == LLMC_GPT2 ? 1 : 7;
   if (header.version != version) {
     return zl_fail(ZL_INVALID, "%s is an llm.c token file of version %d, and only %d is known",
@@ -202,11 +228,11 @@ static zl_status read_ids_header(const zl_file *file, part *ids) {
                  (long long)ids->offset + ids->count * ids->width);
 }
 
-static zl_status survey_ids(const zl_tokens *tokens, part *ids) {
+static zl_status survey_ids(const zl_tokens *tokens, part *ids, int width) {
   struct stat about;
   if (fstat(ids->file->descriptor, &about) != 0) return zl_path_fail("read", ids->path);
   ids->modified = about.st_mtim;
-  ZL_TRY(read_ids_header(ids->file, ids));
+  ZL_TRY(read_ids_header(ids->file, ids, width));
   ZL_TRY(start_hashes(
       tokens, ids, zl_min(block_count(ids), CHECKED_AT_ONCE / BLOCK_BYTES * (int64_t)ids->width)));
   block piece;
@@ -270,10 +296,10 @@ zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path) {
   return add(tokens, &added, status == ZL_OK ? survey_text(tokens, &added) : status);
 }
 
-zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path) {
+zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path, int width) {
   part added;
   const zl_status status = open_part(path, &added);
-  return add(tokens, &added, status == ZL_OK ? survey_ids(tokens, &added) : status);
+  return add(tokens, &added, status == ZL_OK ? survey_ids(tokens, &added, width) : status);
 }
 
 zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count,

@@ -18,8 +18,9 @@ void zl_tokens_destroy(zl_tokens *tokens);
 
 // Text, whose bytes are the tokens, less a byte-order mark and the CR of each CRLF.
 zl_status zl_tokens_add_text(zl_tokens *tokens, const char *path);
-// One of llm.c's two kinds, or else nanoGPT's bare uint16. It stays open.
-zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path);
+// One of llm.c's two kinds, or else bare ids of `width` bytes: 2 or 4, or 0 if the user gave none.
+// Then they are nanoGPT's uint16, and are refused if they look wider. The file stays open.
+zl_status zl_tokens_add_ids(zl_tokens *tokens, const char *path, int width);
 // The first `count` uint32 of a cache file. It stays open, so the cache may be cleared meanwhile.
 // `digest` is what zl_digest_file gives for them.
 zl_status zl_tokens_add_words(zl_tokens *tokens, const char *path, int64_t count,

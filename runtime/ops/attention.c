@@ -15,16 +15,18 @@ enum { BATCH, HEADS, POSITIONS, WIDTH };
 
 // Kernels rely on each query's first key being no earlier than that of the query before. Positions
 // come from the host or from arange, as a rule, so a device is seldom waited for here.
-static void check_positions(zl_scope *scope, zl_tensor *positions) {
-  if (!zl_ok(scope)) return;
+// Returns a window that holds the longest document.
+static int64_t check_positions(zl_scope *scope, zl_tensor *positions) {
+  if (!zl_ok(scope)) return NO_WINDOW;
   const zl_storage *storage = positions->storage;
   if (storage->counts_up_at == storage->version && storage->version > 0 &&
       positions->stride[1] <= 1)
-    return;
+    return NO_WINDOW;
   zl_operand operand = {.tensor = positions};
   zl_pin pin;
-  if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return;
+  if (!zl_acquire(scope, ZL_LANE_HOST, &operand, &pin, 1)) return NO_WINDOW;
   const int64_t *values = operand.view.data, *size = positions->shape.size;
+  int64_t last = values ? 0 : NO_WINDOW;
   for (int64_t row = 0; values && row < size[0] && zl_ok(scope); row++) {
     int64_t before = INT64_MAX;
     for (int64_t query = 0; query < size[1] && zl_ok(scope); query++) {
@@ -38,13 +40,15 @@ static void check_positions(zl_scope *scope, zl_tensor *positions) {
                   (long long)position, (long long)before);
       }
       before = position;
+      last = zl_max(last, position);
     }
   }
   zl_release(scope, ZL_LANE_HOST, &operand, &pin, 1);
+  return zl_min(last, NO_WINDOW - 1) + 1;
 }
 
-static void check_mask_and_cap(zl_scope *scope, const zl_call *call) {
-  const zl_attributes *options = &call->attributes;
+static void check_mask_and_cap(zl_scope *scope, zl_call *call) {
+  zl_attributes *options = &call->attributes;
   zl_tensor *positions = call->inputs[3];
   if (options->window < 1)
     zl_refuse(scope, "window must be at least 1, not %lld", (long long)options->window);
@@ -61,7 +65,9 @@ static void check_mask_and_cap(zl_scope *scope, const zl_call *call) {
   zl_require_dtype(scope, positions, ZL_INT64, "the positions");
   zl_require_shape(scope, positions, ZL_SHAPE(size[BATCH], size[POSITIONS]),
                    "the positions, one for each query,");
-  check_positions(scope, positions);
+  // It hides no more keys, but lets a kernel whose tiles are chosen on the host skip some.
+  const int64_t window = check_positions(scope, positions);
+  options->window = zl_min(options->window, window);
 }
 
 static void rule(zl_scope *scope, zl_call *call) {
@@ -210,9 +216,12 @@ static void rope_rule(zl_scope *scope, zl_call *call) {
   if (size[WIDTH] % 2 != 0)
     zl_refuse(scope, "the input's last dim must be even, but its shape is %s",
               zl_shape_text(&call->shape).chars);
+  const zl_shape table = call->inputs[1]->shape.rank == 3
+                             ? ZL_SHAPE(size[BATCH], size[POSITIONS], size[WIDTH] / 2)
+                             : ZL_SHAPE(size[POSITIONS], size[WIDTH] / 2);
   for (int i = 1; i < 3; i++) {
     zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, names[i]);
-    zl_require_shape(scope, call->inputs[i], ZL_SHAPE(size[POSITIONS], size[WIDTH] / 2), names[i]);
+    zl_require_shape(scope, call->inputs[i], table, names[i]);
     if (zl_tape_wants(scope->runtime, &call->inputs[i], 1))
       zl_refuse(scope, "%s gets no gradient, but requires one; pass it with :detach()", names[i]);
   }

@@ -26,12 +26,12 @@ function Attention:init(config)
 end
 
 ---@param x zlua.Tensor [batch, positions, width]
----@param cache zlua.Cache?
+---@param ... any the cache and the packed positions
 ---@return zlua.Tensor
-function Attention:forward(x, cache)
+function Attention:forward(x, ...)
   local function by_head(t) return parts.split_heads(t, self.head_width):transpose(2, 3) end
   local q, k, v = unpack(self.c_attn(x):split(x:size(3), 3))
-  return self.dropout(self.c_proj(parts.attend(self, by_head(q), by_head(k), by_head(v), cache)))
+  return self.dropout(self.c_proj(parts.attend(self, by_head(q), by_head(k), by_head(v), ...)))
 end
 
 local MLP = nn.Module:extend("MLP")
@@ -58,10 +58,10 @@ function Block:init(config)
 end
 
 ---@param x zlua.Tensor
----@param cache zlua.Cache?
+---@param ... any what attention takes after its input
 ---@return zlua.Tensor
-function Block:forward(x, cache)
-  x = x + self.attn(self.ln_1(x), cache)
+function Block:forward(x, ...)
+  x = x + self.attn(self.ln_1(x), ...)
   return x + self.mlp(self.ln_2(x))
 end
 
@@ -82,12 +82,12 @@ end
 
 ---@param ids zlua.Tensor
 ---@param positions zlua.Tensor
----@param cache zlua.Cache?
+---@param ... any the cache and the packed positions
 ---@return zlua.Tensor features
 ---@return zlua.Tensor head
-function GPT2:features(ids, positions, cache)
+function GPT2:features(ids, positions, ...)
   local x = self.dropout(self.wte(ids) + self.wpe(positions))
-  return self.ln_f(parts.run_blocks(self.h, x, cache)), self.wte.weight
+  return self.ln_f(parts.run_blocks(self.h, x, ...)), self.wte.weight
 end
 
 return GPT2

@@ -46,13 +46,14 @@ end
 ---@param k zlua.Tensor
 ---@param v zlua.Tensor
 ---@param cache zlua.Cache?
+---@param packed zlua.Tensor? the positions, if a sequence holds several examples
 ---@return zlua.Tensor joined [batch, positions, heads * width]
-function parts.attend(layer, q, k, v, cache)
+function parts.attend(layer, q, k, v, cache, packed)
   if cache then
     k, v = cache:extend(layer, k, v)
   end
   local dropout = layer.training and layer.attention_dropout or 0
-  local y = z.attention(q, k, v, { causal = true, dropout = dropout })
+  local y = z.attention(q, k, v, { causal = true, dropout = dropout, positions = packed })
   return y:transpose(2, 3):reshape(y:size(1), y:size(3), y:size(2) * y:size(4))
 end
 
@@ -67,23 +68,33 @@ function parts.run_blocks(blocks, x, ...)
   return x
 end
 
----A subclass has `vocab_size`, `positions`, and `features(ids, positions, cache)`, which returns
----the last hidden state and the head's weight.
+---A subclass has `vocab_size`, `positions`, and `features(ids, positions, cache, packed)`, which
+---returns the last hidden state and the head's weight. Its last two arguments are for `attend`.
 local LanguageModel = nn.Module:extend("LanguageModel")
 parts.LanguageModel = LanguageModel
+
+local function check_positions(name, positions, ids)
+  local shape = table.concat(check.tensor(positions, name, "positions"):shape(), ", ")
+  local expected = table.concat(ids:shape(), ", ")
+  if shape ~= expected then
+    check.fail("%s: positions must have the ids' shape, [%s], not [%s]", name, expected, shape)
+  end
+end
 
 ---@param ids zlua.Tensor int64 [batch, positions]
 ---@param head? fun(x: zlua.Tensor, weight: zlua.Tensor): zlua.Tensor
 ---@param cache zlua.Cache? of the tokens before these
+---@param packed zlua.Tensor? each id's position in its example, where examples share a sequence
 ---@return zlua.Tensor logits [batch, positions, vocabulary], or what `head` makes instead
-function LanguageModel:forward(ids, head, cache)
+function LanguageModel:forward(ids, head, cache, packed)
   local name, seen = self._class_name, cache and cache.length or 0
   if check.tensor(ids, name, "the ids"):dim() ~= 2 or seen + ids:size(2) > self.positions then
     local format = "%s: the ids must be [batch, positions] with at most %d positions, not [%s]"
     check.fail(format, name, self.positions - seen, table.concat(ids:shape(), ", "))
   end
   head = check.callable(head or z.linear, name, "the head (labels go to model:loss)")
-  local x, weight = self:features(ids, z.arange(seen, seen + ids:size(2)), cache)
+  if packed ~= nil then check_positions(name, packed, ids) end
+  local x, weight = self:features(ids, packed or z.arange(seen, seen + ids:size(2)), cache, packed)
   if cache then cache.length = seen + ids:size(2) end
   return head(x, weight)
 end
@@ -91,13 +102,14 @@ end
 ---The cross-entropy of the logits, which are never held whole.
 ---@param ids zlua.Tensor
 ---@param labels zlua.Tensor the token that follows each id
----@param options table? those of `z.linear_cross_entropy`
+---@param options { reduction: string?, ignore_index: integer?, positions: zlua.Tensor? }? as for
+---`z.linear_cross_entropy`, and the positions of a packed micro-batch
 ---@return zlua.Tensor
 function LanguageModel:loss(ids, labels, options)
-  return self(
-    ids,
-    function(x, weight) return z.linear_cross_entropy(x, weight, labels, options) end
-  )
+  options = check.options(options, "loss", "reduction", "ignore_index", "positions")
+  local of_head = { reduction = options.reduction, ignore_index = options.ignore_index }
+  local function head(x, weight) return z.linear_cross_entropy(x, weight, labels, of_head) end
+  return self(ids, head, nil, options.positions)
 end
 
 return parts

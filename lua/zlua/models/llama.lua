@@ -31,16 +31,16 @@ end
 ---@param x zlua.Tensor [batch, positions, width]
 ---@param cos zlua.Tensor
 ---@param sin zlua.Tensor
----@param cache zlua.Cache?
+---@param ... any the cache and the packed positions
 ---@return zlua.Tensor
-function Attention:forward(x, cos, sin, cache)
+function Attention:forward(x, cos, sin, ...)
   local function by_head(projection, norm)
     local heads = parts.split_heads(projection(x), self.head_width)
     return (norm and norm(heads) or heads):transpose(2, 3)
   end
   local q = z.rope(by_head(self.q_proj, self.q_norm), cos, sin)
   local k = z.rope(by_head(self.k_proj, self.k_norm), cos, sin)
-  return self.o_proj(parts.attend(self, q, k, by_head(self.v_proj), cache))
+  return self.o_proj(parts.attend(self, q, k, by_head(self.v_proj), ...))
 end
 
 local MLP = nn.Module:extend("MLP")
@@ -92,17 +92,17 @@ end
 
 ---@param ids zlua.Tensor
 ---@param positions zlua.Tensor
----@param cache zlua.Cache?
+---@param ... any the cache and the packed positions
 ---@return zlua.Tensor features
 ---@return zlua.Tensor head
-function Llama:features(ids, positions, cache)
+function Llama:features(ids, positions, ...)
   local x, padding = self.embed_tokens(ids), self.config.pad_token_id
   -- As in transformers, looking up the padding token gives its embedding no gradient.
   if padding and x:requires_grad() then
     x = z.where(ids:eq(padding % self.vocab_size):unsqueeze(-1), x:detach(), x)
   end
   local angles = positions:unsqueeze(-1) * z.tensor(self.frequencies)
-  x = parts.run_blocks(self.layers, x, angles:cos(), angles:sin(), cache)
+  x = parts.run_blocks(self.layers, x, angles:cos(), angles:sin(), ...)
   return self.norm(x), (self.lm_head or self.embed_tokens).weight
 end
 

@@ -15,8 +15,8 @@ return function(model, data, options)
   check.that(type(data) == "table" and data.steps, data, caller, "the data", "a loader with epochs")
   local wave = check.options(options, caller, "wave").wave
   local function summed_loss(micro_batch)
-    local ids, labels = micro_batch:read()
-    return model:loss(ids, labels, { reduction = "sum" })
+    local ids, labels, positions = micro_batch:read()
+    return model:loss(ids, labels, { reduction = "sum", positions = positions })
   end
   local total, count, group = 0, 0, data_group(model)
   for step = 1, native.is_dry() and 1 or data.steps do -- a dry run's first is its largest

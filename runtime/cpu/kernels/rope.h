@@ -23,10 +23,11 @@ static void turn_positions(const void *job, int64_t first, int64_t end) {
     int64_t batch = item / positions, position = item % positions;
     float *to = floats_at(out, batch * out->stride[0] + position * out->stride[2]);
     const float *from = floats_at(x, batch * x->stride[0] + position * x->stride[2]);
+    int64_t angles = (launch->views[2].shape.rank == 3 ? item : position) * half;
     for (int64_t head = 0; head < heads; head++) {
       turn_row(to + head * out->stride[1], from + head * x->stride[1],
-               floats_at(&launch->views[2], position * half),
-               floats_at(&launch->views[3], position * half), half,
+               floats_at(&launch->views[2], angles),
+               floats_at(&launch->views[3], angles), half,
                launch->settings.inverse ? -1 : 1);
     }
   }
