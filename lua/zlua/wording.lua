@@ -19,4 +19,32 @@ function wording.exact(value)
   return type(value) == "number" and ("%.17g"):format(value) or tostring(value)
 end
 
+---Text from a file, with "?" for each control character.
+---@param text string
+---@return string
+function wording.printable(text) return (text:gsub("%c", "?"):gsub("\194[\128-\159]", "?")) end
+
+---A value from a file, cut short, and in quotes if it is a string.
+---@param value any
+---@return string
+function wording.quoted(value)
+  if type(value) == "table" then return "a list or an object" end
+  if type(value) ~= "string" then return tostring(value) end
+  if #value > 40 then value = value:sub(1, 41):gsub("[^\128-\191][\128-\191]*$", "") end
+  return '"' .. wording.printable(value) .. '"'
+end
+
+---"a, b, c", or the first dozen "and 5 more".
+---@param texts string[]
+---@param show (fun(text: string): string)? `printable` by default
+---@return string
+function wording.some(texts, show)
+  local shown = {}
+  for i = 1, math.min(#texts, 12) do
+    shown[i] = (show or wording.printable)(texts[i])
+  end
+  local rest = #texts - #shown
+  return table.concat(shown, ", ") .. (rest > 0 and (" and %d more"):format(rest) or "")
+end
+
 return wording

@@ -1,17 +1,18 @@
--- Samples from JSON Lines, each of its own length and with its own labels.
+-- Samples from rows, each of its own length and with its own labels.
 --
 -- In the cache a sample is its ids, with the top bit set on those that are labels. The index has
 -- four words for each: where it starts (low, then high), its tokens, and its labels.
 local cache = require "zlua.data.cache"
 local chat = require "zlua.data.chat"
+local containers = require "zlua.data.containers"
 local files = require "zlua.io.files"
+local label_bit = require("zlua.data.batch").label_bit
 local native = require "zlua.native"
-local text = require "zlua.data.text"
-local z = require "zlua.tensor"
+local rows = require "zlua.data.rows"
+local tables = require "zlua.tables"
 
-local label_bit, ignored, word_bytes, entry_words = 2 ^ 31, -100, 4, 4
-local width_multiple = 8
-local most_listed = 2 ^ 15 -- tokens in Lua's tables at once, which are outside the budget
+local revision = 2 -- raise it when the same rows give other tokens
+local word_bytes, entry_words = 4, 4
 
 local examples = {}
 
@@ -84,117 +85,146 @@ local function new_writer(encoder, seq, write, write_index)
   return write_example, counts
 end
 
-local function string_field(row, key)
-  if type(row[key]) ~= "string" then files.refuse('"%s" must be a string', key) end
-  return row[key]
+-- Text that was prepared for another trainer often has these already.
+local function add_ends(encoder, pieces)
+  local whole, ending = pieces[1] .. pieces[2], encoder:ending("the data")
+  if whole:sub(1, #encoder.before) ~= encoder.before then pieces[1] = encoder.before .. pieces[1] end
+  if pieces[2]:sub(-#ending) ~= ending then pieces[2] = pieces[2] .. ending end
 end
 
-local function kind_of(row)
-  if row.messages ~= nil then return "messages" end
-  if row.prompt ~= nil and row.completion ~= nil then return "completion" end
-  if row.text ~= nil then return "text" end
-  local keys = {}
-  for key in pairs(row) do
-    keys[#keys + 1] = ("%q"):format(key:sub(1, 40))
-  end
-  table.sort(keys)
-  local found = #keys == 0 and "no value but null"
-    or table.concat(keys, ", ", 1, math.min(#keys, 8))
-  files.refuse('a row needs "text", "prompt" and "completion", or "messages"; this has %s', found)
-end
+local function leave() end
 
--- Returns a function from a line to its texts, a function that finishes their ids, and its kind.
-local function new_parser(encoder)
-  local format
-  local function add_ends(pieces)
-    pieces[1], pieces[2] = encoder.before .. pieces[1], pieces[2] .. encoder:ending("the data")
-  end
-  local function leave_empty() end
-  local function unlabel_headers(pieces) chat.unlabel_headers(format, pieces) end
-
-  return function(line)
-    line = line:gsub("^\239\187\191", "") -- files that were joined keep their marks
-    if not line:find("^%s*{") then files.refuse("each line must be one JSON object, in braces") end
-    local row, problem = native.json_decode(line)
-    if not row then files.refuse("bad JSON: %s", tostring(problem):gsub("^line %d+: ", "")) end
-    ---@cast row table
-    local kind = kind_of(row)
-    if kind == "completion" then
-      return { string_field(row, "prompt"), string_field(row, "completion") }, add_ends, kind
-    elseif kind == "text" then
-      return { "", string_field(row, "text") }, row.text == "" and leave_empty or add_ends, kind
-    elseif row.tools and (type(row.tools) ~= "table" or next(row.tools)) then
-      files.refuse('the row has "tools", and zlua does not support tools')
-    elseif not encoder.tokenizer then
-      files.refuse("messages need a tokenizer with a chat template, and the model has none")
+-- Returns a function from an example to its texts, and to a function that finishes their ids.
+local function new_renderer(encoder, template)
+  local render_chat
+  local function finish_text(pieces) add_ends(encoder, pieces) end
+  return function(example)
+    if example.form == "chat" then
+      if not encoder.tokenizer then
+        files.refuse("messages need a tokenizer with a chat template, and the model has none")
+      end
+      render_chat = render_chat or chat.prepare(encoder.tokenizer, { template = template })
+      return render_chat(example.messages, example.tools, example.is_learnt)
+    elseif example.form == "ids" then
+      local own = rows.pieces(example)
+      return {}, function(pieces) table.move(own, 1, #own, 1, pieces) end
+    elseif example.form == "rejected" or example.form == "document" and example.texts[2] == "" then
+      return {}, leave
     end
-    format = format or chat.format(encoder.tokenizer)
-    return chat.render(format, row.messages), unlabel_headers, kind
+    return example.texts, finish_text
   end
 end
 
-local function convert(paths, seq, encoder, write, write_index)
-  text.make_way_for_lines(paths, text.byte_cost + encoder.byte_cost)
-  local parse = new_parser(encoder)
-  local write_example, counts = new_writer(encoder, seq, write, write_index)
-  for _, path in ipairs(paths) do
-    text.each_line(path, function(line, number)
-      local place = ("%s:%d"):format(path, number)
-      files.make_way(place, native.json_cost(line) + text.byte_cost * #line)
-      local ok, texts, finish, kind = pcall(parse, line)
-      if not ok then files.refuse("%s: %s", place, tostring(texts)) end
+-- The same bytes are other rows under another extension.
+local function containers_of(source)
+  local kinds = {}
+  for i, path in ipairs(source.paths) do
+    kinds[i] = containers.kind(path)
+  end
+  return kinds
+end
+
+local function count_rows(source)
+  local _, summary = cache.open(source.paths, { "rows", revision, containers_of(source) }, function()
+    local count = 0
+    for _, path in ipairs(source.paths) do
+      containers.each_row(path, function() count = count + 1 end)
+    end
+    return { rows = count }
+  end)
+  return summary.counts.rows
+end
+
+-- Returns a function that says whether the next row is wanted. Whole rows are held out, so no
+-- document is on both sides, and the same ones for every seed.
+local function new_chooser(source, split)
+  if not split then
+    return function() return true end
+  end
+  local count, number = count_rows(source), -1
+  local held = split.held_of(count)
+  return function()
+    number = number + 1
+    return (native.shuffle(number % count, count, 0, 0) < held) == split.is_held
+  end
+end
+
+local function convert(source, options, encoder, is_wanted, write, write_index)
+  local write_example, counts = new_writer(encoder, options.seq, write, write_index)
+  local seen, render = {}, new_renderer(encoder, options.chat_template)
+  local read = rows.reader(options.columns, seen)
+  local function parse(row)
+    local example, passed_over = read(row)
+    counts.passed_over = counts.passed_over or passed_over
+    if example.form == "rejected" then counts.rejected = (counts.rejected or 0) + 1 end
+    return example, render(example)
+  end
+  for _, path in ipairs(source.paths) do
+    containers.each_row(path, function(row, place)
+      if not is_wanted() then return end
+      local ok, example, texts, finish = pcall(parse, row)
+      if not ok then files.refuse("%s: %s", place, tostring(example)) end
+      local is_document = example.form == "document" or example.ids and not example.is_label
       encoder:add(texts, place, function(pieces)
         finish(pieces)
-        write_example(pieces, kind == "text", place)
+        write_example(pieces, is_document, place)
       end)
+      if example.ids then encoder:flush() end -- which does not know how large they are
     end)
   end
   encoder:flush()
+  counts.columns = next(seen) and table.concat(tables.sorted_keys(seen), " ")
   return counts
 end
 
-local function describe(counts)
-  local split = counts.split > 0 and (", %d split"):format(counts.split) or ""
-  return ("%d examples, %d tokens, %d labelled; %d cut%s, %d dropped, %d padded"):format(
+local function describe(counts, filling)
+  local line = ("%d examples, %d tokens, %d labelled; %d cut%s, %d dropped%s, %s"):format(
     counts.rows,
     counts.tokens,
     counts.labelled,
     counts.cut,
-    split,
+    counts.split > 0 and (", %d split"):format(counts.split) or "",
     counts.dropped,
-    counts.padded
+    counts.rejected and (' (%d whose "label" is false)'):format(counts.rejected) or "",
+    filling
   )
+  if not counts.passed_over then return line end
+  local format = '%s; read "text" and not "%s", which --columns text= would choose'
+  return format:format(line, counts.passed_over)
 end
 
-local function to_tensors(rows, width)
-  local all_ids, all_labels = {}, {}
-  for i, row in ipairs(rows) do
-    local ids, labels = {}, {}
-    for at = 1, width do
-      local following = row[at + 1] or 0
-      ids[at] = (row[at] or 0) % label_bit
-      labels[at] = following >= label_bit and following - label_bit or ignored
-    end
-    all_ids[i], all_labels[i] = ids, labels
-  end
-  return z.tensor(all_ids, { dtype = "int64" }), z.tensor(all_labels, { dtype = "int64" })
-end
+---@class zlua.Examples: zlua.Samples
+---@field describe_with fun(filling: string): string the description, with other words on padding
 
----@param path string
----@param paths string[] the files under it
----@param seq integer
+---@param source zlua.DataSource of rows
+---@param options zlua.LoaderOptions
 ---@param encoder zlua.Encoder
----@return zlua.Samples
-function examples.open(path, paths, seq, encoder)
+---@param split zlua.Split?
+---@param seen table<string, true> gets those of the options' `columns` that a row had
+---@return zlua.Examples
+function examples.open(source, options, encoder, split, seen)
+  local settings = {
+    revision = revision,
+    containers = containers_of(source),
+    seq = options.seq,
+    columns = options.columns,
+    template = options.chat_template,
+    split = split and { split.fraction, split.is_held },
+  }
   local words, summary = cache.open(
-    paths,
-    { "examples", encoder.settings, seq },
-    function(write, write_index) return convert(paths, seq, encoder, write, write_index) end
+    source.paths,
+    { "examples", encoder.settings, settings },
+    function(...) return convert(source, options, encoder, new_chooser(source, split), ...) end
   )
   local counts = summary.counts
-  if counts.rows == 0 then files.refuse("%s is empty", path) end
+  if counts.rows == 0 then files.refuse("%s is empty", source.name) end
   if counts.samples == 0 then
-    files.refuse("%s has nothing to train on: none of its %d rows has an answer", path, counts.rows)
+    local part = split and split.is_held and " that are held out" or ""
+    local format = "%s has nothing to train on: none of its %d rows%s has an answer"
+    files.refuse(format, source.name, counts.rows, part)
+  end
+  for name in (counts.columns or ""):gmatch("%S+") do
+    seen[name] = true
   end
   local function entry(sample)
     return unpack(files.need(words:list(counts.tokens + sample * entry_words, entry_words)))
@@ -202,28 +232,18 @@ function examples.open(path, paths, seq, encoder)
   return {
     tokens = counts.tokens,
     samples = counts.samples,
-    description = describe(counts),
+    widest = counts.longest - 1,
+    description = describe(counts, counts.padded .. " padded"),
+    describe_with = function(filling) return describe(counts, filling) end,
     digest = function() return summary.body end,
     contents = function() return summary.body end,
-    labelled = function(sample) return (select(4, entry(sample))) end,
-    read = function(chosen)
-      local starts, lengths = {}, {}
-      local longest = native.is_dry() and counts.longest or 0 -- a plan must fit them all
-      for i, sample in ipairs(chosen) do
-        local low, high, length = entry(sample)
-        starts[i], lengths[i], longest = low + high * 2 ^ 32, length, math.max(longest, length)
-      end
-      local width = math.min(seq, math.ceil((longest - 1) / width_multiple) * width_multiple)
-      local ids, labels, rows = {}, {}, {}
-      for i = 1, #chosen do
-        rows[#rows + 1] = files.need(words:list(starts[i], lengths[i]))
-        if i == #chosen or #rows * width >= most_listed then
-          ids[#ids + 1], labels[#labels + 1] = to_tensors(rows, width)
-          rows = {}
-        end
-      end
-      if #ids == 1 then return ids[1], labels[1] end
-      return z.cat(ids), z.cat(labels)
+    size = function(sample)
+      local _, _, length, labelled = entry(sample)
+      return length - 1, labelled
+    end,
+    examples = function(sample)
+      local low, high, length = entry(sample)
+      return { (files.need(words:list(low + high * 2 ^ 32, length))) }
     end,
   }
 end

@@ -2,30 +2,23 @@
 -- same on any number of ranks, and the step is all the position that a loader has.
 local agree = require "zlua.data.agreement"
 local check = require "zlua.check"
-local examples = require "zlua.data.examples"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
-local new_encoder = require "zlua.data.encoder"
-local packed = require "zlua.data.packed"
+local read_batch = require("zlua.data.batch").read
+local rows = require "zlua.data.rows"
+local sets = require "zlua.data.sets"
 local wording = require "zlua.wording"
 
 local most_default_tokens = 4096 -- in a micro-batch
-
----One epoch's samples, numbered from 0.
----@class zlua.Samples
----@field tokens integer
----@field samples integer
----@field description string
----@field digest fun(): string as checkpoints store it
----@field contents fun(): string a hash of all that has been read, for ranks to compare
----@field is_agreed boolean? once they have
----@field read fun(samples: integer[]): zlua.Tensor, zlua.Tensor
----@field labelled (fun(sample: integer): integer)? nil if each has `seq` labels
+local state_version = 2 -- 0.1.0 wrote none
 
 -- `place` counts the samples of the whole run, from 0.
 local function sample_at(loader, place)
-  local sample, epoch = place % loader.samples, math.floor(place / loader.samples)
-  return loader.shuffle and native.shuffle(sample, loader.samples, loader.seed, epoch) or sample
+  local function order(number, count)
+    local sample, epoch = number % count, math.floor(number / count)
+    return loader.shuffle and native.shuffle(sample, count, loader.seed, epoch) or sample
+  end
+  return loader.source.draw and loader.source.draw(place, order) or order(place, loader.samples)
 end
 
 ---Some of a step's samples. Nothing is read until `read` is called.
@@ -46,18 +39,19 @@ end
 
 ---@return zlua.Tensor ids int64 [samples, width], where the width is at most `seq`
 ---@return zlua.Tensor labels the token after each of them, or -100 where it is not to be learnt
+---@return zlua.Tensor? positions of each id in its example, if examples share samples
 function MicroBatch:read()
-  local samples = {}
+  local source, seq, samples = self.loader.source, self.loader.seq, {}
   for i = 1, self.count do
     samples[i] = sample_at(self.loader, self.first + i - 1)
   end
-  if not self.failures then return self.loader.source.read(samples) end
-  local ok, ids, labels = pcall(self.loader.source.read, samples)
-  if ok then return ids, labels end
+  if not self.failures then return read_batch(source, samples, seq) end
+  local ok, ids, labels, positions = pcall(read_batch, source, samples, seq)
+  if ok then return ids, labels, positions end
   if not files.is_refusal(ids) then error(ids, 0) end
   table.insert(self.failures, tostring(ids))
-  ids = native.ops.zeros({ self.count, self.loader.seq }, { dtype = "int64" })
-  return ids, ids - 100
+  ids = native.ops.zeros({ self.count, seq }, { dtype = "int64" })
+  return ids, ids - 100, source.is_packed and ids or nil
 end
 
 ---@class zlua.Loader
@@ -74,15 +68,18 @@ end
 ---@field source zlua.Samples
 ---@field package shuffle boolean
 ---@field package seed integer
+---@field package mix string?
+---@field package pack true?
+---@field package val_split number?
 ---@field package total number samples in the run
 local Loader = {}
 Loader.__index = Loader
 
 local function count_labels(loader, first, stop)
-  if not loader.source.labelled then return (stop - first) * loader.seq end
+  if loader.source.read then return (stop - first) * loader.seq end
   local count = 0
   for place = first, stop - 1 do
-    count = count + loader.source.labelled(sample_at(loader, place))
+    count = count + select(2, loader.source.size(sample_at(loader, place)))
   end
   return count
 end
@@ -129,6 +126,10 @@ function Loader:describe() return self.source.description end
 ---@field shuffle boolean
 ---@field seed integer
 ---@field samples integer
+---@field mix string? the shares, with commas
+---@field pack true?
+---@field val_split number?
+---@field version integer?
 ---@field data string a hash of the tokens
 
 ---The position, and all that decides the batches.
@@ -142,60 +143,43 @@ function Loader:state()
     shuffle = self.shuffle,
     seed = self.seed,
     samples = self.samples,
+    mix = self.mix,
+    pack = self.pack,
+    val_split = self.val_split,
+    version = state_version,
     data = self.source.digest(),
   }
 end
 
+local function show(value) return value == nil and "not set" or wording.exact(value) end
+
+local misreadings = "; if the files are the same, then zlua 0.1.0, which saved this run, misread "
+  .. 'them (it ignored "weight", "label", "system" and all but the last --data, doubled a text\'s own '
+  .. "first and last tokens, trained on a folder's test files, took tables for prose, and could take "
+  .. "the wrong template or added tokens), so start a new run"
+
 ---Goes on from a state, unless the batches would be different ones.
 ---@param state zlua.LoaderState
 function Loader:restore(state)
-  local caller, show = "restore", wording.exact
+  local caller = "restore"
   check.that(type(state) == "table", state, caller, "the state", "a table")
   local step = check.integer(state.step, caller, "the state's step", 0)
   local size = state.micro_batch
     and check.integer(state.micro_batch, caller, "the state's micro_batch", 1)
   local now = self:state()
-  for _, key in ipairs { "seq", "batch", "seed", "shuffle" } do
+  for _, key in ipairs { "seq", "batch", "seed", "shuffle", "mix", "pack", "val_split" } do
     if state[key] ~= now[key] then
       files.refuse("cannot resume: %s was %s, and is now %s", key, show(state[key]), show(now[key]))
     end
   end
   if state.data ~= now.data or state.samples ~= now.samples then
     local format =
-      "cannot resume: the data set has changed, from %s samples with hash %s to %d with %s"
-    files.refuse(format, show(state.samples), show(state.data), now.samples, now.data)
+      "cannot resume: the data set has changed, from %s samples with hash %s to %d with %s%s"
+    local why = state.version and "" or misreadings
+    files.refuse(format, show(state.samples), show(state.data), now.samples, now.data, why)
   end
   self.step = step
   if size and not self.is_micro_batch_given then self.micro_batch = size end
-end
-
-local kinds = { bin = "a token file", jsonl = "JSON Lines", ndjson = "JSON Lines" }
-
-local function kind_of(file, is_named)
-  local extension = (file:match("%.(%w+)$") or ""):lower()
-  return kinds[is_named and extension == "json" and "jsonl" or extension] or "text"
-end
-
--- Returns the source, and whether its tokens are bytes of plain text.
-local function open_source(path, seq, vocab_size, options)
-  local paths = files.under(path)
-  local kind = paths[1] and kind_of(paths[1], paths[1] == path) or "text"
-  for _, file in ipairs(paths[1] ~= path and paths or {}) do
-    if kind_of(file) == kinds.bin then
-      files.refuse(
-        "a folder holds text or JSON Lines, but %s is a token file; name that file",
-        file
-      )
-    elseif kind_of(file) ~= kind then
-      local format = "a folder's files must be of one kind, but %s is %s and %s is %s"
-      files.refuse(format, paths[1], kind, file, kind_of(file))
-    end
-  end
-  if kind == kinds.bin or kind == "text" and not options.tokenizer then
-    return packed.open_plain(path, paths, kind == "text", seq, vocab_size), kind == "text"
-  end
-  local open = kind == "text" and packed.open_text or examples.open
-  return open(path, paths, seq, new_encoder(options.tokenizer, options.eos, vocab_size)), false
 end
 
 ---@class zlua.LoaderOptions
@@ -208,23 +192,80 @@ end
 ---@field vocab_size integer? ids from this one up are refused
 ---@field tokenizer zlua.Tokenizer? the model's; without one, bytes are the tokens
 ---@field eos integer? the end-of-text id, for a tokenizer that names none
+---@field chat_template string? a template's text, in place of the tokenizer's
+---@field columns table<string, string>? by the usual name of a column, the rows' own
+---@field token_dtype "uint16"|"uint32"|nil of a token file with no header
+---@field mix number[]? each path's share of the samples
+---@field pack boolean? whether examples share samples
+---@field val_split number? the fraction of each source that is held out
+---@field split "train"|"validation"|nil which side of that, or which of a folder's files
 
-local keys =
-  { "seq", "batch", "micro_batch", "epochs", "shuffle", "seed", "vocab_size", "tokenizer", "eos" }
+local caller = "z.data.Loader"
+local keys = {"seq","batch","micro_batch","epochs","shuffle","seed","vocab_size","tokenizer","eos","chat_template","columns","token_dtype","mix","pack","val_split","split",}
 
----@param path string text or JSON Lines, as a file or a folder, or a .bin token file
+local function checked_paths(given)
+  local paths = type(given) == "table" and given or { given }
+  for i = 1, math.max(#paths, 1) do
+    check.that(type(paths[i]) == "string", given, caller, "the path", "a string, or a list of them")
+  end
+  return paths
+end
+
+local function checked_columns(given)
+  local columns = {}
+  for ours, theirs in pairs(check.options(given, caller .. "'s columns", unpack(rows.names))) do
+    columns[ours] = check.that(type(theirs) == "string", theirs, caller, "each column", "a string")
+  end
+  return columns
+end
+
+local function checked_mix(given, count)
+  check.that(type(given) == "table", given, caller, "mix", "a list of shares")
+  if #given ~= count then
+    files.refuse("mix has %s for %s", wording.count(#given, "share"), wording.count(count, "path"))
+  end
+  local mix = {}
+  for i = 1, count do
+    mix[i] = check.number(given[i], caller, "each share of mix", 1e-9, 1e15)
+  end
+  return mix
+end
+
+-- Those that decide the samples.
+local function set_options(given, path_count)
+  local tokenizer, template, fraction = given.tokenizer, given.chat_template, given.val_split
+  local is_tokenizer = type(tokenizer) == "table" and tokenizer.encode_packed
+  check.that(not tokenizer or is_tokenizer, tokenizer, caller, "tokenizer", "a z.data.Tokenizer")
+  check.that(not template or type(template) == "string", template, caller, "chat_template", "text")
+  local is_fraction = type(fraction) == "number" and fraction > 0 and fraction < 1
+  check.that(not fraction or is_fraction, fraction, caller, "val_split", "above 0 and below 1")
+  return {
+    seq = check.integer(given.seq, caller, "seq", 1),
+    vocab_size = check.integer(given.vocab_size or (2 ^ 32), caller, "vocab_size", 1),
+    tokenizer = tokenizer,
+    eos = given.eos and check.integer(given.eos, caller, "eos", 0, 2 ^ 31 - 1),
+    chat_template = template or nil,
+    columns = checked_columns(given.columns),
+    token_dtype = given.token_dtype
+      and check.choice(given.token_dtype, caller, "token_dtype", "uint16", "uint32"),
+    mix = given.mix and checked_mix(given.mix, path_count),
+    pack = check.boolean(given.pack, caller, "pack", false),
+    val_split = fraction or nil,
+    split = check.choice(given.split or "train", caller, "split", "train", "validation"),
+  }
+end
+
+---@param path string|string[] each a file, a folder, or hf://datasets/ORG/NAME
 ---@param options zlua.LoaderOptions
 ---@return zlua.Loader
 return function(path, options)
-  local caller = "z.data.Loader"
-  check.that(type(path) == "string", path, caller, "the path", "a string")
+  local paths = checked_paths(path)
   options = check.options(options, caller, unpack(keys))
-  local seq = check.integer(options.seq, caller, "seq", 1)
-  local batch = check.integer(options.batch or 1, caller, "batch", 1, 2 ^ 24)
+  local of_set = set_options(options, #paths)
   local loader = {
-    path = path,
-    seq = seq,
-    batch = batch,
+    path = table.concat(paths, ", "),
+    seq = of_set.seq,
+    batch = check.integer(options.batch or 1, caller, "batch", 1, 2 ^ 24),
     micro_batch = options.micro_batch
       and check.integer(options.micro_batch, caller, "micro_batch", 1),
     is_micro_batch_given = options.micro_batch and true or false,
@@ -232,18 +273,17 @@ return function(path, options)
     shuffle = check.boolean(options.shuffle, caller, "shuffle", true),
     seed = check.integer(options.seed or 0, caller, "seed", 0),
     total = math.huge,
+    mix = of_set.mix and table.concat(of_set.mix, ","),
+    pack = of_set.pack or nil,
+    val_split = of_set.val_split,
   }
   local epochs = options.epochs and check.number(options.epochs, caller, "epochs", 0, 2 ^ 24)
-  local vocab_size = check.integer(options.vocab_size or (2 ^ 32), caller, "vocab_size", 1)
-  local tokenizer = options.tokenizer
-  local is_tokenizer = type(tokenizer) == "table" and tokenizer.encode_packed
-  check.that(not tokenizer or is_tokenizer, tokenizer, caller, "tokenizer", "a z.data.Tokenizer")
-  if options.eos then check.integer(options.eos, caller, "eos", 0, 2 ^ 31 - 1) end
-  loader.source, loader.is_text = open_source(path, seq, vocab_size, options)
-  loader.tokens, loader.samples = loader.source.tokens, loader.source.samples
+  local source = sets.open(paths, of_set)
+  loader.source, loader.is_text = source, source.is_text or false
+  loader.tokens, loader.samples = source.tokens, source.samples
   if epochs then
     loader.total = math.ceil(epochs * loader.samples)
-    loader.steps = math.ceil(loader.total / batch)
+    loader.steps = math.ceil(loader.total / loader.batch)
   end
   return setmetatable(loader, Loader)
 end

@@ -1,4 +1,5 @@
--- Models from the Hugging Face Hub, in the cache that huggingface_hub uses. Nothing is collective.
+-- Models and data sets from the Hugging Face Hub, in the cache that huggingface_hub uses. Nothing is
+-- collective.
 local files = require "zlua.io.files"
 local http = require "zlua.io.http"
 local native = require "zlua.native"
@@ -7,6 +8,7 @@ local process = require "zlua.io.process"
 local hub = {}
 
 local variable = process.variable
+local longest_listing = 2 ^ 24 -- in bytes
 
 local function is_on(...)
   local value = (variable(...) or ""):upper()
@@ -72,6 +74,9 @@ function hub.is_name(text) return parse(text) ~= nil end
 ---@field id string ORG/NAME
 ---@field commit string
 ---@field folder string the commit's snapshot
+---@field package is_dataset boolean
+---@field package route string its part of a URL
+---@field package names string[]? a data set's files
 ---@field package revision string
 ---@field package root string its folder in the cache
 ---@field package locks string
@@ -92,7 +97,7 @@ local function request_for(repository, name, timeout_name)
   local revision, path =
     escape(repository.commit or repository.revision), name:gsub("[^/]+", escape)
   return {
-    url = ("%s/%s/resolve/%s/%s"):format(repository.endpoint, repository.id, revision, path),
+    url = ("%s/%s/resolve/%s/%s"):format(repository.endpoint, repository.route, revision, path),
     token = repository.token,
     timeout = timeout(timeout_name),
   }
@@ -119,12 +124,12 @@ local function explain(repository, reply, what)
   local advice = repository.token and "the token in use does not give access"
     or "set HF_TOKEN to a token with access"
   if code == "GatedRepo" then
-    return ("%s is gated: accept its terms at %s/%s; %s"):format(id, endpoint, id, advice)
+    return ("%s is gated: accept its terms at %s/%s; %s"):format(id, endpoint, repository.route, advice)
   elseif code == "RevisionNotFound" then
     return ("%s has no revision %s"):format(id, repository.commit or repository.revision)
   elseif reply.status == 401 or reply.status == 404 and not repository.commit then
-    local format = "%s has no model %s (%s): check the spelling; if it is private, %s"
-    return format:format(endpoint, id, reply.failure, advice)
+    local format = "%s has no %s %s (%s): check the spelling; if it is private, %s"
+    return format:format(endpoint, repository.is_dataset and "data set" or "model", id, reply.failure, advice)
   end
   return ("cannot get %s from %s: %s"):format(what, endpoint, reply.failure)
 end
@@ -272,6 +277,60 @@ local function cached_commit(repository)
   return is_commit(commit) and files.exists(repository.root .. "/snapshots/" .. commit) and commit
 end
 
+local function listing_path(repository)
+  return ("%s/.listings/%s.json"):format(repository.root, repository.commit)
+end
+
+-- One reply has a data set's commit and the names of its files.
+local function ask_for_listing(repository, what)
+  local request, pieces, size = request_for(repository, "", "HF_HUB_ETAG_TIMEOUT"), {}, 0
+  local format = "%s/api/%s/revision/%s"
+  request.url = format:format(repository.endpoint, repository.route, escape(repository.revision))
+  function request.receive(text)
+    pieces[#pieces + 1], size = text, size + #text
+    if size > longest_listing then
+      files.refuse("the list of %s is past the limit of %s", what, native.size_text(longest_listing))
+    end
+    files.make_way(what, size)
+  end
+  local reply = http.send(request)
+  local text = table.concat(pieces)
+  files.make_way(what, native.json_cost(text))
+  local about = native.json_decode(text)
+  if type(about) ~= "table" or type(about.siblings) ~= "table" then return reply end
+  reply.headers["x-repo-commit"], repository.names = tostring(about.sha), {}
+  for _, file in ipairs(about.siblings) do
+    local name = type(file) == "table" and file.rfilename
+    if type(name) == "string" then table.insert(repository.names, name) end
+  end
+  return reply
+end
+
+local function write_listing(repository)
+  local partial = repository.locks .. "/listing.incomplete"
+  write_file(partial, files.need(native.json_encode { names = repository.names }))
+  rename(partial, listing_path(repository))
+end
+
+---The names of a data set's files. The Hub's list is kept, so that offline a file that the cache
+---lacks is missed, and not passed over.
+---@return string[]
+function Repository:list()
+  if self.names then return self.names end
+  if files.exists(listing_path(self)) then
+    self.names = files.read_json(listing_path(self), longest_listing).names
+  end
+  if self.names then return self.names end
+  self.names = files.under(self.folder)
+  for i, path in ipairs(self.names) do
+    self.names[i] = path:sub(#self.folder + 2)
+  end
+  if native.process_group():rank() == 0 then
+    native.notify(("cannot tell whether the cache has all the files of %s"):format(self.id))
+  end
+  return self.names
+end
+
 local function resolve(repository, name)
   local cached, probe = cached_commit(repository), "config.json"
   if is_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") then
@@ -281,13 +340,18 @@ local function resolve(repository, name)
     files.refuse("%s is not in the cache (%s), and %s", name, repository.root, repository.offline)
   end
   repository.token = find_token()
-  local function try() return ask(repository, probe) end
+  local function try()
+    return repository.is_dataset and ask_for_listing(repository, name) or ask(repository, probe)
+  end
   local reply = cached and try() or http.retry(name, try)
   local commit = reply.headers["x-repo-commit"]
   if is_commit(commit) and (not reply.failure or is_absent(reply)) then
     pin(repository, commit)
-    return remember(repository, probe, reply)
+    if not repository.is_dataset then return remember(repository, probe, reply) end
+    -- The cache may be read-only.
+    if repository.names then return pcall(with_lock, repository, "listing", nil, write_listing, repository) end
   end
+  repository.names = nil
   local why = reply.failure and explain(repository, reply, name)
     or ("%s gave no commit id for %s; is it a Hugging Face Hub?"):format(repository.endpoint, name)
   if not cached then files.refuse("%s", why) end
@@ -302,20 +366,23 @@ end
 
 local opened = {}
 
----A model's repository, which stays at one commit for the rest of the process.
+---A repository, which stays at one commit for the rest of the process.
 ---@param name string ORG/NAME or ORG/NAME@REVISION
+---@param kind "dataset"? by default a model
 ---@return zlua.Repository
-function hub.open(name)
+function hub.open(name, kind)
   local id, revision = parse(name)
   if not id then
     files.refuse("%q is not of the form ORG/NAME or ORG/NAME@REVISION", http.printable(name))
   end
   local cache = expand(variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home() .. "/hub")
-  local folder_name = "models--" .. id:gsub("/", "--")
+  local folder_name = (kind or "model") .. "s--" .. id:gsub("/", "--")
   local key = ("%s/%s@%s"):format(cache, folder_name, revision)
   if not opened[key] then
     local repository = setmetatable({
       id = id,
+      is_dataset = kind ~= nil,
+      route = kind and "datasets/" .. id or id,
       revision = revision,
       root = cache .. "/" .. folder_name,
       locks = cache .. "/.locks/" .. folder_name,

@@ -1,6 +1,32 @@
 -- The flags that every training job has, and which of them go together.
 local files = require "zlua.io.files"
 local flags = require "zlua.trainer.flags"
+local rows = require "zlua.data.rows"
+
+local function parse_mix(text)
+  local shares = {}
+  for word in (text .. ","):gmatch("([^,]*),") do
+    local share = tonumber(word)
+    if not (share and share >= 1e-9 and share <= 1e15) then
+      files.refuse("--mix must be numbers above 0, as 0.7,0.3, not '%s'", text)
+    end
+    shares[#shares + 1] = share
+  end
+  return shares
+end
+
+local function parse_columns(text)
+  local columns, known = {}, " " .. table.concat(rows.names, " ") .. " "
+  for pair in (text .. ","):gmatch("([^,]*),") do
+    local ours, theirs = pair:match("^%s*([%w_]+)%s*=%s*(.-)%s*$")
+    if not ours or not known:find(" " .. ours .. " ", 1, true) or columns[ours] then
+      local format = "--columns takes NAME=COLUMN, once for each NAME among %s; not '%s'"
+      files.refuse(format, table.concat(rows.names, ", "), pair)
+    end
+    columns[ours] = theirs
+  end
+  return columns
+end
 
 local function add_flags(parser)
   parser:option(
@@ -8,7 +34,13 @@ local function add_flags(parser)
     "A preset, such as gpt2; a model's folder; or ORG/NAME on the Hub.",
     "tiny"
   )
-  parser:option("--data", "Text or JSON Lines, as a file or a folder; or a .bin token file.")
+  parser:option("--data", "A file, a folder or hf://datasets/ORG/NAME; may be repeated."):count("*")
+  parser:option("--mix", "Each --data's share of the samples, as 0.7,0.3.", nil, parse_mix)
+  parser:option("--columns", "The rows' own names, as prompt=question,completion=answer.", nil, parse_columns)
+  parser:option("--token-dtype", "Of a .bin file with no header. (default: uint16)"):choices { "uint16", "uint32" }
+  parser:option("--chat-template", "A Jinja file, in place of the model's template.")
+  parser:flag("--pack", "Let examples share samples, with attention kept within each.")
+  parser:integer("--show-data", "Print so many samples with their labels, and train nothing.", nil, 1)
   parser:mutex(
     parser:integer("--steps", "How many steps to take. (default: 400)"),
     parser:number("--epochs", "How many times to go through the data.", nil, 0, 1e6)
@@ -34,7 +66,8 @@ local function add_flags(parser)
   parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
   parser:integer("--seed", "For the weights, the order of samples, and dropout.", 0)
   parser:flag("--no-shuffle", "Take the samples in order.")
-  parser:option("--val-data", "Data to evaluate on after the last step.")
+  parser:option("--val-data", "Data to evaluate on after the last step; may be repeated."):count("*")
+  parser:number("--val-split", "The fraction of --data to hold out and evaluate on.", nil, 0, 1)
   parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
   parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
   parser:integer("--tp", "Ranks that split each layer between them.", 1, 1)
@@ -91,7 +124,15 @@ local function add_flags(parser)
 end
 
 local function check_together(args)
-  if args.eval_every and not args.val_data then files.refuse("--eval-every needs --val-data") end
+  if args.eval_every and not (args.val_data or args.val_split) then
+    files.refuse("--eval-every needs --val-data or --val-split")
+  end
+  if args.val_data and args.val_split then files.refuse("give --val-data or --val-split, not both") end
+  if args.val_split == 0 or args.val_split == 1 then files.refuse("--val-split must be above 0 and below 1") end
+  if args.mix and #args.mix ~= (type(args.data) == "table" and #args.data or 1) then
+    files.refuse("--mix needs one share for each --data")
+  end
+  if args.show_data and args.plan then files.refuse("give --show-data or --plan, not both") end
   if args.ranks and not args.plan then
     files.refuse("--ranks needs --plan; use zlua -n to train")
   end
@@ -115,6 +156,9 @@ return function(recipe)
   add_flags(parser)
   if recipe.flags then recipe.flags(parser) end
   local args = parser:parse(recipe.arguments)
+  for _, name in ipairs { "data", "val_data" } do
+    if #args[name] < 2 then args[name] = args[name][1] end
+  end
   check_together(args)
   return args
 end

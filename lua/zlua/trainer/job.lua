@@ -33,7 +33,7 @@ end
 
 local function load_model(args, recompute)
   z.seed(args.seed)
-  local options = { dropout = args.dropout, recompute = recompute, weights = not args.plan }
+  local options = { dropout = args.dropout, recompute = recompute, weights = not (args.plan or args.show_data) }
   local model = z.init(
     { device = "meta" },
     function() return z.models.load(args.model, options) end
@@ -48,18 +48,25 @@ local function load_model(args, recompute)
   return z.lora(model, lora)
 end
 
-local function open_data(recipe, job, path, shuffle, epochs)
-  local args, model = job.args, job.model
+local function open_data(recipe, job, path, split)
+  local args, model, is_validation = job.args, job.model, split == "validation"
   local loader = (recipe.open or z.data.Loader)(path, {
     seq = args.seq,
     batch = args.batch,
     micro_batch = args.micro_batch,
-    epochs = epochs,
-    shuffle = shuffle,
+    epochs = is_validation and 1 or args.epochs,
+    shuffle = not (is_validation or args.no_shuffle),
     seed = args.seed,
     vocab_size = model.vocab_size,
     tokenizer = model.tokenizer,
     eos = model.stop_ids[1],
+    chat_template = args.chat_template and files.read_text(args.chat_template, 2 ^ 20):gsub("\r\n", "\n"),
+    columns = args.columns,
+    token_dtype = args.token_dtype,
+    mix = not (is_validation and args.val_data) and args.mix or nil,
+    pack = args.pack,
+    val_split = args.val_split,
+    split = split,
   })
   if loader.source then compare_data(loader) end
   return loader
@@ -82,8 +89,10 @@ function building.open(recipe, args)
   args.lr = args.lr or model.folder and 1e-4 or 1e-3
   args.data = args.data or recipe.data or files.refuse("--data must name what to train on")
   local job = { args = args, model = model }
-  job.data = open_data(recipe, job, args.data, not args.no_shuffle, args.epochs)
-  job.validation = args.val_data and open_data(recipe, job, args.val_data, false, 1)
+  job.data = open_data(recipe, job, args.data, "train")
+  local held_out = args.val_data or args.val_split and args.data
+  job.validation = held_out and open_data(recipe, job, held_out, "validation")
+  if args.show_data then return job, nil, 0, {} end
   job.model, job.steps = nil, job.data.steps or args.steps or 400
   local rates = { lr = args.lr, warmup = args.warmup }
   if args.schedule == "cosine" then rates.steps = math.max(job.steps, 1) end

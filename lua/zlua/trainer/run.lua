@@ -4,6 +4,7 @@ local check = require "zlua.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local parse = require "zlua.trainer.arguments"
+local showing = require "zlua.trainer.showing"
 local z = require "zlua"
 
 ---What is a job's own.
@@ -160,7 +161,7 @@ local function introduce(run, plan, checkpoint)
   local size, trained = count_parameters(job.model)
   report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
   if trained < size then report:say("training the %.3f million in its adapters", trained / 1e6) end
-  report:say("%s: %s, in steps of %d x %d", args.data, job.data:describe(), args.batch, args.seq)
+  report:say("%s", showing.summary(job))
   if plan.disk_space > 0 then
     report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
   end
@@ -346,11 +347,12 @@ end
 ---Collective. Reads the flags, plans, resumes, takes the recipe's steps, saves, evaluates, reports
 ---and exports.
 ---@param recipe zlua.Recipe
----@return zlua.TrainingJob? job nil if it only planned, or was stopped
+---@return zlua.TrainingJob? job nil if it only planned or showed its data, or was stopped
 return function(recipe)
   recipe = checked(recipe)
   local args = parse(recipe)
   local opened, checkpoint, recomputable, state = building.open(recipe, args)
+  if args.show_data then return showing.samples(opened) end
   local done = state.step
   local plan = make_plan(recipe, opened, checkpoint, recomputable)
   if args.plan then
