@@ -32,8 +32,8 @@ static int add(lua_State *L) {
   const char *path = zl_path_argument(L, 2, "add");
   const int width = (int)luaL_optinteger(L, 4, 0);
   luaL_argcheck(L, width == 0 || width == 2 || width == 4, 4, "the width must be 2 or 4");
-  const zl_status status =
-      lua_toboolean(L, 3) ? zl_tokens_add_text(tokens, path) : zl_tokens_add_ids(tokens, path, width);
+  const zl_status status = lua_toboolean(L, 3) ? zl_tokens_add_text(tokens, path)
+                                               : zl_tokens_add_ids(tokens, path, width);
   if (status != ZL_OK) return zl_return_failure(L, status);
   lua_pushnumber(L, (double)zl_tokens_count(tokens));
   return 1;

@@ -117,7 +117,8 @@ static int64_t block_start(const part *from, int64_t index) {
 
 static int64_t id_at(const block *piece, int64_t i, int width) {
   int64_t id = 0;
-  for (int byte = 0; byte < width; byte++) id |= (int64_t)piece->bytes[i * width + byte] << 8 * byte;
+  for (int byte = 0; byte < width; byte++)
+    id |= (int64_t)piece->bytes[i * width + byte] << 8 * byte;
   return id;
 }
 
@@ -191,8 +192,9 @@ static zl_status check_width(const zl_file *file, const part *ids) {
   if (bits[0] <= MOST_HIGH || bits[1] > (ids->width == 2 ? MOST_HIGH : 0)) return ZL_OK;
   return zl_fail(ZL_INVALID, "%s seems to hold %d-bit ids, since every second one of %d bits is %s",
                  file->path, 16 * ids->width, 8 * ids->width,
-                 ids->width == 2 ? "0 or nearly; give --token-dtype uint32, or uint16 if it does not"
-                                 : "0; save them as uint32");
+                 ids->width == 2
+                     ? "0 or nearly; give --token-dtype uint32, or uint16 if it does not"
+                     : "0; save them as uint32");
 }
 
 static zl_status read_bare_ids(const zl_file *file, part *ids, int width) {

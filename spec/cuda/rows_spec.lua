@@ -205,6 +205,17 @@ device.describe("on a GPU,", function()
     end)
   end
 
+  it("RoPE takes angles for each sequence", function()
+    for _, half in ipairs { 3, 8 } do
+      check(
+        function(x, cos, sin) return z.rope(x:transpose(2, 3), cos, sin) end,
+        numbers(1, 2, 5, 3, 2 * half),
+        constant(numbers(2, 2, 5, half)),
+        constant(numbers(3, 2, 5, half))
+      )
+    end
+  end)
+
   it("RoPE takes rows of whole packs that lie at odd strides", function()
     check(
       function(x, cos, sin) return z.rope(x:narrow(4, 1, 16), cos, sin) end,

@@ -170,9 +170,9 @@ describe("JSON Lines", function()
     { '{"text": 7}', '"text" must be a string' },
     {
       '{"prompt": "a", "answer": "b"}',
-      'a row needs "text", "prompt" and "completion", or "messages"; this has "answer", "prompt"',
+      'a row needs "text", "prompt" and "completion", "messages", "conversations", "instruction" and '
+        .. '"output", or "input_ids"; this has "prompt", "answer", which --columns can rename',
     },
-    { '{"messages": [], "tools": [1]}', 'the row has "tools"' },
     { '{"messages": []}', "messages need a tokenizer" },
     { '{"text": "az"}', "a token has id 122, but the vocabulary is 0 to 119" },
     { '{"a": ' .. ("["):rep(100) .. ("]"):rep(100) .. "}", "bad JSON: it is nested more than 100" },

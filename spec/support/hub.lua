@@ -9,6 +9,8 @@
 -- revisions are main, refs/pr/1 and the commit. As on the Hub, *.safetensors have a SHA-256 and are
 -- redirected to storage, here a second port, and other files are redirected within the first.
 --
+-- A data set is a repository whose name starts with "datasets/". Its *.parquet are in storage too.
+--
 -- `faults` is a list. Each request uses the first that fits and has `times` left (1 by default):
 --   method, path   what it fits: "GET" or "HEAD", and a Lua pattern
 --   status         answer with this, and no body

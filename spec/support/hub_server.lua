@@ -24,8 +24,22 @@ local function etag_of(program, path)
   return '"' .. digest .. '"'
 end
 
+local function listing_of(repository)
+  local siblings = {}
+  for i, path in ipairs(require("pl.dir").getallfiles(repository.folder)) do
+    siblings[i] = ('{"rfilename": %q}'):format(path:sub(#repository.folder + 2))
+  end
+  local format = '{"sha": "%s", "siblings": [%s], "cardData": null}'
+  return format:format(repository.commit, table.concat(siblings, ", "))
+end
+
 local function answer(request, fault)
-  local id, route, revision, name = request.path:match("^/([^/]+/[^/]+)/(%a+)/([^/]+)/(.+)$")
+  local id, route, revision, name = request.path:match("^/api/(datasets/.+)/(revision)/([^/]+)$")
+  for _, prefix in ipairs { "datasets/", "" } do
+    if id then break end
+    id, route, revision, name =
+      request.path:match("^/(" .. prefix .. "[^/]+/[^/]+)/(%a+)/([^/]+)/(.+)$")
+  end
   local repository = settings.repositories[id]
   if not repository then
     return request.token and 404 or 401, { ["X-Error-Code"] = "RepoNotFound" }
@@ -36,6 +50,7 @@ local function answer(request, fault)
   if revision ~= "main" and revision ~= "refs%2Fpr%2F1" and revision ~= repository.commit then
     return 404, { ["X-Error-Code"] = "RevisionNotFound" }
   end
+  if route == "revision" then return 200, {}, fault.body or listing_of(repository) end
   local path = repository.folder .. "/" .. unescape(name)
   local size, headers = lfs.attributes(path, "size"), { ["X-Repo-Commit"] = repository.commit }
   if not size then
@@ -43,7 +58,7 @@ local function answer(request, fault)
     return 404, headers
   end
   if route == "resolve" then
-    local is_large = name:find("%.safetensors$")
+    local is_large = name:find("%.safetensors$") or name:find("%.parquet$")
     local target = ("/%s/content/%s/%s"):format(id, repository.commit, name)
     headers.Location = is_large and url_of(storage) .. target or target
     headers["X-Linked-Etag"] = etag_of(is_large and "sha256sum" or "sha1sum", path)

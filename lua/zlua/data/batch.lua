@@ -8,8 +8,8 @@ local most_listed = 2 ^ 15 -- tokens in Lua's tables at once, which are outside 
 
 local batch = { label_bit = label_bit, ignored = ignored }
 
--- An example's last token is only a label. Each token of padding is an example of its own, which
--- costs attention nothing.
+-- An example's last token is only a label, so the next example takes its place. Each token of
+-- padding is an example of its own, which costs attention nothing.
 local function lay_out(examples, width)
   local ids, labels, positions, at = {}, {}, {}, 0
   for _, words in ipairs(examples) do
@@ -23,6 +23,8 @@ local function lay_out(examples, width)
   for i = at + 1, width do
     ids[i], labels[i], positions[i] = 0, ignored, 0
   end
+  local last = examples[#examples]
+  if at < width then ids[at + 1] = last[#last] % label_bit end
   return ids, labels, positions
 end
 

@@ -88,7 +88,9 @@ end
 -- Text that was prepared for another trainer often has these already.
 local function add_ends(encoder, pieces)
   local whole, ending = pieces[1] .. pieces[2], encoder:ending("the data")
-  if whole:sub(1, #encoder.before) ~= encoder.before then pieces[1] = encoder.before .. pieces[1] end
+  if whole:sub(1, #encoder.before) ~= encoder.before then
+    pieces[1] = encoder.before .. pieces[1]
+  end
   if pieces[2]:sub(-#ending) ~= ending then pieces[2] = pieces[2] .. ending end
 end
 
@@ -124,24 +126,28 @@ local function containers_of(source)
   return kinds
 end
 
-local function count_rows(source)
-  local _, summary = cache.open(source.paths, { "rows", revision, containers_of(source) }, function()
-    local count = 0
-    for _, path in ipairs(source.paths) do
-      containers.each_row(path, function() count = count + 1 end)
+local function count_rows(source, wanted)
+  local _, summary = cache.open(
+    source.paths,
+    { "rows", revision, containers_of(source) },
+    function()
+      local count = 0
+      for _, path in ipairs(source.paths) do
+        containers.each_row(path, function() count = count + 1 end, wanted)
+      end
+      return { rows = count }
     end
-    return { rows = count }
-  end)
+  )
   return summary.counts.rows
 end
 
--- Returns a function that says whether the next row is wanted. Whole rows are held out, so no
+-- Returns a function that says whether to take the next row. Whole rows are held out, so no
 -- document is on both sides, and the same ones for every seed.
-local function new_chooser(source, split)
+local function new_chooser(source, split, wanted)
   if not split then
     return function() return true end
   end
-  local count, number = count_rows(source), -1
+  local count, number = count_rows(source, wanted), -1
   local held = split.held_of(count)
   return function()
     number = number + 1
@@ -149,7 +155,10 @@ local function new_chooser(source, split)
   end
 end
 
-local function convert(source, options, encoder, is_wanted, write, write_index)
+local function convert(source, options, encoder, split, write, write_index)
+  local wanted = rows.wanted(options.columns)
+  containers.make_way(source.paths, encoder.byte_cost, wanted)
+  local is_chosen = new_chooser(source, split, wanted)
   local write_example, counts = new_writer(encoder, options.seq, write, write_index)
   local seen, render = {}, new_renderer(encoder, options.chat_template)
   local read = rows.reader(options.columns, seen)
@@ -161,7 +170,7 @@ local function convert(source, options, encoder, is_wanted, write, write_index)
   end
   for _, path in ipairs(source.paths) do
     containers.each_row(path, function(row, place)
-      if not is_wanted() then return end
+      if not is_chosen() then return end
       local ok, example, texts, finish = pcall(parse, row)
       if not ok then files.refuse("%s: %s", place, tostring(example)) end
       local is_document = example.form == "document" or example.ids and not example.is_label
@@ -170,7 +179,7 @@ local function convert(source, options, encoder, is_wanted, write, write_index)
         write_example(pieces, is_document, place)
       end)
       if example.ids then encoder:flush() end -- which does not know how large they are
-    end)
+    end, wanted)
   end
   encoder:flush()
   counts.columns = next(seen) and table.concat(tables.sorted_keys(seen), " ")
@@ -189,7 +198,7 @@ local function describe(counts, filling)
     filling
   )
   if not counts.passed_over then return line end
-  local format = '%s; read "text" and not "%s", which --columns text= would choose'
+  local format = '%s (from "text"; --columns text= would read "%s")'
   return format:format(line, counts.passed_over)
 end
 
@@ -214,7 +223,7 @@ function examples.open(source, options, encoder, split, seen)
   local words, summary = cache.open(
     source.paths,
     { "examples", encoder.settings, settings },
-    function(...) return convert(source, options, encoder, new_chooser(source, split), ...) end
+    function(...) return convert(source, options, encoder, split, ...) end
   )
   local counts = summary.counts
   if counts.rows == 0 then files.refuse("%s is empty", source.name) end

@@ -201,7 +201,24 @@ end
 ---@field split "train"|"validation"|nil which side of that, or which of a folder's files
 
 local caller = "z.data.Loader"
-local keys = {"seq","batch","micro_batch","epochs","shuffle","seed","vocab_size","tokenizer","eos","chat_template","columns","token_dtype","mix","pack","val_split","split",}
+local keys = {
+  "seq",
+  "batch",
+  "micro_batch",
+  "epochs",
+  "shuffle",
+  "seed",
+  "vocab_size",
+  "tokenizer",
+  "eos",
+  "chat_template",
+  "columns",
+  "token_dtype",
+  "mix",
+  "pack",
+  "val_split",
+  "split",
+}
 
 local function checked_paths(given)
   local paths = type(given) == "table" and given or { given }

@@ -184,9 +184,7 @@ local function read_pair(field)
   end)
 end
 
-local function read_text(field)
-  return { form = "document", texts = { "", text_of(field, "text") } }
-end
+local function read_text(field) return { form = "document", texts = { "", text_of(field, "text") } } end
 
 local function list_by_id(field, name, count)
   local list = list_of(field, name)
@@ -246,10 +244,23 @@ rows.names = {
   "text",
   "input_ids",
   "labels",
+  "attention_mask",
+  "completion_mask",
+  "assistant_masks",
   "system",
   "tools",
   "label",
 }
+
+---@param columns table<string, string>
+---@return table<string, true> wanted all the columns that a reader may look at
+function rows.wanted(columns)
+  local wanted = {}
+  for _, name in ipairs(rows.names) do
+    wanted[name], wanted[columns[name] or name] = true, true
+  end
+  return wanted
+end
 
 local function refuse_layout(row)
   local keys = {}

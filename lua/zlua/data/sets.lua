@@ -114,7 +114,9 @@ local function splitter(source, options)
     fraction = options.val_split,
     is_held = options.split == "validation",
     held_of = function(count)
-      if count < 2 then files.refuse("%s has too little to hold any out for validation", source.name) end
+      if count < 2 then
+        files.refuse("%s has too little to hold any out for validation", source.name)
+      end
       return math.max(1, math.min(count - 1, math.floor(count * options.val_split + 0.5)))
     end,
   }
@@ -123,7 +125,11 @@ end
 local function check_columns(name, columns, seen)
   for _, ours in ipairs(tables.sorted_keys(columns)) do
     if columns[ours] ~= "" and not seen[ours] then
-      files.refuse("--columns names %s, which no row of %s has", wording.quoted(columns[ours]), name)
+      files.refuse(
+        "--columns names %s, which no row of %s has",
+        wording.quoted(columns[ours]),
+        name
+      )
     end
   end
 end
@@ -158,7 +164,9 @@ function sets.open(paths, options)
   local is_validation = options.split == "validation"
   if not is_validation then check_columns(table.concat(paths, ", "), options.columns, seen) end
   local set = join(parts, names, not is_validation and options.mix or nil)
-  if #left_out > 0 then set.description = set.description .. "; left out " .. wording.some(left_out) end
+  if #left_out > 0 then
+    set.description = ("%s (files left out: %s)"):format(set.description, wording.some(left_out))
+  end
   return set
 end
 

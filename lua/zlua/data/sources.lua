@@ -53,9 +53,11 @@ local function is_rows(name) return kind_of(name) == "rows" and not is_about_dat
 local function data_among(names, is_repository)
   local has_rows = #filter(names, is_rows) > 0
   if is_repository then
-    return filter(names, has_rows and is_rows or function(name)
-      return (name:lower() .. "."):find("%.txt%.") and not is_about_data(name)
-    end)
+    return filter(
+      names,
+      has_rows and is_rows
+        or function(name) return (name:lower() .. "."):find("%.txt%.") and not is_about_data(name) end
+    )
   end
   return has_rows and filter(names, function(name) return not is_about_data(name) end) or names
 end
@@ -128,7 +130,13 @@ local function from_hub(path, is_validation)
   end
   -- As `files.under` goes through a copy of it.
   table.sort(names, function(a, b) return a:gsub("/", "\0") < b:gsub("/", "\0") end)
-  return from_folder(path, names, function(name) return fetch(prefix .. name) end, true, is_validation)
+  return from_folder(
+    path,
+    names,
+    function(name) return fetch(prefix .. name) end,
+    true,
+    is_validation
+  )
 end
 
 ---Downloads what is needed of a data set on the Hub.

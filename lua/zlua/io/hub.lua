@@ -124,12 +124,23 @@ local function explain(repository, reply, what)
   local advice = repository.token and "the token in use does not give access"
     or "set HF_TOKEN to a token with access"
   if code == "GatedRepo" then
-    return ("%s is gated: accept its terms at %s/%s; %s"):format(id, endpoint, repository.route, advice)
+    return ("%s is gated: accept its terms at %s/%s; %s"):format(
+      id,
+      endpoint,
+      repository.route,
+      advice
+    )
   elseif code == "RevisionNotFound" then
     return ("%s has no revision %s"):format(id, repository.commit or repository.revision)
   elseif reply.status == 401 or reply.status == 404 and not repository.commit then
     local format = "%s has no %s %s (%s): check the spelling; if it is private, %s"
-    return format:format(endpoint, repository.is_dataset and "data set" or "model", id, reply.failure, advice)
+    return format:format(
+      endpoint,
+      repository.is_dataset and "data set" or "model",
+      id,
+      reply.failure,
+      advice
+    )
   end
   return ("cannot get %s from %s: %s"):format(what, endpoint, reply.failure)
 end
@@ -289,7 +300,11 @@ local function ask_for_listing(repository, what)
   function request.receive(text)
     pieces[#pieces + 1], size = text, size + #text
     if size > longest_listing then
-      files.refuse("the list of %s is past the limit of %s", what, native.size_text(longest_listing))
+      files.refuse(
+        "the list of %s is past the limit of %s",
+        what,
+        native.size_text(longest_listing)
+      )
     end
     files.make_way(what, size)
   end
@@ -349,7 +364,9 @@ local function resolve(repository, name)
     pin(repository, commit)
     if not repository.is_dataset then return remember(repository, probe, reply) end
     -- The cache may be read-only.
-    if repository.names then return pcall(with_lock, repository, "listing", nil, write_listing, repository) end
+    if repository.names then
+      return pcall(with_lock, repository, "listing", nil, write_listing, repository)
+    end
   end
   repository.names = nil
   local why = reply.failure and explain(repository, reply, name)

@@ -36,11 +36,23 @@ local function add_flags(parser)
   )
   parser:option("--data", "A file, a folder or hf://datasets/ORG/NAME; may be repeated."):count("*")
   parser:option("--mix", "Each --data's share of the samples, as 0.7,0.3.", nil, parse_mix)
-  parser:option("--columns", "The rows' own names, as prompt=question,completion=answer.", nil, parse_columns)
-  parser:option("--token-dtype", "Of a .bin file with no header. (default: uint16)"):choices { "uint16", "uint32" }
+  parser:option(
+    "--columns",
+    "The rows' own names, as prompt=question,completion=answer.",
+    nil,
+    parse_columns
+  )
+  parser
+    :option("--token-dtype", "Of a .bin file with no header. (default: uint16)")
+    :choices { "uint16", "uint32" }
   parser:option("--chat-template", "A Jinja file, in place of the model's template.")
   parser:flag("--pack", "Let examples share samples, with attention kept within each.")
-  parser:integer("--show-data", "Print so many samples with their labels, and train nothing.", nil, 1)
+  parser:integer(
+    "--show-data",
+    "Print so many samples with their labels, and train nothing.",
+    nil,
+    1
+  )
   parser:mutex(
     parser:integer("--steps", "How many steps to take. (default: 400)"),
     parser:number("--epochs", "How many times to go through the data.", nil, 0, 1e6)
@@ -66,7 +78,9 @@ local function add_flags(parser)
   parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
   parser:integer("--seed", "For the weights, the order of samples, and dropout.", 0)
   parser:flag("--no-shuffle", "Take the samples in order.")
-  parser:option("--val-data", "Data to evaluate on after the last step; may be repeated."):count("*")
+  parser
+    :option("--val-data", "Data to evaluate on after the last step; may be repeated.")
+    :count("*")
   parser:number("--val-split", "The fraction of --data to hold out and evaluate on.", nil, 0, 1)
   parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
   parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
@@ -127,8 +141,12 @@ local function check_together(args)
   if args.eval_every and not (args.val_data or args.val_split) then
     files.refuse("--eval-every needs --val-data or --val-split")
   end
-  if args.val_data and args.val_split then files.refuse("give --val-data or --val-split, not both") end
-  if args.val_split == 0 or args.val_split == 1 then files.refuse("--val-split must be above 0 and below 1") end
+  if args.val_data and args.val_split then
+    files.refuse("give --val-data or --val-split, not both")
+  end
+  if args.val_split == 0 or args.val_split == 1 then
+    files.refuse("--val-split must be above 0 and below 1")
+  end
   if args.mix and #args.mix ~= (type(args.data) == "table" and #args.data or 1) then
     files.refuse("--mix needs one share for each --data")
   end

@@ -33,7 +33,8 @@ end
 
 local function load_model(args, recompute)
   z.seed(args.seed)
-  local options = { dropout = args.dropout, recompute = recompute, weights = not (args.plan or args.show_data) }
+  local options =
+    { dropout = args.dropout, recompute = recompute, weights = not (args.plan or args.show_data) }
   local model = z.init(
     { device = "meta" },
     function() return z.models.load(args.model, options) end
@@ -60,7 +61,8 @@ local function open_data(recipe, job, path, split)
     vocab_size = model.vocab_size,
     tokenizer = model.tokenizer,
     eos = model.stop_ids[1],
-    chat_template = args.chat_template and files.read_text(args.chat_template, 2 ^ 20):gsub("\r\n", "\n"),
+    chat_template = args.chat_template
+      and files.read_text(args.chat_template, 2 ^ 20):gsub("\r\n", "\n"),
     columns = args.columns,
     token_dtype = args.token_dtype,
     mix = not (is_validation and args.val_data) and args.mix or nil,

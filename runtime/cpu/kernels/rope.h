@@ -26,8 +26,7 @@ static void turn_positions(const void *job, int64_t first, int64_t end) {
     int64_t angles = (launch->views[2].shape.rank == 3 ? item : position) * half;
     for (int64_t head = 0; head < heads; head++) {
       turn_row(to + head * out->stride[1], from + head * x->stride[1],
-               floats_at(&launch->views[2], angles),
-               floats_at(&launch->views[3], angles), half,
+               floats_at(&launch->views[2], angles), floats_at(&launch->views[3], angles), half,
                launch->settings.inverse ? -1 : 1);
     }
   }
