@@ -6,14 +6,15 @@ local z = require "zlua"
 
 after_each(fixtures.release)
 
--- Pairs of letters, whose lengths `draw` gives.
+-- Pairs of digits, whose lengths `draw` gives.
 local function pairs_file(count, draw)
   math.randomseed(1)
   local rows = {}
   for i = 1, count do
-    local length, letter = draw(), string.char(97 + i % 26)
+    local length, digit = draw(), string.char(48 + i % 10)
     local prompt = math.random(length - 1)
-    rows[i] = { prompt = letter:rep(prompt), completion = letter:upper():rep(length - prompt) }
+    rows[i] =
+      { prompt = digit:rep(prompt), completion = tostring(i):rep(length):sub(prompt + 1, length) }
   end
   return support.file("a.jsonl", support.jsonl(rows))
 end

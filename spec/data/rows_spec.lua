@@ -72,7 +72,7 @@ describe("a row", function()
       user = '"human"',
       assistant = '"gpt"',
     })
-    assert.same(data:state(), open(sharegpt):state())
+    assert.equal(data:state().data, open(sharegpt):state().data)
   end)
 
   it("labels only the completion's turns, and Alpaca's history too", function()

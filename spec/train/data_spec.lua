@@ -46,7 +46,7 @@ describe("train.lua", function()
       "a.jsonl",
       '{"prompt": "\\u001b[2J\\n", "completion": "é"}\n{"input_ids": [97, 263]}'
     )
-    local line = ("--data %s --data pairs.jsonl --pack --seq 56 --no-shuffle --show-data 1 --out %s"):format(
+    local line = ("--data %s --data pairs.jsonl --pack --seq 100 --no-shuffle --show-data 5 --out %s"):format(
       path,
       out
     )
@@ -54,12 +54,14 @@ describe("train.lua", function()
       table.concat({
         path
           .. ", pairs.jsonl: 5 examples, 97 tokens, 54 labelled; 0 cut, 0 dropped, "
-          .. "packed into 2 samples with 17.9% padding, in steps of 4 x 56",
+          .. "packed into 1 sample with 8.0% padding, in steps of 4 x 100",
         "",
-        "sample 1: 40 inputs, 24 labelled",
+        "sample 1: 92 inputs, 54 labelled",
         "<s>?[2J\\n«é</s>»",
         "a«<263>»",
-        "<s>Yeast needs« warmth, then time.</s>»\n",
+        "<s>Yeast needs« warmth, then time.</s>»",
+        "<s>Oven code:«042</s>»",
+        '<s>A "boule" is« round.\\nA crêpe is flat.</s>»\n',
       }, "\n"),
       succeeded(cases.train(line, { ranks = 2 })).stdout
     )
