@@ -17,6 +17,16 @@ local shapes = {
   ["qwen2.5-0.5b"] = gpu_jobs[2].config,
   ["tiny-deep"] = tiny(40, 256),
   ["tiny-long"] = tiny(4, 1024),
+  ["small-llama"] = {
+    model_type = "llama",
+    vocab_size = 4096,
+    hidden_size = 256,
+    intermediate_size = 768,
+    num_hidden_layers = 6,
+    num_attention_heads = 4,
+    num_key_value_heads = 2,
+    tie_word_embeddings = true,
+  },
   ["tiny-llama"] = {
     model_type = "llama",
     vocab_size = 256,

@@ -1,6 +1,7 @@
 -- Runs one set-up once.
 local inputs = require "scripts.bench.inputs"
 local native = require "zlua.native"
+local packing = require "scripts.bench.packing"
 local product_arguments = require "scripts.bench.products"
 local shell = require "scripts.bench.shell"
 
@@ -146,8 +147,27 @@ local function scaling(paths, work, setup)
   return { losses = {}, seconds = { outcome.seconds }, peak = outcome.peak, overhead = overhead }
 end
 
-local programs =
-  { zlua = train, pytorch = train, products = products, startup = startup, scaling = scaling }
+local function pack(paths, work, setup)
+  local out, chats = paths.scratch .. "/out", paths.scratch .. "/chats.jsonl"
+  packing.write_chats(chats, work.batch, inputs.config(paths, work.model).vocab_size)
+  local words = append(zlua(paths, 1), "--model", inputs.model(paths, work.model), "--data", chats)
+  append(words, "--seq", work.seq, "--epochs", 1, "--device", "cpu", "--out", out)
+  shell.run { "rm", "-rf", out }
+  local outcome, failure = observe(paths, append(words, unpack(setup.flags)))
+  if not outcome then return nil, failure end
+  local run = packing.read_run(out .. "/metrics.jsonl", outcome.output)
+  run.peak = outcome.peak
+  return run
+end
+
+local programs = {
+  zlua = train,
+  pytorch = train,
+  products = products,
+  startup = startup,
+  scaling = scaling,
+  packing = pack,
+}
 
 ---@param paths bench.Paths
 ---@param work bench.Work

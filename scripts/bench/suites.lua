@@ -6,11 +6,13 @@
 ---@field peak number resident bytes of the largest rank
 ---@field flops number? in a step, of the products alone
 ---@field overhead number? seconds in Lua and the runtime for each kernel
+---@field labelled number? tokens, in a run that is timed whole
+---@field note string? on its padding
 
 ---@class bench.Setup
 ---@field name string
 ---@field key string what --only calls it
----@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"
+---@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"|"packing"
 ---@field ranks integer
 ---@field budget number? in bytes
 ---@field mode string? peer.py's
@@ -19,6 +21,7 @@
 ---@field optional boolean? whether it may fail without failing the benchmark
 ---@field once boolean? whether one round will do, unless more are asked for
 ---@field grows "layers"|"steps"|"data"|nil what a scaling run has ten times as much of
+---@field flags (string|integer)[]? of a packing run
 ---@field untimed integer the steps before it is steady
 ---@field runs bench.Run[] one for each round so far
 ---@field failure string? what a run that failed printed
@@ -118,6 +121,18 @@ local function scaling()
   return { only }
 end
 
+-- The steps of all three have about as many chats.
+local function packing(options)
+  local function with(name, ...) return setup(name, "packing", { key = "zlua", flags = { ... } }) end
+  local only = work(options.model == "tiny" and "tiny-llama" or "small-llama", 256, 512, 1, {
+    with("8 chats a step, padded", "--batch", 8),
+    with("8 chats a step, one at a time", "--batch", 8, "--micro-batch", 1),
+    with("2 packed samples a step", "--batch", 2, "--pack"),
+  })
+  only.title = ("One epoch of 256 chats of up to 512 tokens, on %s"):format(only.model)
+  return { only }
+end
+
 -- The trace takes three steps to settle. The run with no budget takes them too, so that each loss
 -- has one to be compared with.
 local function with_budgets(sizes)
@@ -182,5 +197,6 @@ return {
   { name = "budget", rounds = 1, steps = 2, works = budget, disk = true },
   { name = "startup", rounds = 1, steps = 1, works = startup },
   { name = "scaling", rounds = 3, steps = 1, works = scaling },
+  { name = "packing", rounds = 2, steps = 1, works = packing },
   { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true },
 }

@@ -213,6 +213,20 @@ local function products_note(work, all_rates)
   return ""
 end
 
+local function packing_note(work)
+  local lines, first = {}, nil
+  for _, row in ipairs(summary.rows(work)) do
+    local run = row.setup.runs[1]
+    if not run.labelled then return "" end
+    local rate = run.labelled / row.seconds
+    first = first or rate
+    local format = "- %s: %.0f labelled tokens a second, %.2f times the first%s.\n"
+    lines[#lines + 1] =
+      format:format(row.setup.name, rate, rate / first, run.note and "; " .. run.note or "")
+  end
+  return table.concat(lines)
+end
+
 local limits = {
   { "fma", "FMA peak (GFLOP/s)", 1e9 },
   { "flops", "One large matrix product (GFLOP/s)", 1e9 },
@@ -252,7 +266,10 @@ function summary.markdown(results)
   local parts, all_passed = {}, true
   for i, work in ipairs(results.works) do
     local text, passed = verdict(work)
-    local notes = (products_note(work, results.rates) .. text):gsub("^%s+", "")
+    local notes = (products_note(work, results.rates) .. packing_note(work) .. text):gsub(
+      "^%s+",
+      ""
+    )
     parts[i] = ("### %s: %s\n\n%s\n\n%s")
       :format(results.suite, summary.title(work), table_of(work), notes)
       :gsub("%s+$", "")

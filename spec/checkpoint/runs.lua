@@ -7,7 +7,7 @@ local scratch = require "spec.support.scratch"
 local runs = {}
 
 local fixtures = command.root .. "/spec/fixtures"
-local common = "train.lua --model FIXTURES/gpt2 --data FIXTURES/gpt2/tokens.bin --seq 16 --batch 7"
+local common = "train.lua --model FIXTURES/gpt2 --seq 16 --batch 7"
   .. " --dropout 0.1 --lr 0.01 --warmup 2 --threads 1 --out run "
 
 -- Later flags replace the common ones. The options are command.lua's, and `stop_after`: the step
@@ -28,6 +28,7 @@ function runs.start(cwd, flags, options)
       require("zlua").stop_requested = function() return step == %d end]]
     words = { "-e", stop:format(options.stop_after) }
   end
+  if not flags:find("--data", 1, true) then flags = "--data FIXTURES/gpt2/tokens.bin " .. flags end
   for word in (common .. flags):gmatch("%S+") do
     words[#words + 1] = word:gsub("^FIXTURES", function() return fixtures end)
   end

@@ -25,7 +25,8 @@ local script = [[
 local function run(path, flags, options)
   options = options or {}
   options.cwd = options.cwd or scratch.folder()
-  local words = { path, "--model", fixture, "--data", fixture .. "/tokens.bin" }
+  local words = { path, "--model", fixture }
+  if not flags:find("--data", 1, true) then flags = "--data TOKENS " .. flags end
   for word in ("--seq 16 --micro-batch 2 --threads 1 --out run " .. flags):gmatch "%S+" do
     words[#words + 1] = word == "TOKENS" and fixture .. "/tokens.bin" or word
   end

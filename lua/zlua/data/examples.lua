@@ -165,6 +165,7 @@ local function convert(source, options, encoder, split, write, write_index)
   local function parse(row)
     local example, passed_over = read(row)
     counts.passed_over = counts.passed_over or passed_over
+    counts.has_chats = counts.has_chats or example.form == "chat" or nil
     if example.form == "rejected" then counts.rejected = (counts.rejected or 0) + 1 end
     return example, render(example)
   end

@@ -159,6 +159,7 @@ function sets.open(paths, options)
         parts[i] = options.pack and pack(rows, options.seq) or rows
       end
     end
+    parts[i].is_text = source.kind == "text" and not options.tokenizer
   end
   -- Validation data may be in the usual columns already, and is all taken once.
   local is_validation = options.split == "validation"

@@ -1,5 +1,6 @@
 -- Samples cut from one long run of tokens, all labelled: a token file, or text end to end.
 local cache = require "zlua.data.cache"
+local containers = require "zlua.data.containers"
 local files = require "zlua.io.files"
 local label_bit = require("zlua.data.batch").label_bit
 local native = require "zlua.native"
@@ -55,6 +56,13 @@ end
 ---@param options zlua.LoaderOptions
 ---@return boolean
 function stream.is_plain(source, options)
+  for _, path in ipairs(source.paths) do
+    local kind, is_compressed = containers.kind(path)
+    if is_compressed and kind == "tokens" then
+      files.refuse("%s is compressed, and a token file is read in any order; unpack it", path)
+    end
+    if is_compressed then return false end
+  end
   return source.kind == "tokens" or source.kind == "text" and not options.tokenizer
 end
 
@@ -69,9 +77,7 @@ function stream.open_plain(source, options, split)
   for _, path in ipairs(source.paths) do
     count = files.need(tokens:add(path, is_text, widths[options.token_dtype]))
   end
-  local samples = samples_of(tokens, count, source.name, options.seq, split)
-  samples.is_text = is_text
-  return samples
+  return samples_of(tokens, count, source.name, options.seq, split)
 end
 
 local function tokenize(paths, encoder, write)
@@ -97,7 +103,7 @@ local function tokenize(paths, encoder, write)
   return {}
 end
 
----Text, through a tokenizer and the cache.
+---Text, through the cache.
 ---@param source zlua.DataSource
 ---@param seq integer
 ---@param encoder zlua.Encoder
