@@ -158,7 +158,7 @@
 ---@field leave fun(mark: integer)
 ---@field is_recording fun(): boolean
 ---@field deal fun(count: integer): first_number: integer
----@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, in_wave: boolean): zlua.MicroBatchContext
+---@field micro_batch fun(number: integer, group: zlua.ProcessGroup, contributors: integer, last: boolean, in_wave: boolean, index: integer): zlua.MicroBatchContext
 ---@field next_stretch fun(): boolean
 ---@field take_turn fun(is_first: boolean, is_last: boolean)
 ---@field backward_wave fun(contexts: zlua.MicroBatchContext[], losses: zlua.Tensor[])

@@ -19,6 +19,13 @@ local function deal(batch, group, failures)
   if type(kind) == "table" and rawget(kind, "__deal") then kind.__deal(batch, group, failures) end
 end
 
+local function profile_pass(began, pass, indices)
+  if began == 0 then return end
+  local list = #indices <= 4 and table.concat(indices, ", ")
+    or ("%d, %d, ..., %d"):format(indices[1], indices[2], indices[#indices])
+  native.profile_pass(began, pass, (indices[2] and "micro-batches " or "micro-batch ") .. list)
+end
+
 -- Runs this rank's micro-batch of each round from `first` to `last`, which count from 0.
 local function run_wave(job, first, last, contexts, indices)
   local count, size = #job.batches, job.group:size()
@@ -28,14 +35,26 @@ local function run_wave(job, first, last, contexts, indices)
     deal(job.batches[j + 1], job.group, job.failures)
     indices[#indices + 1] = j + 1
     local is_last = (round + 1) * size >= count
-    contexts[#contexts + 1] =
-      native.micro_batch(job.first_number + j, job.group, contributors, is_last, first < last)
+    contexts[#contexts + 1] = native.micro_batch(
+      job.first_number + j,
+      job.group,
+      contributors,
+      is_last,
+      first < last,
+      j + 1
+    )
   end
+  local began = native.profile_now()
   local losses = wave.run(#contexts, function(i)
     local mark = native.enter_micro_batch(contexts[i])
     return execution.within(mark, checked_loss, job.fn, job.batches[indices[i]], indices[i])
-  end)
-  if native.is_recording() then native.backward_wave(contexts, losses) end
+  end, indices)
+  profile_pass(began, "forward", indices)
+  if native.is_recording() then
+    began = native.profile_now()
+    native.backward_wave(contexts, losses)
+    profile_pass(began, "backward", indices)
+  end
   for _, loss in ipairs(losses) do
     table.insert(job.losses, loss:detach():reshape(1))
   end

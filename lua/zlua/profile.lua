@@ -2,6 +2,7 @@
 local check = require "zlua.check"
 local columns = require "zlua.columns"
 local native = require "zlua.native"
+local records = require "zlua.pictures.records"
 
 ---@class zlua.Profile
 ---@field seconds number in all
@@ -9,11 +10,18 @@ local native = require "zlua.native"
 ---@field ops table<string, { forward: number, backward: number, kernels: integer }> seconds in kernels
 ---@field products number the seconds of those that were matrix products, attention's apart
 ---@field stalls table<string, number> seconds, by what was waited for
+---@field passes { waves: integer, forward: number, backward: number } of `z.accumulate`, and their seconds
+---@field background table<string, { seconds: number, bytes: integer }> work beside the program's, by lane
 ---@field dropped integer records past the limit, whose time counts as the runtime's
 local Profile = {}
 Profile.__index = Profile
 
-local function add_interval(self, lane, name, detail, seconds)
+local is_background = {}
+for _, entry in ipairs(records.background) do
+  is_background[entry.lane] = true
+end
+
+local function add_interval(self, lane, name, detail, seconds, bytes)
   if lane == "stall" then
     self.stalls[detail] = (self.stalls[detail] or 0) + seconds
   elseif lane == "compute" then
@@ -22,16 +30,23 @@ local function add_interval(self, lane, name, detail, seconds)
     if backward > 0 then side = "backward" end
     op[side], op.kernels, self.ops[op_name] = op[side] + seconds, op.kernels + 1, op
     if detail == "product" then self.products = self.products + seconds end
+  elseif lane == "waves" then
+    self.passes[detail] = self.passes[detail] + seconds
+    if detail == "forward" then self.passes.waves = self.passes.waves + 1 end
+  elseif is_background[lane] then
+    local work = self.background[lane] or { seconds = 0, bytes = 0 }
+    self.background[lane], work.seconds = work, work.seconds + seconds
+    if detail ~= "check" then work.bytes = work.bytes + bytes end
   end
 end
 
 local function finish(self, began, ok, ...)
-  self.dropped = self.dropped + native.stop_profile()
   self.seconds, self.runs = self.seconds + native.seconds() - began, self.runs + 1
+  self.dropped = self.dropped + native.stop_profile()
   for number = 1, math.huge do
-    local lane, name, detail, begin, stop = native.profile_interval(number)
+    local lane, name, detail, begin, stop, bytes = native.profile_interval(number)
     if not lane then break end
-    add_interval(self, lane, name, detail, stop - begin)
+    add_interval(self, lane, name, detail, stop - begin, bytes)
   end
   if not ok then error(..., 0) end
   return ...
@@ -90,6 +105,18 @@ function Profile:__tostring()
   end
   row("Lua and the runtime", self.seconds - computing - stalled)
   row("total", self.seconds)
+  if self.passes.waves > 0 then
+    local waves = ("%g"):format(self.passes.waves / runs)
+    row(("  forward in %s wave%s"):format(waves, waves == "1" and "" or "s"), self.passes.forward)
+    row("  backward", self.passes.backward)
+  end
+  if next(self.background) then rows[#rows + 1] = { "in the background" } end
+  for _, entry in ipairs(records.background) do
+    local work = self.background[entry.lane]
+    local bytes = work and math.floor(work.bytes / runs) or 0
+    local amount = bytes > 0 and ", " .. native.size_text(bytes) or ""
+    if work then row("  " .. entry.title .. amount, work.seconds) end
+  end
   local note = self.dropped > 0
       and "\nthe recording ran out of room, and the rest counts as the runtime's"
     or ""
@@ -99,8 +126,14 @@ end
 ---An empty profile.
 ---@return zlua.Profile
 return function()
-  return setmetatable(
-    { seconds = 0, runs = 0, ops = {}, products = 0, stalls = {}, dropped = 0 },
-    Profile
-  )
+  return setmetatable({
+    seconds = 0,
+    runs = 0,
+    ops = {},
+    products = 0,
+    stalls = {},
+    passes = { waves = 0, forward = 0, backward = 0 },
+    background = {},
+    dropped = 0,
+  }, Profile)
 end

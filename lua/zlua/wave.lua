@@ -49,8 +49,9 @@ end
 ---@generic T
 ---@param count integer
 ---@param fn fun(index: integer): T
+---@param numbers integer[] of the micro-batches, for a profile
 ---@return T[]
-function wave.run(count, fn)
+function wave.run(count, fn, numbers)
   if count == 1 then return { fn(1) } end
   local state, results, running = { sizes = setmetatable({}, { __mode = "k" }) }, {}, {}
   local failure
@@ -59,15 +60,17 @@ function wave.run(count, fn)
     state.is_cancelled = true
   end
   for index = 1, count do
-    running[index] = { index = index, thread = coroutine.create(start) }
+    running[index] = { index = index, thread = coroutine.create(start), stretch = 0 }
   end
   while running[1] do
     local waiting = {}
     for turn, member in ipairs(running) do
-      if member.has_begun or not state.is_cancelled then
+      if member.stretch > 0 or not state.is_cancelled then
         native.take_turn(turn == 1, turn == #running)
+        local began = native.profile_now()
         local ok, result = coroutine.resume(member.thread, state, fn, member.index)
-        member.has_begun = true
+        native.profile_turn(began, numbers[member.index], member.stretch)
+        member.stretch = member.stretch + 1
         if not ok then
           cancel(result)
         elseif coroutine.status(member.thread) == "dead" then

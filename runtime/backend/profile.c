@@ -20,6 +20,15 @@ void zl_profile_add(zl_profile *profile, zl_profile_lane lane, double begin, con
   pthread_mutex_unlock(&profile->mutex);
 }
 
+void zl_profile_add_turn(zl_profile *profile, double begin, const char *pass, int64_t micro_batch,
+                         int64_t stretch) {
+  if (begin == 0) return;
+  char name[64];
+  snprintf(name, sizeof name, "micro-batch %lld, stretch %lld", (long long)micro_batch,
+           (long long)stretch);
+  zl_profile_add(profile, ZL_PROFILE_TURNS, begin, name, pass, 0);
+}
+
 void zl_profile_add_level(zl_profile *profile, const zl_level *level) {
   const int64_t count = profile->levels.count;
   if (count > 0 &&
@@ -29,6 +38,13 @@ void zl_profile_add_level(zl_profile *profile, const zl_level *level) {
 }
 
 void zl_profile_stop(zl_profile *profile) {
+  for (zl_profile_lane lane = 0; lane < ZL_PROFILE_LANE_COUNT; lane++) {
+    zl_stream *stream = profile->watchers[lane].stream;
+    if (!stream) continue;
+    zl_stream_synchronize(stream); // its tasks never fail
+    stream->close(stream);
+    profile->watchers[lane].stream = NULL;
+  }
   pthread_mutex_lock(&profile->mutex);
   profile->is_on = false;
   pthread_mutex_unlock(&profile->mutex);

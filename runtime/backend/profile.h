@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 
+#include "backend/stream.h"
 #include "base/allocate.h"
 #include "base/clock.h"
 
@@ -13,6 +14,12 @@ typedef enum zl_profile_lane {
   ZL_PROFILE_READS,
   ZL_PROFILE_WRITES,
   ZL_PROFILE_COLLECTIVES,
+  ZL_PROFILE_UPLOADS,
+  ZL_PROFILE_DOWNLOADS,
+  ZL_PROFILE_DEVICE_COLLECTIVES,
+  ZL_PROFILE_HOST,  // kernels on the CPU, beside a device
+  ZL_PROFILE_WAVES, // a wave's pass, whose `detail` is "forward" or "backward"
+  ZL_PROFILE_TURNS, // a micro-batch's turn at one stretch, likewise
   ZL_PROFILE_PLACE, // an instant, at which bytes enter the tier `detail`, or if negative leave
   ZL_PROFILE_LANE_COUNT,
 } zl_profile_lane;
@@ -32,8 +39,15 @@ typedef struct zl_level {
   int64_t bytes[ZL_PROFILE_TIERS][ZL_PROFILE_KINDS];
 } zl_level;
 
+// See cpu/watch.h.
+typedef struct zl_watcher {
+  zl_stream *stream; // NULL until its lane has work
+  double ended;      // the last work; only the stream's thread touches this
+} zl_watcher;
+
 typedef struct zl_profile {
   _Atomic bool is_on;
+  zl_watcher watchers[ZL_PROFILE_LANE_COUNT];
   pthread_mutex_t mutex; // guards the rest, since transfers and collectives have their own threads
   ZL_ARRAY(zl_interval) intervals;
   ZL_ARRAY(zl_level) levels; // only the program's thread touches these, and it thins them
@@ -50,11 +64,26 @@ static inline double zl_profile_now(const zl_profile *profile) {
   return zl_profiling(profile) ? zl_seconds() : 0;
 }
 
+// How far a stream had come, and when. All zeros if nothing is being recorded.
+typedef struct zl_profile_mark {
+  double time;
+  zl_event event;
+} zl_profile_mark;
+
+// Take it after the stream has been told what to wait for, and just before the work to be timed.
+static inline zl_profile_mark zl_profile_mark_of(const zl_profile *profile, zl_stream *stream) {
+  if (!zl_profiling(profile)) return (zl_profile_mark){0};
+  return (zl_profile_mark){zl_seconds(), stream->record(stream)};
+}
+
 // Records an interval that ends now, unless it began at 0.
 void zl_profile_add(zl_profile *profile, zl_profile_lane lane, double begin, const char *name,
                     const char *detail, int64_t bytes);
+void zl_profile_add_turn(zl_profile *profile, double begin, const char *pass, int64_t micro_batch,
+                         int64_t stretch);
 void zl_profile_add_level(zl_profile *profile, const zl_level *level);
 
-// Stops recording. Its arrays are then the caller's to read, until it is cleared.
+// Waits for the work that is being watched, and stops recording. Its arrays are then the caller's
+// to read, until it is cleared.
 void zl_profile_stop(zl_profile *profile);
 void zl_profile_clear(zl_profile *profile);

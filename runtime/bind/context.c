@@ -170,14 +170,15 @@ static int deal(lua_State *L) {
   return 1;
 }
 
-// micro_batch(number, group, contributors, last, in_wave)
+// micro_batch(number, group, contributors, last, in_wave, index)
 static int micro_batch(lua_State *L) {
   zl_enter(L);
   const int64_t number = zl_integer_argument(L, 1, "z.accumulate", "the number");
   zl_group *group = zl_object_argument(L, 2, &zl_group_type, "z.accumulate", "group");
   const int contributors =
       (int)zl_bounded_argument(L, 3, 1, zl_group_ranks(group).size, "z.accumulate", "contributors");
-  const zl_micro_batch own = {{group, contributors, lua_toboolean(L, 4)}, lua_toboolean(L, 5), 0};
+  const zl_micro_batch own = {
+      {group, contributors, lua_toboolean(L, 4)}, lua_toboolean(L, 5), 0, lua_tointeger(L, 6)};
   zl_handle *handle = zl_push_handle(L, &micro_batch_type);
   zl_context *context = NULL;
   zl_raise_if(L, zl_context_create(zl_look(L)->runtime->context, &context));

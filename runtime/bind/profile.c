@@ -7,6 +7,12 @@ static const char *const lane_names[ZL_PROFILE_LANE_COUNT] = {
     [ZL_PROFILE_READS] = "reads",
     [ZL_PROFILE_WRITES] = "writes",
     [ZL_PROFILE_COLLECTIVES] = "collectives",
+    [ZL_PROFILE_UPLOADS] = "uploads",
+    [ZL_PROFILE_DOWNLOADS] = "downloads",
+    [ZL_PROFILE_DEVICE_COLLECTIVES] = "gpu collectives",
+    [ZL_PROFILE_HOST] = "host",
+    [ZL_PROFILE_WAVES] = "waves",
+    [ZL_PROFILE_TURNS] = "turns",
     [ZL_PROFILE_PLACE] = "place"};
 
 static int start_profile(lua_State *L) {
@@ -23,6 +29,37 @@ static int stop_profile(lua_State *L) {
   zl_profile_stop(profile);
   lua_pushnumber(L, (double)profile->dropped);
   return 1;
+}
+
+// A dry run's back end has none.
+static zl_profile *running_profile(lua_State *L) {
+  return zl_look(L)->runtime->backend->profile;
+}
+
+static int profile_now(lua_State *L) {
+  lua_pushnumber(L, zl_profile_now(running_profile(L)));
+  return 1;
+}
+
+// profile_pass(what profile_now gave, the pass, its wave's micro-batches)
+static int profile_pass(lua_State *L) {
+  static const char *const passes[] = {"forward", "backward", NULL};
+  const double began = luaL_checknumber(L, 1);
+  const char *pass = passes[luaL_checkoption(L, 2, NULL, passes)];
+  const char *name = luaL_checkstring(L, 3);
+  zl_profile *profile = running_profile(L);
+  if (profile) zl_profile_add(profile, ZL_PROFILE_WAVES, began, name, pass, 0);
+  return 0;
+}
+
+// profile_turn(what profile_now gave, the micro-batch, the stretch), of a forward pass.
+static int profile_turn(lua_State *L) {
+  const double began = luaL_checknumber(L, 1);
+  const int64_t micro_batch = luaL_checkinteger(L, 2);
+  const int64_t stretch = luaL_checkinteger(L, 3);
+  zl_profile *profile = running_profile(L);
+  if (profile) zl_profile_add_turn(profile, began, "forward", micro_batch, stretch);
+  return 0;
 }
 
 static zl_profile *stopped_profile(lua_State *L) {
@@ -66,6 +103,9 @@ static int profile_level(lua_State *L) {
 void zl_open_profile(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"start_profile", start_profile},
                                    {"stop_profile", stop_profile},
+                                   {"profile_now", profile_now},
+                                   {"profile_pass", profile_pass},
+                                   {"profile_turn", profile_turn},
                                    {"profile_interval", profile_interval},
                                    {"profile_level", profile_level},
                                    {0}});

@@ -8,6 +8,7 @@
 #include "comm/messages.h"
 #include "comm/signature.h"
 #include "cpu/stream.h"
+#include "cpu/watch.h"
 
 // The ranks compare their uses this often even with no collective, and run at most two such checks
 // ahead, so the first difference is always among the recent ones.
@@ -129,12 +130,22 @@ static zl_status submit_check(zl_group *group, const zl_backend *backend,
   return zl_host_stream_submit(group->backend->collectives, check, &task, sizeof task);
 }
 
+static zl_status submit_to_device(zl_group *group, zl_backend *device,
+                                  const zl_collective *collective, const char *purpose) {
+  // NCCL would hang on a mismatch. This waits for the other ranks' hosts, not for any device.
+  ZL_TRY(zl_stream_synchronize(group->backend->collectives));
+  const zl_profile_mark mark = zl_profile_mark_of(device->profile, device->collectives);
+  ZL_TRY(device->transport->submit(device->transport, group->ranks, collective));
+  zl_watch(device->profile, ZL_PROFILE_DEVICE_COLLECTIVES, mark, purpose,
+           (group->ranks.size - 1) * collective->bytes);
+  return ZL_OK;
+}
+
 zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
                           const char *purpose) {
   if (has_peers(group) && !backend->dry) {
     ZL_TRY(submit_check(group, backend, collective, purpose));
-    // NCCL would hang on a mismatch. This waits for the other ranks' hosts, not for any device.
-    if (backend != group->backend) ZL_TRY(zl_stream_synchronize(group->backend->collectives));
+    if (backend != group->backend) return submit_to_device(group, backend, collective, purpose);
   }
   return backend->transport->submit(backend->transport, group->ranks, collective);
 }

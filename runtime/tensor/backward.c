@@ -176,13 +176,17 @@ static bool is_over(const pass *self) {
 static void run_stretch(zl_scope *scope, pass *self, bool retain) {
   switch_to(scope->runtime, self);
   zl_node *const *nodes = self->nodes.items;
-  for (const int64_t stretch = nodes[self->next]->stretch;
-       !is_over(self) && nodes[self->next]->stretch == stretch && zl_ok(scope);) {
+  const int64_t stretch = nodes[self->next]->stretch;
+  const zl_micro_batch *micro_batch = self->context->micro_batch;
+  zl_profile *profile = scope->runtime->backend->profile;
+  const double began = micro_batch->in_wave ? zl_profile_now(profile) : 0;
+  while (!is_over(self) && nodes[self->next]->stretch == stretch && zl_ok(scope)) {
     zl_node *node = nodes[self->next++];
     enter_spans(scope, self, node->span);
     if (zl_ok(scope)) run_node(scope, node, retain);
     leave_spans(scope, self, is_over(self) ? NULL : nodes[self->next]->span);
   }
+  zl_profile_add_turn(profile, began, "backward", micro_batch->index, stretch);
 }
 
 static void take_turns(zl_scope *scope, pass *passes, int count, bool retain) {

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "cpu/watch.h"
 #include "tensor/recompute.h"
 
 static int64_t first_slab(const zl_tensor *tensor) {
@@ -164,15 +165,25 @@ static void run_widened(zl_scope *scope, const zl_backend *backend, zl_kernel ke
   zl_scope_unwind(scope, mark, NULL);
 }
 
+static const char *activity_of(const zl_runtime *runtime, zl_kernel kernel) {
+  if (zl_kernels[kernel].activity) return zl_kernels[kernel].activity;
+  return runtime->running ? runtime->running : "other copies";
+}
+
+// A profile waits for each kernel, unless that runs on the host beside a device.
 static void submit(zl_scope *scope, zl_backend *backend, const zl_launch *launch) {
-  const double began = zl_profile_now(backend->profile);
-  scope->runtime->launches[launch->kernel]++;
+  zl_runtime *runtime = scope->runtime;
+  const zl_profile_mark mark = zl_profile_mark_of(backend->profile, backend->compute);
+  runtime->launches[launch->kernel]++;
   zl_check(scope, backend->launch(backend, launch));
-  if (began == 0) return;
+  if (mark.time == 0) return;
+  const char *activity = activity_of(runtime, launch->kernel);
+  if (backend != runtime->backend) {
+    zl_watch(backend->profile, ZL_PROFILE_HOST, mark, activity, 0);
+    return;
+  }
   zl_check(scope, zl_stream_synchronize(backend->compute));
-  const char *activity = zl_kernels[launch->kernel].activity;
-  if (!activity) activity = scope->runtime->running ? scope->runtime->running : "other copies";
-  zl_profile_add(backend->profile, ZL_PROFILE_COMPUTE, began, activity,
+  zl_profile_add(backend->profile, ZL_PROFILE_COMPUTE, mark.time, activity,
                  launch->kernel == ZL_KERNEL_MATMUL ? "product" : NULL, 0);
 }
 

@@ -6,6 +6,7 @@ local ffi = require "ffi"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
+local slices = require "spec.support.slices"
 
 -- A small sharded model under a reserve of 0, so that the budget is the same in every build.
 local script = [[
@@ -182,6 +183,57 @@ describe("TensorBoard's events", function()
       losses[#losses + 1] = tonumber(loss)
     end
     assert.same({ 101, 102, 203, 204, 205 }, losses)
+  end)
+end)
+
+describe("waves", function()
+  local function train(batch, wave, ranks)
+    local out = scratch.folder()
+    local words = { "train.lua", "--steps", 1, "--seq", 8, "--profile", "--out", out }
+    for _, word in ipairs { "--batch", batch, "--micro-batch", 1, "--wave", wave } do
+      words[#words + 1] = word
+    end
+    local result = command.zlua(words, { ranks = ranks })
+    assert.same({ 0, "" }, { result.status, result.stderr })
+    return slices(out .. "/trace.json"), scratch.read(out .. "/report.html"), result.stdout
+  end
+
+  local function names_of(lane, within)
+    local names = {}
+    for _, slice in ipairs(lane) do
+      local is_within = not within or slice.ts >= within.ts and slice.ts < within.ts + within.dur
+      names[#names + 1] = is_within and slice.name or nil
+    end
+    return names
+  end
+
+  it("are shown with their passes, micro-batches and turns", function()
+    local ranks, page, stdout = train(6, 2, 2)
+    local passes, turns = ranks[2].waves, ranks[2].turns
+    assert.same({
+      "forward: micro-batches 2, 4",
+      "backward: micro-batches 2, 4",
+      "forward: micro-batch 6",
+      "backward: micro-batch 6",
+    }, names_of(passes))
+    local forward, backward = names_of(turns, passes[1]), names_of(turns, passes[2])
+    assert.equal(#turns, #forward + #backward)
+    assert.is_true(#forward > 8 and #backward > 8)
+    local turn, last = "micro-batch %d, stretch %d", #forward / 2 - 1
+    for i, name in ipairs(forward) do
+      assert.equal(turn:format(4 - i % 2 * 2, (i - 1) / 2), name)
+    end
+    assert.same({ turn:format(2, last), turn:format(4, last) }, { backward[1], backward[2] })
+    has(page, "2 waves recorded")
+    has(page, "<title>backward: micro-batches 1, 3, ")
+    has(page, ("<title>micro-batch 3: %d turns"):format(#turns / 2))
+    has(stdout, "forward in 2 waves")
+  end)
+
+  it("share rows of the page when they are wide", function()
+    local ranks, page = train(34, 34)
+    assert.equal("forward: micro-batches 1, 2, ..., 34", ranks[1].waves[1].name)
+    has(page, "<title>micro-batches 33 to 34: ")
   end)
 end)
 

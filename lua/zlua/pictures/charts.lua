@@ -217,23 +217,23 @@ local function sorted_roles(line)
   return roles
 end
 
--- One path for each kind of cell in the row.
-local function draw_row(put, row, y)
+-- One path for each kind of cell in the row. Cells count up through the shades of each class.
+local function draw_row(put, cells, classes, y)
   local paths, first = {}, 0
   for column = 1, timeline.columns do
-    local cell = row.cells[first]
-    if column == timeline.columns or row.cells[column] ~= cell then
+    local cell = cells[first]
+    if column == timeline.columns or cells[column] ~= cell then
       paths[cell] = paths[cell] or {}
       local x, length = left + first * column_width, (column - first) * column_width
       table.insert(paths[cell], ("M%d %gh%d"):format(x, y, length))
       first = column
     end
   end
-  for cell = 1, #records.tiers * timeline.shades do
-    local tier = records.tiers[#records.tiers - math.floor((cell - 1) / timeline.shades)]
+  for cell = 1, #classes * timeline.shades do
+    local class = classes[math.ceil(cell / timeline.shades)]
     local shade = (cell - 1) % timeline.shades + 1
     if paths[cell] then
-      put('<path class="on-%s s%d" d="%s"/>', tier, shade, table.concat(paths[cell]))
+      put('<path class="on-%s s%d" d="%s"/>', class, shade, table.concat(paths[cell]))
     end
   end
 end
@@ -261,12 +261,68 @@ function charts.places(put, line)
         local title = last > first and ("%s of chunks %d to %d"):format(role, first, last)
           or row.name
         put('<g stroke-width="%d"><title>%s</title>', height - 1, charts.escape(title))
-        draw_row(put, row, y)
+        draw_row(put, row.cells, { "disk", "ram", "gpu" }, y)
         put("</g>\n")
       end
     end
   end
   time_axis(put, line, #roles * block - 10)
+  close(put)
+end
+
+local function draw_pass(put, entry)
+  local from, to = left + entry.span.first * column_width, left + entry.span.last * column_width
+  local title = charts.escape(("%s: %s"):format(entry.pass, entry.name))
+  local format = '<path class="%s" d="M%.1f 0H%.1fv22H%.1fz"><title>%s, %s</title></path>\n'
+  put(format, entry.pass, from, to, from, title, charts.duration(entry.span.seconds))
+  local numbers = entry.name:match("%d.*")
+  for _, text in ipairs { entry.name, numbers } do
+    if 6.5 * #text + 4 < to - from then
+      return label(put, (from + to) / 2, 15, "middle", charts.escape(text), "inverse")
+    end
+  end
+end
+
+local function cells_of_turns(row)
+  local cells = {}
+  for column = 0, timeline.columns - 1 do
+    local forward, backward = row.forward[column], row.backward[column]
+    local share = math.min(1, math.max(forward, backward))
+    cells[column] = math.ceil(share * timeline.shades)
+      + (backward > forward and timeline.shades or 0)
+  end
+  return cells
+end
+
+---A row of the waves' passes, and under it one of turns for each micro-batch, or run of them.
+---@param put zlua.Put
+---@param line zlua.Timeline
+function charts.waves(put, line)
+  local waves, top = line.waves, 30
+  local height = math.max(5, math.min(14, math.floor(180 / math.max(#waves.rows, 1))))
+  local bottom = top + #waves.rows * height
+  open(put, full_width, bottom + axis_height, "waves and their turns over a step")
+  label(put, 0, 15, "start", "passes", "strong")
+  put('<path class="empty" d="M%d 0H%dv22H%dz"/>\n', left, right, left)
+  for _, entry in ipairs(waves.passes) do
+    draw_pass(put, entry)
+  end
+  if waves.rows[1] then label(put, 0, top + 11, "start", "turns, by micro-batch", "strong") end
+  for index, row in ipairs(waves.rows) do
+    local y = top + (index - 1) * height + (height - 1) / 2
+    local first = waves.numbers[(index - 1) * waves.in_row + 1]
+    local last = waves.numbers[math.min(index * waves.in_row, #waves.numbers)]
+    if (index - 1) % math.ceil(11 / height) == 0 then
+      label(put, left - 8, y + 4, "end", tostring(first), "small")
+    end
+    local name = first == last and "micro-batch " .. first
+      or ("micro-batches %d to %d"):format(first, last)
+    local format = '<g stroke-width="%d"><title>%s: %d turns, %s</title>'
+    put(format, height - 1, name, row.turns, charts.duration(row.seconds))
+    draw_row(put, cells_of_turns(row), { "forward", "backward" }, y)
+    put("</g>\n")
+  end
+  time_axis(put, line, bottom + 1)
   close(put)
 end
 
@@ -279,10 +335,10 @@ local lane_order = {
   { "stall reduces", "stalled on reduces", "stall" },
   { "stall other collectives", "stalled on ranks", "stall" },
   { "stall kernels", "stalled on kernels", "stall" },
-  { "reads", "reading the disk", "background" },
-  { "writes", "writing the disk", "background" },
-  { "collectives", "collectives", "background" },
 }
+for _, entry in ipairs(records.background) do
+  lane_order[#lane_order + 1] = { entry.lane, entry.title, "background" }
+end
 
 ---How busy each lane is, with its share of the whole step.
 ---@param put zlua.Put

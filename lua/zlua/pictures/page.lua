@@ -3,6 +3,7 @@ local charts = require "zlua.pictures.charts"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local records = require "zlua.pictures.records"
+local wording = require "zlua.wording"
 
 local escape, duration, number, size =
   charts.escape, charts.duration, charts.number, native.size_text
@@ -50,20 +51,21 @@ th, td { padding: 4px 12px 4px 0; text-align: left; border-bottom: 1px solid var
 .figure { padding-right: 20px; text-align: right; white-space: nowrap }
 .bar { height: 10px; min-width: 1px; border-radius: 2px; background: var(--colour) }
 text { fill: var(--muted) } .end { text-anchor: end } .middle { text-anchor: middle }
-.strong { fill: var(--text) } .small { font-size: 10px }
+.strong { fill: var(--text) } .inverse { fill: var(--page); pointer-events: none } .small { font-size: 10px }
 .halo { fill: var(--text); stroke: var(--page); stroke-width: 3; paint-order: stroke }
 path, circle { fill: var(--colour, none) }
 .grid { stroke: var(--line) } .axis { stroke: var(--grey) }
 .limit { stroke: var(--text); stroke-dasharray: 5 4 }
 .curve { fill: none; stroke: var(--colour); stroke-width: 1.6; stroke-linejoin: round }
 .band, .reserve { opacity: .22 }
-.training, .parameter, .compute, .ram { --colour: var(--blue) }
-.validation, .gradient { --colour: var(--orange) }
+.training, .parameter, .compute, .ram, .forward { --colour: var(--blue) }
+.validation, .gradient, .backward { --colour: var(--orange) }
 .speed, .optimizer, .gpu { --colour: var(--green) }
 .activation, .runtime { --colour: var(--purple) } .stall { --colour: var(--red) }
 .background, .reserve { --colour: var(--grey) } .empty { --colour: var(--panel) }
 .disk { --colour: var(--slow) }
 .on-gpu { stroke: var(--green) } .on-ram { stroke: var(--blue) } .on-disk { stroke: var(--slow) }
+.on-forward { stroke: var(--blue) } .on-backward { stroke: var(--orange) }
 .s1 { opacity: .35 } .s2 { opacity: .55 } .s3 { opacity: .75 }
 </style>
 ]]
@@ -193,6 +195,22 @@ local function places(put, line)
   charts.places(put, line)
 end
 
+local function waves(put, line)
+  local count, rows = line.waves.count, line.waves.rows
+  if count == 0 and not rows[1] then return end
+  heading(put, "Waves", { "forward" }, { "backward" })
+  local turns = rows[1]
+      and "A wave's micro-batches take turns at each stretch of the model. A row is paler where it has only part of that moment."
+    or "Each has one micro-batch."
+  note(
+    put,
+    "%s recorded; point at a pass for its micro-batches. %s",
+    wording.count(count, "wave"),
+    turns
+  )
+  charts.waves(put, line)
+end
+
 -- A title that starts with # is that of a column of figures.
 local function tabulate(put, titles, rows)
   put('<div class="table"><table>\n')
@@ -217,9 +235,9 @@ local function stalls(put, line)
     { "in the background", "background" }
   )
   local moved = {}
-  for _, lane in ipairs { { "reads", "read" }, { "writes", "wrote" }, { "collectives", "sent" } } do
-    local bytes = line.lanes[lane[1]] and line.lanes[lane[1]].bytes or 0
-    moved[#moved + 1] = bytes > 0 and lane[2] .. " " .. size(bytes) or nil
+  for _, entry in ipairs(records.background) do
+    local bytes = line.lanes[entry.lane] and line.lanes[entry.lane].bytes or 0
+    moved[#moved + 1] = bytes > 0 and entry.moved:format(size(bytes)) or nil
   end
   note(
     put,
@@ -303,6 +321,7 @@ local function one_step(put, run)
         and (" There was room to record only its first %s."):format(duration(line.seconds))
       or ""
   )
+  waves(put, line)
   tiers(put, line)
   places(put, line)
   stalls(put, line)

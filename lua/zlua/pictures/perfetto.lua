@@ -11,8 +11,19 @@ local shared_bytes, least_bytes = 2 ^ 24, 2 ^ 21 -- for a step's events: over al
 local round_bytes, clock_rounds = 2 ^ 15, 16
 local opening, ending = '{"displayTimeUnit":"ms","traceEvents":[\n', "\n]}\n"
 
-local lanes = { "steps", "compute", "stall", "reads", "writes", "collectives" }
-local lane_titles = { stall = "stalls", reads = "transfers: reads", writes = "transfers: writes" }
+local lanes = { "steps", "waves", "turns", "compute", "stall" }
+for _, entry in ipairs(records.background) do
+  lanes[#lanes + 1] = entry.lane
+end
+local lane_titles = {
+  stall = "stalls",
+  host = "compute on the CPU",
+  uploads = "transfers: uploads",
+  downloads = "transfers: downloads",
+  reads = "transfers: reads",
+  writes = "transfers: writes",
+  ["gpu collectives"] = "GPU collectives",
+}
 
 local function gather(numbers)
   return native.gather_numbers(native.process_group(), numbers, "write a trace")
@@ -70,7 +81,7 @@ local function yield_events(trace, recording, origin)
   slice("steps", title, "step", recording.began, recording.ended, 0)
   for lane, name, detail, from, to, bytes in records.intervals() do
     if lane ~= "place" then
-      local title_of_slice = lane == "stall" and detail .. ": " .. name or name
+      local title_of_slice = (lane == "stall" or lane == "waves") and detail .. ": " .. name or name
       slice(lane, title_of_slice, detail or lane, from, to, bytes)
     end
   end

@@ -26,6 +26,18 @@ records.intervals = reader("profile_interval")
 ---@type fun(): fun(): number?, table<string, zlua.KindBytes>
 records.levels = reader("profile_level")
 
+---The lanes of work that runs beside the program's thread, in the order in which they are shown.
+---@type { lane: string, title: string, moved: string? }[]
+records.background = {
+  { lane = "host", title = "kernels on the CPU" },
+  { lane = "uploads", title = "uploads", moved = "uploaded %s" },
+  { lane = "downloads", title = "downloads", moved = "downloaded %s" },
+  { lane = "reads", title = "reading the disk", moved = "read %s" },
+  { lane = "writes", title = "writing the disk", moved = "wrote %s" },
+  { lane = "gpu collectives", title = "GPU collectives", moved = "sent %s from the GPU" },
+  { lane = "collectives", title = "collectives", moved = "sent %s" },
+}
+
 records.tiers = { "gpu", "ram", "disk" }
 records.kinds = { "parameter", "gradient", "optimizer", "activation" }
 

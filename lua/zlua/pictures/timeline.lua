@@ -1,6 +1,7 @@
 -- One profiled step, boiled down to a fixed number of columns of time and of rows of chunks.
 local ffi = require "ffi"
 local records = require "zlua.pictures.records"
+local waves = require "zlua.pictures.waves"
 
 local timeline = { columns = 270, shades = 4 }
 
@@ -21,6 +22,7 @@ local columns, most_rows, most_waits = timeline.columns, 40, 8
 ---@field tiers table<string, { peak: integer, [integer]: zlua.KindBytes }> the fullest moment of each column
 ---@field lanes table<string, { seconds: number, bytes: integer, [integer]: number }> the busy share of each column
 ---@field waits { at: number, seconds: number, cause: string, name: string, op: string? }[] the longest
+---@field waves zlua.Waves
 ---@field chunks integer
 ---@field first_chunk integer
 ---@field chunks_in_row integer
@@ -100,9 +102,15 @@ local function add_place(line, name, tier, time, bytes)
   row[tier] = row[tier] + bytes
 end
 
+local function span_of(line, from, to)
+  local first, last = span(line, from, to)
+  return { seconds = to - from, first = first, last = last }
+end
+
 local function survey(line)
   local first, last, latest = math.huge, -math.huge, line.recording.began
   for lane, name, _, _, to in records.intervals() do
+    if lane == "turns" then waves.survey(line.waves, name) end
     local _, id = chunk_of(lane == "place" and name or "")
     first, last, latest =
       math.min(first, id or first), math.max(last, id or last), math.max(latest, to)
@@ -117,6 +125,10 @@ local function add_intervals(line)
   for lane, name, detail, from, to, bytes in records.intervals() do
     if lane == "place" then
       add_place(line, name, detail, from, bytes)
+    elseif lane == "waves" then
+      waves.add_pass(line.waves, name, detail, span_of(line, from, to))
+    elseif lane == "turns" then
+      waves.add_turn(line.waves, name, detail, span_of(line, from, to), columns)
     elseif lane == "stall" then
       add_busy(line, "stall " .. detail, from, to, 0)
       local at = from - line.recording.began
@@ -170,6 +182,7 @@ end
 function timeline.read(recording)
   local tiers = { gpu = { peak = 0 }, ram = { peak = 0 }, disk = { peak = 0 } }
   local line = { recording = recording, tiers = tiers, lanes = {}, waits = {}, roles = {} }
+  line.waves = waves.new()
   survey(line)
   add_intervals(line)
   add_runtime(line)
