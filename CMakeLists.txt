@@ -51,6 +51,9 @@ pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(UNICODE REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc)
 pkg_check_modules(CURL REQUIRED libcurl) # only its headers: it is loaded on first use
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
+pkg_check_modules(ZSTD REQUIRED libzstd) # only headers, for this and libcsv too
+find_path(CSV_INCLUDE_DIR csv.h REQUIRED)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 include(cmake/embed_lua.cmake)
@@ -58,19 +61,22 @@ file(GLOB_RECURSE lua_modules CONFIGURE_DEPENDS lua/zlua/*.lua)
 embed_lua(embedded_modules.c ${PROJECT_SOURCE_DIR}/lua ${lua_modules})
 
 file(GLOB library_sources CONFIGURE_DEPENDS runtime/*/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/runtime/cli/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/runtime/(cli|parquet)/[^/]*$")
 list(FILTER library_sources EXCLUDE REGEX "/runtime/base/shipped.c$")
 add_library(zlua_runtime OBJECT ${library_sources} embedded_modules.c)
 # The file names in assertions do not give away where the checkout was.
 set(relative_names -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 target_compile_options(zlua_runtime PRIVATE ${relative_names})
 target_include_directories(zlua_runtime SYSTEM PRIVATE
-  ${LUAJIT_INCLUDE_DIRS} ${CURL_INCLUDE_DIRS} ${DLPACK_INCLUDE_DIR})
+  ${LUAJIT_INCLUDE_DIRS} ${CURL_INCLUDE_DIRS} ${ZSTD_INCLUDE_DIRS} ${CSV_INCLUDE_DIR}
+  ${DLPACK_INCLUDE_DIR})
 target_link_libraries(zlua_runtime PUBLIC
-  MPI::MPI_C Threads::Threads PkgConfig::JANSSON PkgConfig::XXHASH PkgConfig::UNICODE m)
+  MPI::MPI_C Threads::Threads PkgConfig::JANSSON PkgConfig::XXHASH PkgConfig::UNICODE
+  PkgConfig::ZLIB m)
 add_subdirectory(runtime/cpu)
 add_subdirectory(scripts/bench EXCLUDE_FROM_ALL)
 include(cmake/libraries.cmake)
+add_subdirectory(runtime/parquet)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS runtime/cli/*.c)
 file(GLOB lua_types CONFIGURE_DEPENDS lua/types/*.lua)

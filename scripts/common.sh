@@ -80,3 +80,19 @@ build() {
       die "the build failed"
   ) 9>"$folder/.lock"
 }
+
+# fetch_duckdb FOLDER: installs DuckDB's library, which reads Parquet, in a build folder. Nothing else
+# needs it, so a failure stops nothing, and is not tried again for a day.
+fetch_duckdb() {
+  local package=libduckdb=1.5.1 prefix=$1/duckdb log=$1/duckdb.log
+  [[ -f $prefix/$package ]] && return
+  command -v micromamba >/dev/null || return 0
+  (
+    flock 9
+    [[ -f $prefix/$package || -n $(find "$log" -mtime 0 2>/dev/null) ]] && exit
+    echo "Installing $package in $prefix" >&2
+    rm -rf "$prefix"
+    timeout 180 micromamba create -y -p "$prefix" --override-channels -c conda-forge "$package" \
+      &>"$log" </dev/null && touch "$prefix/$package" && rm "$log"
+  ) 9>"$1/.lock" || echo "Going on without Parquet; $log says why" >&2
+}

@@ -92,14 +92,6 @@ function native.json_is_float(container, key) end
 ---@return integer bytes the most memory that decoding it takes
 function native.json_cost(text) end
 
----The line of a file that costs most to decode, or else the first that is too long.
----@param path string
----@param byte_cost integer added for each of a line's bytes
----@param longest integer
----@return { number: integer, size: integer, cost: integer }? line
----@return string? message
-function native.dearest_line(path, byte_cost, longest) end
-
 ---Collects and evicts until so many more bytes outside tensors fit in the real budget.
 ---@param bytes integer
 ---@param most integer what the budget that a refusal offers has room for

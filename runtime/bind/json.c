@@ -201,22 +201,6 @@ static int cost(lua_State *L) {
   return 1;
 }
 
-// dearest_line(path, per_byte, longest)
-static int dearest_line(lua_State *L) {
-  static const char caller[] = "dearest_line";
-  const char *path = zl_path_argument(L, 1, caller);
-  const int64_t per_byte = zl_bounded_argument(L, 2, 0, ZL_KIB, caller, "the cost of a byte");
-  const int64_t longest = zl_bounded_argument(L, 3, 0, ZL_GIB, caller, "the limit");
-  zl_json_line line;
-  const zl_status status = zl_json_dearest_line(path, per_byte, longest, &line);
-  if (status != ZL_OK) return zl_return_failure(L, status);
-  lua_newtable(L);
-  zl_set_number(L, "number", line.number);
-  zl_set_number(L, "size", line.extent.size);
-  zl_set_number(L, "cost", line.extent.cost);
-  return 1;
-}
-
 static int null_text(lua_State *L) {
   lua_pushliteral(L, "null");
   return 1;
@@ -259,6 +243,5 @@ void zl_open_json(lua_State *L) {
                                    {"json_is_list", is_list},
                                    {"json_is_float", is_float},
                                    {"json_cost", cost},
-                                   {"dearest_line", dearest_line},
                                    {0}});
 }

@@ -1,11 +1,11 @@
 #include "io/http.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/library.h"
 #include "base/sizes.h"
 #include "io/file.h"
 
@@ -32,26 +32,17 @@ static struct {
 static char load_failure[256];
 
 static void load_once(void) {
-  const struct {
-    const char *name;
-    void *pointer;
-  } functions[] = {
+  const zl_symbol functions[] = {
       {"curl_global_init", &curl.start},  {"curl_easy_init", &curl.open},
       {"curl_easy_setopt", &curl.set},    {"curl_easy_perform", &curl.perform},
       {"curl_easy_getinfo", &curl.get},   {"curl_easy_strerror", &curl.describe},
       {"curl_easy_cleanup", &curl.close}, {"EVP_sha256", &digest.sha256},
       {"EVP_MD_CTX_new", &digest.open},   {"EVP_DigestInit", &digest.start},
       {"EVP_DigestUpdate", &digest.add},  {"EVP_DigestFinal", &digest.finish},
-      {"EVP_MD_CTX_free", &digest.close},
-  };
-  void *library = dlopen("libcurl.so.4", RTLD_LAZY | RTLD_LOCAL);
-  for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
-    void *function = library ? dlsym(library, functions[i].name) : NULL;
-    if (!function) {
-      snprintf(load_failure, sizeof load_failure, "%s", dlerror());
-      return;
-    }
-    memcpy(functions[i].pointer, &function, sizeof function);
+      {"EVP_MD_CTX_free", &digest.close}, {0}};
+  if (zl_library_load("libcurl.so.4", functions) != ZL_OK) {
+    snprintf(load_failure, sizeof load_failure, "%s", zl_message());
+    return;
   }
   const CURLcode code = curl.start(CURL_GLOBAL_DEFAULT);
   if (code != CURLE_OK) snprintf(load_failure, sizeof load_failure, "%s", curl.describe(code));

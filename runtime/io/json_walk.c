@@ -158,32 +158,3 @@ zl_status zl_json_each(zl_json_walk *walk, const char *brackets, zl_json_visit *
 zl_status zl_json_end(zl_json_walk *walk) {
   return zl_json_peek(walk) < 0 ? walk->failure : fail_here(walk, "text follows the JSON", "");
 }
-
-typedef struct line_survey {
-  int64_t per_byte, longest;
-  zl_json_line current, dearest;
-} line_survey;
-
-static void survey_lines(void *context, const void *bytes, int64_t count) {
-  line_survey *self = context;
-  zl_json_extent *extent = &self->current.extent;
-  for (const char *at = bytes, *end = at + count;
-       at < end && self->dearest.extent.size <= self->longest;) {
-    const char *newline = memchr(at, '\n', end - at);
-    const int64_t size = (newline ? newline : end) - at;
-    extent->size += size;
-    extent->cost += zl_json_cost(at, size) + self->per_byte * size;
-    if (extent->cost > self->dearest.extent.cost || extent->size > self->longest)
-      self->dearest = self->current;
-    if (newline) self->current = (zl_json_line){.number = self->current.number + 1};
-    at += size + (newline != NULL);
-  }
-}
-
-zl_status zl_json_dearest_line(const char *path, int64_t per_byte, int64_t longest,
-                               zl_json_line *line) {
-  line_survey survey = {per_byte, longest, .current.number = 1, .dearest.number = 1};
-  const zl_status status = zl_path_scan(path, (zl_scan){64 * ZL_KIB, -1, 0, survey_lines, &survey});
-  *line = survey.dearest;
-  return status;
-}

@@ -55,13 +55,3 @@ zl_status zl_json_end(zl_json_walk *walk);
 static inline bool zl_json_is_text(const json_t *json, const char *text) {
   return json_is_string(json) && strcmp(json_string_value(json), text) == 0;
 }
-
-typedef struct zl_json_line {
-  int64_t number; // from 1
-  zl_json_extent extent;
-} zl_json_line;
-
-// Finds the line of a file that costs most, with `per_byte` added for each of its bytes, or else
-// the first of more than `longest` bytes.
-zl_status zl_json_dearest_line(const char *path, int64_t per_byte, int64_t longest,
-                               zl_json_line *line);

@@ -1,5 +1,6 @@
 -- Parsers keep within the budget, or refuse their input with a budget in which they do.
 local command = require "spec.support.command"
+local compressed = require "spec.data.compressed"
 local harness = require "spec.memory.harness"
 local make = require "spec.support.files"
 local native = require "zlua.native"
@@ -60,7 +61,7 @@ describe("under a budget of 32 MiB,", function()
 
   local function refuses(what, place, code, contents)
     it(what .. " is refused, and fits in the budget that is offered", function()
-      local folder = scratch.folder { [place:match("^[^:]*")] = contents() }
+      local folder = scratch.folder { [place:match("^[^:,]*")] = contents() }
       local refusal = run(folder, code, 32)
       assert.matches(place .. ": reading it may take", refusal, 1, true)
       assert.equal("", run(folder, code, tonumber(refusal:match("a budget of (%d+)MiB would do$"))))
@@ -90,6 +91,24 @@ describe("under a budget of 32 MiB,", function()
     "a.jsonl:1",
     load("a.jsonl"),
     function() return row(("to be "):rep(2e5)) end
+  )
+  refuses(
+    "a long row of an array",
+    "a.json:2 (row 2)",
+    load("a.json", "gpt2"),
+    function() return "[" .. row("a") .. "," .. row(("e"):rep(1e6)) .. "]" end
+  )
+  refuses(
+    "a long cell",
+    "a.csv:3",
+    load("a.csv", "gpt2"),
+    function() return "text\na\n" .. ("e"):rep(1e6) end
+  )
+  refuses(
+    "a large window",
+    "a.jsonl.zst, for zstd's window",
+    load("a.jsonl.zst"),
+    function() return compressed.zstd(row("ab"), { window_log = 25, runs = 300, byte = "\n" }) end
   )
   refuses("text of one word", "a.txt", load("a.txt", "gpt2"), function() return ("e"):rep(1e6) end)
   refuses(
@@ -152,15 +171,5 @@ describe("under a budget of 32 MiB,", function()
       files.read_json("a.json")
       for i = 1, 40 do assert(kept[i][1]:item() == i) end]]
     assert.equal("", run(scratch.folder { ["a.json"] = lists(5e4) }, code, 32))
-  end)
-end)
-
-describe("the dearest line", function()
-  it("is found across blocks, unless one is too long", function()
-    local long = ("a"):rep(7e4)
-    local path = support.file("a", "{}\n" .. long .. "\n" .. ("["):rep(2e3))
-    assert.same({ number = 2, size = 7e4, cost = 14 * 7e4 }, native.dearest_line(path, 10, 1e5))
-    assert.equal(3, native.dearest_line(path, 0, 1e5).number)
-    assert.equal(2, native.dearest_line(path, 0, 6e4).number)
   end)
 end)

@@ -30,6 +30,11 @@ describe("the same examples", function()
   for _, case in ipairs {
     { "layouts/sharegpt.jsonl", "chats.jsonl" },
     { "layouts/alpaca.jsonl", "chats.jsonl" },
+    { "layouts/alpaca.csv", "chats.jsonl" },
+    { "layouts/array.json", "chats.jsonl" },
+    { "layouts/chats.jsonl.gz", "chats.jsonl" },
+    { "layouts/chats.jsonl.zst", "chats.jsonl" },
+    { "layouts/pairs.csv", "pairs.jsonl" },
     { "layouts/message-lists.jsonl", "chats.jsonl" },
     { "layouts/input-ids.jsonl", "pairs.jsonl" },
     { "misread/json-folder", "pairs.jsonl" },

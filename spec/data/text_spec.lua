@@ -1,3 +1,4 @@
+local cases = require "spec.data.cases"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
 local support = require "spec.data.support"
@@ -22,6 +23,15 @@ describe("text through a tokenizer", function()
     local ids =
       support.tokens_of(folder, { tokenizer = tokenizer, eos = tokenizer:id("<|endoftext|>") })
     assert.equal("one<|endoftext|>two", tokenizer:decode(ids))
+  end)
+
+  it("gives a bad byte's offset in the file", function()
+    assert.fails(function() cases.open("misread/latin-1.txt") end, "at byte offset 47;")
+    local options = { seq = 1, tokenizer = support.tokenizer("gpt2") }
+    for _, ending in ipairs { "\233\n", "\230\151" } do
+      local path = support.file("long.txt", ("Whisk well.\n"):rep(1e4) .. ending)
+      assert.fails(function() z.data.Loader(path, options) end, "at byte offset 120000;")
+    end
   end)
 
   it("names the file that is not UTF-8", function()

@@ -4,6 +4,7 @@ local columns = require "zlua.columns"
 local files = require "zlua.io.files"
 local machines = require "zlua.memory.machines"
 local native = require "zlua.native"
+local parquet = require "zlua.data.parquet"
 local process = require "zlua.io.process"
 local wording = require "zlua.wording"
 local z = require "zlua"
@@ -83,6 +84,22 @@ local function downloads()
   return digest and "libcurl is there" or error(problem, 0)
 end
 
+local function templates()
+  if pcall(require, "lpeg") then return "LPeg is there" end
+  error("chat templates need LPeg: install lua-lpeg, or put the rock on LUA_CPATH", 0)
+end
+
+local function tables()
+  files.need(native.csv(",", true)):close()
+  return "libcsv is there"
+end
+
+-- Only some users have Parquet, and no package of Debian's brings DuckDB, so this is no problem.
+local function duckdb()
+  local advice = parquet.lack()
+  return advice and "none: " .. advice or "libduckdb is there"
+end
+
 local facts = {
   { "back ends", back_ends },
   { "vector instructions", function() return z.machine().instruction_set end },
@@ -100,6 +117,9 @@ local trials = {
   { "ranks", ranks },
   { "flags", flags },
   { "downloads", downloads },
+  { "templates", templates },
+  { "CSV", tables },
+  { "Parquet", duckdb },
 }
 
 -- Returns how many failed.

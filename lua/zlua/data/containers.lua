@@ -1,6 +1,9 @@
 -- The kinds of data file, and the rows of those that have rows.
+local csv = require "zlua.data.csv"
 local files = require "zlua.io.files"
+local json_rows = require "zlua.data.json_rows"
 local native = require "zlua.native"
+local parquet = require "zlua.data.parquet"
 local text = require "zlua.data.text"
 
 local containers = {}
@@ -28,33 +31,66 @@ function containers.kind(path)
   return kinds[stem:match("%.([^.]*)$")] or "text", true
 end
 
+---Where a reader sends a file's rows. Without `take` it only measures them, and keeps none.
+---@class zlua.RowSink
+---@field wanted table<string, true>? the columns that matter
+---@field weigh fun(place: string, size: integer, cost: integer) a row so far: its bytes, and the memory of its values
+---@field take fun(row: table, place: string)?
+
+-- Each returns the memory that it holds while it reads, apart from the rows.
+---@type table<string, fun(path: string, sink: zlua.RowSink): integer>
+local readers = {
+  jsonl = function(path, sink) return json_rows.read(path, true, sink) end,
+  json = function(path, sink) return json_rows.read(path, false, sink) end,
+  csv = function(path, sink) return csv.read(path, ",", sink) end,
+  tsv = function(path, sink) return csv.read(path, "\t", sink) end,
+  parquet = parquet.read,
+}
+
+local spans_lines = { json = true, csv = true, tsv = true }
+
+local function read(path, wanted, weigh, take)
+  local kind = containers.kind(path)
+  local function weigh_within_limit(place, size, cost)
+    if size > text.longest then
+      local hint = spans_lines[kind] and ", or a quote or brace in it is not closed" or ""
+      local unit, limit = kind == "jsonl" and "line" or "row", native.size_text(text.longest)
+      files.refuse("%s: the %s is past the limit of %s%s", place, unit, limit, hint)
+    end
+    weigh(place, size, cost + text.byte_cost * size)
+  end
+  local reader = readers[kind] or files.refuse("%s has no rows", path)
+  return reader(path, { wanted = wanted, weigh = weigh_within_limit, take = take })
+end
+
 ---Refuses, before any work, unless the budget has room for each row.
 ---@param paths string[]
 ---@param byte_cost integer the memory that the caller takes for each byte of a row
----@param _wanted table<string, true>? as for `each_row`
-function containers.make_way(paths, byte_cost, _wanted)
-  text.make_way_for_lines(paths, text.byte_cost + byte_cost)
+---@param wanted table<string, true>? as for `each_row`
+function containers.make_way(paths, byte_cost, wanted)
+  local worst_place, worst = "", 0
+  for _, path in ipairs(paths) do
+    local dearest_place, dearest = path, 0
+    local held = read(path, wanted, function(place, size, cost)
+      cost = cost + byte_cost * size
+      if cost > dearest then
+        dearest_place, dearest = place, cost
+      end
+    end)
+    if held + dearest > worst then
+      worst_place, worst = held > dearest and path or dearest_place, held + dearest
+    end
+  end
+  files.make_way(worst_place, worst)
 end
 
 ---Calls `fn` with each row, as an object of zlua.json, and its place, such as "chats.jsonl:12".
----Every cell of CSV and TSV is a string, and an empty one is "".
+---Every cell of CSV and TSV is a string, and an empty one is "". Parquet's nulls are left out.
 ---@param path string
 ---@param fn fun(row: table, place: string)
----@param _wanted table<string, true>? the columns that matter; Parquet's others are not read
-function containers.each_row(path, fn, _wanted)
-  text.each_line(path, function(line, number)
-    local place = ("%s:%d"):format(path, number)
-    files.make_way(place, native.json_cost(line) + text.byte_cost * #line)
-    line = line:gsub("^\239\187\191", "") -- files that were joined keep their marks
-    if not line:find("^%s*{") then
-      files.refuse("%s: each line must be one JSON object, in braces", place)
-    end
-    local row, problem = native.json_decode(line, true)
-    if not row then
-      files.refuse("%s: bad JSON: %s", place, (tostring(problem):gsub("^line %d+: ", "")))
-    end
-    fn(row, place)
-  end)
+---@param wanted table<string, true>? the columns that matter, which a table may spell in any letter case; Parquet's others are not read
+function containers.each_row(path, fn, wanted)
+  read(path, wanted, function(place, _, cost) files.make_way(place, cost) end, fn)
 end
 
 return containers

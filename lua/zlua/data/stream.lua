@@ -56,14 +56,15 @@ end
 ---@param options zlua.LoaderOptions
 ---@return boolean
 function stream.is_plain(source, options)
+  if source.kind == "rows" or source.kind == "text" and options.tokenizer then return false end
   for _, path in ipairs(source.paths) do
-    local kind, is_compressed = containers.kind(path)
-    if is_compressed and kind == "tokens" then
+    if source.kind == "text" then
+      if text.is_compressed(path) then return false end
+    elseif select(2, containers.kind(path)) then
       files.refuse("%s is compressed, and a token file is read in any order; unpack it", path)
     end
-    if is_compressed then return false end
   end
-  return source.kind == "tokens" or source.kind == "text" and not options.tokenizer
+  return true
 end
 
 local widths = { uint16 = 2, uint32 = 4 }
