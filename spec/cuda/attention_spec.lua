@@ -243,6 +243,18 @@ device.describe("fused attention", function()
       it(case[1], function() check_general(inputs_of("float16", case[2], case), case) end)
     end
 
+    it("long sequences, whose blocks it skips if the documents are short", function()
+      if not device.emulator then return pending(device.only_emulated) end
+      local function launches(documents)
+        local case = { queries = 1024, documents = { documents } }
+        local q, k, v = unpack(inputs_of("float32", 2, case))
+        local before = device.emulator.count("kernels")
+        z.attention(q, k, v, options_of(case))
+        return device.emulator.count("kernels") - before
+      end
+      assert.is_true(launches { 200, 200, 200, 200, 224 } < launches { 1024 })
+    end)
+
     it("rows that are not aligned", function()
       local case = { queries = 20 }
       for _, layout in ipairs { { width = 72, first = 2 }, { width = 68, first = 1 } } do

@@ -150,6 +150,18 @@ device.describe("training on a GPU", function()
     end)
   end
 
+  it("has the CPU's loss and gradient on packed examples", function()
+    local function first_step(flags, env)
+      local out = scratch.folder() .. "/run"
+      local line = "--data pairs.jsonl --seq 56 --epochs 1 --precision fp32 --out " .. out
+      local job = require("spec.data.cases").train(line .. flags, { env = env })
+      assert.same({ 0, "" }, { job.status, job.stderr })
+      local step = native.json_decode(scratch.read(out .. "/metrics.jsonl"))
+      return { step.loss, step.grad_norm }
+    end
+    assert.close(first_step(" --device cpu"), first_step(" --device cuda --pack", device.env()))
+  end)
+
   it("runs train.lua, and exports what it trained", function()
     local function run(...)
       local out = scratch.folder() .. "/run"
