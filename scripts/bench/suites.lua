@@ -124,12 +124,12 @@ end
 -- The steps of all three have about as many chats.
 local function packing(options)
   local function with(name, ...) return setup(name, "packing", { key = "zlua", flags = { ... } }) end
-  local only = work(options.model == "tiny" and "tiny-llama" or "small-llama", 256, 512, 1, {
+  local only = work(options.model == "tiny" and "tiny-llama" or "small-llama", 128, 512, 1, {
     with("8 chats a step, padded", "--batch", 8),
     with("8 chats a step, one at a time", "--batch", 8, "--micro-batch", 1),
     with("2 packed samples a step", "--batch", 2, "--pack"),
   })
-  only.title = ("One epoch of 256 chats of up to 512 tokens, on %s"):format(only.model)
+  only.title = ("One epoch of 128 chats of up to 512 tokens, on %s"):format(only.model)
   return { only }
 end
 
