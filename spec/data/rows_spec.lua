@@ -92,6 +92,20 @@ describe("a row", function()
     )
   end)
 
+  it("may have its lists as the JSON of them, as a table's cells do", function()
+    local prompt, completion =
+      '[{"role": "user", "content": "a"}]', '[{"role": "assistant", "content": "b"}]'
+    local chat = turn("user", "a") .. answer("b")
+    assert.same(
+      { chat, chat, "<s>a«" .. completion .. "</s>»" },
+      shown(support.jsonl {
+        { prompt = prompt, completion = completion },
+        { messages = prompt:sub(1, -2) .. "," .. completion:sub(2), tools = "[]" },
+        { prompt = "a", completion = completion },
+      })
+    )
+  end)
+
   it("starts with its system column, once", function()
     local expected = turn("system", "Shout.") .. turn("user", "Name a loaf.") .. answer("BRIOCHE")
     assert.equal(expected, cases.shown(cases.open("misread/system-column.jsonl"))[1])

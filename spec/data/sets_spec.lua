@@ -122,7 +122,7 @@ describe("a folder", function()
     local folder = scratch.folder {
       ["README.md"] = "#",
       ["dataset_infos.json"] = "{}",
-      ["a.jsonl"] = '{"text": "a"}',
+      ["licenses.jsonl"] = '{"text": "a"}',
     }
     assert.same({ "a" }, texts(cases.open(folder)))
   end)

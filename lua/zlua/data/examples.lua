@@ -9,7 +9,6 @@ local files = require "zlua.io.files"
 local label_bit = require("zlua.data.batch").label_bit
 local native = require "zlua.native"
 local rows = require "zlua.data.rows"
-local tables = require "zlua.tables"
 
 local revision = 2 -- raise it when the same rows give other tokens
 local word_bytes, entry_words = 4, 4
@@ -183,7 +182,10 @@ local function convert(source, options, encoder, split, write, write_index)
     end, wanted)
   end
   encoder:flush()
-  counts.columns = next(seen) and table.concat(tables.sorted_keys(seen), " ")
+  counts.columns = 0 -- a bit for each that a row had, since the summary has little room
+  for i, name in ipairs(rows.names) do
+    counts.columns = counts.columns + (seen[name] and 2 ^ i or 0)
+  end
   return counts
 end
 
@@ -218,7 +220,7 @@ function examples.open(source, options, encoder, split, seen)
     containers = containers_of(source),
     seq = options.seq,
     columns = options.columns,
-    template = options.chat_template,
+    template = options.chat_template and native.digest_text(options.chat_template),
     split = split and { split.fraction, split.is_held },
   }
   local words, summary = cache.open(
@@ -233,8 +235,8 @@ function examples.open(source, options, encoder, split, seen)
     local format = "%s has nothing to train on: none of its %d rows%s has an answer"
     files.refuse(format, source.name, counts.rows, part)
   end
-  for name in (counts.columns or ""):gmatch("%S+") do
-    seen[name] = true
+  for i, name in ipairs(rows.names) do
+    seen[name] = seen[name] or math.floor(counts.columns / 2 ^ i) % 2 == 1 or nil
   end
   local function entry(sample)
     return unpack(files.need(words:list(counts.tokens + sample * entry_words, entry_words)))

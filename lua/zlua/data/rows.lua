@@ -34,7 +34,12 @@ local function optional_text(field, name)
   return field(name) ~= nil and field(name) ~= "" and text_of(field, name) or nil
 end
 
-local function decoded(text) return (select(2, pcall(json.decode, text))) end
+-- nil unless the text is JSON.
+local function decoded(text)
+  local ok, value = pcall(json.decode, text)
+  if files.is_refusal(value) then error(value, 0) end
+  return ok and value or nil
+end
 
 -- A table's cell holds a list as JSON, and so do many data sets' "tools".
 local function list_of(field, name)
@@ -164,8 +169,20 @@ local function read_alpaca(field)
   end)
 end
 
+-- A list of messages, or the JSON of one, as a table's cell has it.
+local function messages_in(field, name)
+  local value = field(name)
+  if type(value) == "table" then return list_of(field, name) end
+  local list = type(value) == "string" and value:find('^%s*%[%s*{%s*"') and decoded(value)
+  return list and list[1].role and list[1].content and list or nil
+end
+
 local function read_pair(field)
-  if type(field("prompt")) ~= "table" and type(field("completion")) ~= "table" then
+  local prompt = messages_in(field, "prompt")
+  -- A plain prompt may well ask for such JSON.
+  local completion = (prompt or type(field("completion")) == "table")
+    and messages_in(field, "completion")
+  if not prompt and not completion then
     if optional_text(field, "system") then
       files.refuse(
         '"system" needs a chat, and "prompt" and "completion" are plain text; make it one with '
@@ -174,13 +191,9 @@ local function read_pair(field)
     end
     return { form = "pair", texts = { text_of(field, "prompt"), text_of(field, "completion") } }
   end
-  local function turns(name, role)
-    return type(field(name)) == "table" and list_of(field, name)
-      or { turn(role, text_of(field, name)) }
-  end
   return new_chat(field, function(chat)
-    add_turns(chat, turns("prompt", "user"), false)
-    add_turns(chat, turns("completion", "assistant"), true)
+    add_turns(chat, prompt or { turn("user", text_of(field, "prompt")) }, false)
+    add_turns(chat, completion or { turn("assistant", text_of(field, "completion")) }, true)
   end)
 end
 

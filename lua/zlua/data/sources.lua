@@ -33,10 +33,8 @@ end
 -- What the datasets library and the Hub keep beside the data.
 local function is_about_data(name)
   name = name:lower():match("[^/]*$")
-  return name:find("^readme")
-    or name:find("^licen[sc]e")
-    or name:find("^dataset_infos?%.json$")
-    or name == "dataset_dict.json"
+  if kind_of(name) == "text" then return name:find("^readme") or name:find("^licen[sc]e") end
+  return name:find("^dataset_infos?%.json$") or name == "dataset_dict.json"
 end
 
 local function filter(names, is_wanted)
