@@ -74,7 +74,7 @@ local speakers = {
 }
 
 local function calls_of(text, number)
-  local given, calls = decoded(text), json.list()
+  local given, calls = decoded(text) or false, json.list()
   for i, call in ipairs(type(given) == "table" and json.is_list(given) and given or { given }) do
     if not is_object(call) then
       files.refuse("message %d is a function_call, so its value must be a JSON object", number)
