@@ -37,6 +37,14 @@ function Bpe:affixes() end
 function Bpe:safe_cut(text) end
 
 ---@param path string a tokenizer.json
+---@param listed string? a JSON list of more added tokens
 ---@return zlua.Bpe? tokenizer
----@return string? message
-function native.open_tokenizer(path) end
+---@return any amended whether those changed anything, or the message
+function native.open_tokenizer(path, listed) end
+
+---@param code integer
+---@return string category such as "Lu"
+---@return string lower
+---@return string upper
+---@return string title
+function native.describe_character(code) end

@@ -3,6 +3,7 @@
 
 #include <malloc.h>
 
+#include "base/sizes.h"
 #include "bind/io.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed ids are little-endian");
@@ -51,12 +52,17 @@ static zl_string text_argument(lua_State *L, int index, const char *caller, cons
 static int open_tokenizer(lua_State *L) {
   zl_enter(L);
   const char *path = zl_path_argument(L, 1, "open_tokenizer");
+  const zl_string listed = lua_isnoneornil(L, 2)
+                               ? (zl_string){"[]", 2}
+                               : text_argument(L, 2, "open_tokenizer", "the listed tokens");
   zl_handle *handle = zl_push_handle(L, &tokenizer_type);
   zl_tokenizer *tokenizer;
-  const zl_status status = zl_tokenizer_open(path, zl_look(L)->runtime->real_ram, &tokenizer);
+  const zl_status status =
+      zl_tokenizer_open(path, listed, zl_look(L)->runtime->real_ram, &tokenizer);
   if (status != ZL_OK) return zl_return_failure(L, status);
   handle->object = tokenizer;
-  return 1;
+  lua_pushboolean(L, tokenizer->is_amended);
+  return 2;
 }
 
 static void push_ids(lua_State *L, const zl_ids *ids) {
@@ -157,6 +163,16 @@ static int safe_cut(lua_State *L) {
   return 1;
 }
 
+// describe_character(code) returns its category, and it in lower, upper and title case.
+static int describe_character(lua_State *L) {
+  const int64_t code = zl_bounded_argument(L, 1, 0, INT32_MAX, "describe_character", "the code");
+  const zl_character character = zl_describe_character((int32_t)code);
+  lua_pushstring(L, character.category);
+  const zl_spelling *cases[] = {&character.lower, &character.upper, &character.title};
+  for (int i = 0; i < ZL_COUNT(cases); i++) lua_pushlstring(L, cases[i]->bytes, cases[i]->size);
+  return 1 + ZL_COUNT(cases);
+}
+
 void zl_open_tokenizer(lua_State *L) {
   zl_add_type(L, &results_type, (luaL_Reg[]){{0}});
   zl_add_type(L, &tokenizer_type,
@@ -168,5 +184,7 @@ void zl_open_tokenizer(lua_State *L) {
                            {"affixes", affixes},
                            {"safe_cut", safe_cut},
                            {0}});
-  zl_add_functions(L, (luaL_Reg[]){{"open_tokenizer", open_tokenizer}, {0}});
+  zl_add_functions(
+      L, (luaL_Reg[]){
+             {"open_tokenizer", open_tokenizer}, {"describe_character", describe_character}, {0}});
 }

@@ -22,11 +22,14 @@ typedef struct zl_tokenizer {
   zl_ids before, after; // the post-processor's
 
   zl_splitter word_end; // not compiled if no splitter finds words
+  bool is_amended;      // by the listed tokens
 } zl_tokenizer;
 
 // Reads a tokenizer.json. What is bad, not supported or too large for the budget of `ram` is
-// ZL_INVALID, and the message has the path.
-zl_status zl_tokenizer_open(const char *path, zl_memory *ram, zl_tokenizer **tokenizer);
+// ZL_INVALID, and the message has the path. `listed` is a JSON list of more added tokens; one that
+// the file has too is passed over, unless its "overrides" is true.
+zl_status zl_tokenizer_open(const char *path, zl_string listed, zl_memory *ram,
+                            zl_tokenizer **tokenizer);
 // NULL is harmless.
 void zl_tokenizer_close(zl_tokenizer *tokenizer);
 

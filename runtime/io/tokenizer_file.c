@@ -14,6 +14,7 @@ static const int64_t largest_file = 64 * ZL_MIB, largest_rest = 4 * ZL_MIB;
 typedef struct reader {
   zl_tokenizer *tokenizer;
   json_t *top, *model; // their small values
+  json_t *listed;      // the added tokens of other files
   int64_t kept;        // the bytes of those
   bool has_vocabulary, has_bytes, has_template;
   int64_t merges; // where they start, if that is before the vocabulary
@@ -279,9 +280,47 @@ static zl_status read_added_token(zl_tokenizer *tokenizer, const json_t *entry) 
                              token);
 }
 
-static zl_status read_added_tokens(zl_tokenizer *tokenizer, const json_t *list) {
-  if (!is_absent(list) && !json_is_array(list))
-    return zl_fail(ZL_INVALID, "added_tokens must be a list");
+static bool match_alike(const json_t *a, const json_t *b) {
+  static const char *const flags[] = {"normalized", "single_word", "lstrip", "rstrip"};
+  for (int i = 0; i < ZL_COUNT(flags); i++) {
+    if (json_is_true(json_object_get(a, flags[i])) != json_is_true(json_object_get(b, flags[i])))
+      return false;
+  }
+  return true;
+}
+
+// Adds the listed tokens to the file's. `places` gets the index of each, by its content.
+static zl_status amend_added_tokens(reader *self, json_t *list, json_t *places) {
+  const size_t own = json_array_size(list);
+  for (size_t i = 0; i < own + json_array_size(self->listed); i++) {
+    json_t *entry = i < own ? json_array_get(list, i) : json_array_get(self->listed, i - own);
+    const zl_string text = span_of(json_object_get(entry, "content"));
+    const json_t *place = json_object_getn(places, text.bytes, text.size);
+    int failed = 0;
+    if (!place) {
+      const size_t index = i < own ? i : json_array_size(list);
+      failed = json_object_setn_new(places, text.bytes, text.size, json_integer((json_int_t)index));
+      if (i >= own) failed |= json_array_append(list, entry);
+      self->tokenizer->is_amended |= i >= own;
+    } else if (i >= own && json_is_true(json_object_get(entry, "overrides"))) {
+      self->tokenizer->is_amended |= !match_alike(entry, json_array_get(list, id_of(place)));
+      failed = json_array_set(list, id_of(place), entry);
+    }
+    if (failed) return zl_fail(ZL_NO_MEMORY, "out of memory for JSON");
+  }
+  return ZL_OK;
+}
+
+static zl_status read_added_tokens(reader *self) {
+  zl_tokenizer *tokenizer = self->tokenizer;
+  if (is_absent(json_object_get(self->top, "added_tokens")))
+    json_object_set_new(self->top, "added_tokens", json_array());
+  json_t *list = json_object_get(self->top, "added_tokens");
+  if (!json_is_array(list)) return zl_fail(ZL_INVALID, "added_tokens must be a list");
+  json_t *places = json_object();
+  const zl_status status = amend_added_tokens(self, list, places);
+  json_decref(places);
+  ZL_TRY(status);
   for (size_t i = 0; i < json_array_size(list); i++)
     ZL_TRY(read_added_token(tokenizer, json_array_get(list, i)));
   ZL_TRY(zl_added_tokens_finish(&tokenizer->raw_tokens));
@@ -299,12 +338,13 @@ static zl_status read_document(reader *self, zl_json_walk *walk) {
   if (!self->has_bytes)
     return zl_fail(ZL_INVALID, "a pre_tokenizer without ByteLevel is not supported");
   ZL_TRY(read_steps(self, json_object_get(top, "decoder"), "decoders", read_decoder));
-  ZL_TRY(read_added_tokens(self->tokenizer, json_object_get(top, "added_tokens")));
+  ZL_TRY(read_added_tokens(self));
   return read_steps(self, json_object_get(top, "post_processor"), "processors",
                     read_post_processor);
 }
 
-static zl_status read_file(const zl_file *file, zl_memory *ram, zl_tokenizer *tokenizer) {
+static zl_status read_file(const zl_file *file, zl_string listed, zl_memory *ram,
+                           zl_tokenizer *tokenizer) {
   static const char pointer[] = "version https://git-lfs", mark[] = "\xEF\xBB\xBF";
   char head[sizeof pointer] = {0};
   ZL_TRY(zl_file_read(file, 0, zl_min(sizeof head - 1, file->size), head));
@@ -314,18 +354,23 @@ static zl_status read_file(const zl_file *file, zl_memory *ram, zl_tokenizer *to
       .file = file, .end = file->size, .largest = largest_rest, .flags = JSON_ALLOW_NUL};
   walk.at = walk.start = strncmp(head, mark, strlen(mark)) ? 0 : (int64_t)strlen(mark);
   zl_tokenizer_survey survey;
-  ZL_TRY(zl_tokenizer_survey_file(walk, &survey));
+  ZL_TRY(zl_tokenizer_survey_file(walk, listed.size, &survey));
   ZL_TRY(zl_memory_make_way(ram, survey.cost, survey.cost));
   ZL_TRY(zl_bpe_reserve(&tokenizer->bpe, survey.sizes));
   reader self = {.tokenizer = tokenizer, .top = json_object(), .model = json_object()};
-  const zl_status status = read_document(&self, &walk);
+  self.listed = json_loadb(listed.bytes, listed.size, JSON_ALLOW_NUL, NULL);
+  const zl_status status =
+      self.listed ? read_document(&self, &walk)
+                  : zl_fail(ZL_INVALID, "the added tokens of the files beside it are not JSON");
+  json_decref(self.listed);
   json_decref(self.top);
   json_decref(self.model);
   malloc_trim(0); // what stays resident counts against the budget
   return status;
 }
 
-zl_status zl_tokenizer_open(const char *path, zl_memory *ram, zl_tokenizer **tokenizer) {
+zl_status zl_tokenizer_open(const char *path, zl_string listed, zl_memory *ram,
+                            zl_tokenizer **tokenizer) {
   zl_file *file;
   ZL_TRY(zl_file_open(path, &file));
   *tokenizer = zl_allocate(1, sizeof **tokenizer);
@@ -336,7 +381,7 @@ zl_status zl_tokenizer_open(const char *path, zl_memory *ram, zl_tokenizer **tok
   } else if (*tokenizer) {
     (*tokenizer)->prefix_stage = -1;
     zl_bpe_start(&(*tokenizer)->bpe);
-    status = read_file(file, ram, *tokenizer);
+    status = read_file(file, listed, ram, *tokenizer);
     if (status != ZL_OK && status != ZL_IO) zl_set_message("%s: %s", path, zl_message());
   }
   zl_file_release(file);

@@ -56,7 +56,7 @@ static zl_status count_top(void *self, zl_json_walk *walk, const json_t *key) {
   return count_rest(self, walk);
 }
 
-zl_status zl_tokenizer_survey_file(zl_json_walk walk, zl_tokenizer_survey *survey) {
+zl_status zl_tokenizer_survey_file(zl_json_walk walk, int64_t listed, zl_tokenizer_survey *survey) {
   enum { SPLITTERS_COST = ZL_MIB, SHORTEST_ADDED_TOKEN = sizeof "{'content':'a'}" };
   surveyor self = {0};
   walk.is_survey = true;
@@ -64,6 +64,7 @@ zl_status zl_tokenizer_survey_file(zl_json_walk walk, zl_tokenizer_survey *surve
   if (status != ZL_OK && status != ZL_INVALID) return status;
   if (status == ZL_INVALID) note_dropped(&self, &walk);
   // Any of the rest may be added tokens, and a merge's two halves are joined among the spellings.
+  self.rest.size += listed;
   const int64_t added = self.rest.size / SHORTEST_ADDED_TOKEN;
   self.sizes.ids += added;
   self.sizes.tokens += added;

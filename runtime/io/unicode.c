@@ -178,3 +178,34 @@ zl_status zl_normalize(zl_string text, zl_bytes *normal) {
   free(run.items);
   return status;
 }
+
+static void spell(zl_spelling *spelling, int32_t code) {
+  spelling->size += (int)utf8proc_encode_char(code, (uint8_t *)spelling->bytes + spelling->size);
+}
+
+zl_character zl_describe_character(int32_t code) {
+  enum { REPLACEMENT = 0xFFFD, DOTTED_I = 0x130, LONGEST_FOLD = 3 };
+  if (!utf8proc_codepoint_valid(code)) code = REPLACEMENT;
+  zl_character character = {.category = utf8proc_category_string(code)};
+  // Folding spells out the small letters whose capitals are several, such as the German sharp s.
+  int32_t folded[LONGEST_FOLD] = {code};
+  const int64_t count =
+      code == DOTTED_I || utf8proc_category(code) == UTF8PROC_CATEGORY_LL
+          ? utf8proc_decompose_char(code, folded, LONGEST_FOLD, UTF8PROC_CASEFOLD, NULL)
+          : 1;
+  const bool is_spelt = count > 1 && count <= LONGEST_FOLD;
+  if (code != DOTTED_I) spell(&character.lower, utf8proc_tolower(code));
+  for (int i = 0; is_spelt && i < count; i++) {
+    if (code == DOTTED_I) {
+      spell(&character.lower, folded[i]);
+    } else {
+      spell(&character.upper, utf8proc_toupper(folded[i]));
+      spell(&character.title, i == 0 ? utf8proc_totitle(folded[i]) : folded[i]);
+    }
+  }
+  if (character.upper.size == 0) {
+    spell(&character.upper, utf8proc_toupper(code));
+    spell(&character.title, utf8proc_totitle(code));
+  }
+  return character;
+}

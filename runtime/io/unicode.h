@@ -41,3 +41,16 @@ bool zl_is_combining(int32_t character);
 
 // Appends the NFC form of valid text.
 zl_status zl_normalize(zl_string text, zl_bytes *normal);
+
+typedef struct zl_spelling {
+  char bytes[16];
+  int size;
+} zl_spelling;
+
+typedef struct zl_character {
+  const char *category; // such as "Lu"
+  zl_spelling lower, upper, title;
+} zl_character;
+
+// What is no character is described as U+FFFD.
+zl_character zl_describe_character(int32_t code);

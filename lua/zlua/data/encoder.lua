@@ -117,6 +117,7 @@ return function(tokenizer, eos, vocab_size)
     encoder.eos = named.eos_token and tokenizer:id(named.eos_token) or eos
     encoder.settings.tokenizer = { tokenizer:fingerprint(), named }
     encoder.settings.eos = encoder.eos
+    encoder.settings.is_amended = tokenizers.is_amended(tokenizer) or nil
   end
   encoder.byte_cost = tokenizers.byte_cost(tokenizer)
   local affordable = native.headroom() / 2 / encoder.byte_cost

@@ -2,6 +2,9 @@
 local check = require "zlua.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local tables = require "zlua.tables"
+
+local templates_folder = "additional_chat_templates"
 
 local file_names = {
   "tokenizer.json",
@@ -12,11 +15,15 @@ local file_names = {
   "special_tokens_map.json",
   "added_tokens.json",
   "chat_template.jinja",
+  templates_folder .. "/tool_use.jinja",
 }
 
 ---@class zlua.Tokenizer
 ---@field folder string
 ---@field names string[] the tokenizer's files that the folder has
+---@field tuning zlua.Tuning? once a loader has read chats with it
+---@field last_chats table? what z.data.chat last opened
+---@field package is_amended boolean?
 ---@field package bpe zlua.Bpe?
 ---@field package digests table<string, string> of the files that have been read; empty for none
 local Tokenizer = {}
@@ -45,6 +52,81 @@ local function unchanged(self, name)
   return path, digest
 end
 
+local function text_in(value, key)
+  if type(value) == "table" then value = value[key] end
+  return type(value) == "string" and value or nil
+end
+
+local function read_json(self, name)
+  local path = unchanged(self, name)
+  return path and files.read_json(path) or {}
+end
+
+local function table_in(config, key) return type(config[key]) == "table" and config[key] or {} end
+
+-- As in transformers, the map overrides only a config from before added_tokens_decoder.
+local function read_config(self)
+  local config = read_json(self, "tokenizer_config.json")
+  for key, value in pairs(read_json(self, "special_tokens_map.json")) do
+    if config[key] == nil or not config.added_tokens_decoder then config[key] = value end
+  end
+  return config
+end
+
+local usual_roles = { "bos", "eos", "unk", "sep", "pad", "cls", "mask" }
+
+local function special_tokens(config)
+  local tokens = {}
+  for _, settings in ipairs { config, table_in(config, "extra_special_tokens") } do
+    for key, value in pairs(settings) do
+      if tostring(key):find("_token$") then tokens[key] = text_in(value, "content") end
+    end
+  end
+  return tokens
+end
+
+-- The tokens that transformers adds to those of tokenizer.json, in its order. One that has
+-- `overrides` also replaces that file's flags.
+local function listed_tokens(self)
+  local config, listed, is_special = read_config(self), {}, {}
+  local named, specials = special_tokens(config), {}
+  for _, role in ipairs(usual_roles) do
+    specials[#specials + 1] = config[role .. "_token"]
+  end
+  for _, key in ipairs(tables.sorted_keys(named)) do
+    specials[#specials + 1] = named[key]
+  end
+  for _, key in ipairs { "extra_special_tokens", "additional_special_tokens" } do
+    table.move(table_in(config, key), 1, #table_in(config, key), #specials + 1, specials)
+  end
+  for _, token in ipairs(specials) do
+    is_special[text_in(token, "content") or ""] = true
+  end
+  local function add(token, id, overrides)
+    local entry, flags =
+      { content = text_in(token, "content"), id = id }, type(token) == "table" and token or {}
+    entry.special, entry.overrides = flags.special or is_special[entry.content or ""], overrides
+    for _, flag in ipairs { "normalized", "single_word", "lstrip", "rstrip" } do
+      entry[flag] = flags[flag]
+    end
+    listed[#listed + 1] = entry.content and entry
+  end
+  for id, token in pairs(table_in(config, "added_tokens_decoder")) do
+    if tostring(id):find("^%d+$") then add(token, tonumber(id), true) end
+  end
+  for token, id in pairs(config.added_tokens_decoder and {} or read_json(self, "added_tokens.json")) do
+    if type(id) == "number" then add(token, id) end
+  end
+  table.sort(
+    listed,
+    function(a, b) return a.id < b.id or a.id == b.id and a.content < b.content end
+  )
+  for _, token in ipairs(specials) do
+    add(token)
+  end
+  return listed[1] and files.need(native.json_encode(listed)) or "[]"
+end
+
 ---@param self zlua.Tokenizer
 ---@return zlua.Bpe
 local function parsed(self)
@@ -59,7 +141,9 @@ local function parsed(self)
     )
   end
   unchanged(self, "tokenizer.json")
-  self.bpe = files.need(native.open_tokenizer(path --[[@as string]]))
+  local listed = listed_tokens(self)
+  files.make_way(self.folder, 2 * native.json_cost(listed))
+  self.bpe, self.is_amended = files.need(native.open_tokenizer(path --[[@as string]], listed))
   return self.bpe
 end
 
@@ -121,17 +205,24 @@ function Tokenizer:affixes() return parsed(self):affixes() end
 ---@return integer length of the first part, or 0
 function Tokenizer:safe_cut(text) return parsed(self):safe_cut(text) end
 
-local function text_in(value, key)
-  if type(value) == "table" then value = value[key] end
-  return type(value) == "string" and value or nil
-end
-
-local function default_template(templates)
-  if type(templates) ~= "table" then return text_in(templates) end
-  for _, named in ipairs(templates) do
-    if text_in(named, "name") == "default" then return text_in(named, "template") end
+---@param self zlua.Tokenizer
+---@return table<string, string> by_name of which one should be "default"
+local function templates(self)
+  local by_name = {}
+  for _, name in ipairs { "chat_template.jinja", unpack(self.names) } do
+    local path = name:find("%.jinja$") and unchanged(self, name)
+    if path then
+      by_name[name:match("/(.*)%.jinja") or "default"] =
+        files.read_text(path, 2 ^ 20):gsub("\r\n", "\n")
+    end
   end
-  return text_in(templates, "default")
+  if next(by_name) then return by_name end
+  local given = read_json(self, "tokenizer_config.json").chat_template
+  for key, value in pairs(type(given) == "table" and given or { default = given }) do
+    local name = type(key) == "string" and key or type(value) == "table" and text_in(value, "name")
+    if name then by_name[name] = text_in(value, "template") end
+  end
+  return by_name
 end
 
 ---@class zlua.TokenizerSettings
@@ -142,35 +233,24 @@ end
 
 ---@return zlua.TokenizerSettings
 function Tokenizer:settings()
-  local function read_json(name)
-    local path = unchanged(self, name)
-    return path and files.read_json(path) or {}
-  end
-  local config, map = read_json("tokenizer_config.json"), read_json("special_tokens_map.json")
-  -- As in transformers, the map overrides only a config from before added_tokens_decoder.
-  local first, second = map, config
-  if config.added_tokens_decoder then
-    first, second = config, map
-  end
-  local settings = {}
-  for _, key in ipairs { "bos_token", "eos_token", "pad_token" } do
-    settings[key] = text_in(first[key], "content") or text_in(second[key], "content")
-  end
-  local template = unchanged(self, "chat_template.jinja")
-  settings.chat_template = template and files.read_text(template, 2 ^ 20):gsub("\r\n", "\n")
-    or default_template(config.chat_template)
-  return settings
+  local named = special_tokens(read_config(self))
+  return {
+    bos_token = named.bos_token,
+    eos_token = named.eos_token,
+    pad_token = named.pad_token,
+    chat_template = templates(self).default,
+  }
 end
 
 ---@return string hash of the files that decide the ids and the settings
 function Tokenizer:fingerprint()
   local hash = ("0"):rep(32)
-  for _, name in ipairs {
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-  } do
+  local names = { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json" }
+  names[#names + 1] = "chat_template.jinja"
+  for _, name in ipairs(self.names) do
+    if name == "added_tokens.json" or name:find("/") then names[#names + 1] = name end
+  end
+  for _, name in ipairs(names) do
     local path, digest = unchanged(self, name)
     if path then hash = native.digest_text(hash .. name .. digest) end
   end
@@ -184,6 +264,13 @@ local function find(folder)
   local self = setmetatable({ folder = folder, names = {}, digests = {} }, Tokenizer)
   for _, name in ipairs(file_names) do
     if path_of(self, name) then table.insert(self.names, name) end
+  end
+  local others = native.list_folder(folder .. "/" .. templates_folder) or {}
+  table.sort(others)
+  for _, name in ipairs(others) do
+    if name:find("^[%w_-]+%.jinja$") and name ~= "tool_use.jinja" and #self.names < 64 then
+      table.insert(self.names, templates_folder .. "/" .. name)
+    end
   end
   return self.names[1] and self or nil
 end
@@ -203,4 +290,16 @@ local function byte_cost(tokenizer)
     or 48
 end
 
-return { Tokenizer = new, byte_cost = byte_cost, file_names = file_names, find = find }
+return {
+  Tokenizer = new,
+  byte_cost = byte_cost,
+  file_names = file_names,
+  find = find,
+  templates = templates,
+  ---Those with a role, by names such as "eos_token".
+  special_tokens = function(tokenizer) return special_tokens(read_config(tokenizer)) end,
+  ---Whether the files beside tokenizer.json change its ids, which 0.1.0 did not see.
+  is_amended = function(tokenizer)
+    return getmetatable(tokenizer) == Tokenizer and parsed(tokenizer) and tokenizer.is_amended
+  end,
+}

@@ -1,0 +1,117 @@
+-- Between places in a chat's text and its tokens.
+local native = require "zlua.native"
+
+local tokens = {}
+
+local word_bytes = 4
+
+local function encode(tokenizer, text)
+  return native.unpack_words(tokenizer:encode_packed({ text })[1])
+end
+
+local function is_special(tokenizer, id) return tokenizer:decode({ id }, { special = false }) == "" end
+
+-- Not every tokenizer flags its markers as special.
+local function is_marker(tokenizer, id)
+  return is_special(tokenizer, id) or tokenizer:decode({ id }):find("^[<%[].*%a.*[>%]]$") ~= nil
+end
+
+local function end_of(tokenizer, text, ids, count)
+  local stop = 0
+  for i = 1, count do
+    if is_marker(tokenizer, ids[i]) then
+      stop = select(2, text:find(tokenizer:decode { ids[i] }, stop + 1, true)) or stop
+    end
+  end
+  return stop
+end
+
+---Where the token that ends a turn stops, in what follows an answer. It is the first marker, or
+---the end-of-text token if only markers come before that.
+---@param tokenizer zlua.Tokenizer
+---@param text string
+---@return integer?
+function tokens.end_of_turn(tokenizer, text)
+  local ids, eos = encode(tokenizer, text), tokenizer:settings().eos_token
+  for _, qualifies in ipairs { is_special, is_marker } do
+    for first, id in ipairs(ids) do
+      local last = first
+      if qualifies(tokenizer, id) then
+        while
+          ids[last]
+          and is_marker(tokenizer, ids[last])
+          and tokenizer:decode { ids[last] } ~= eos
+        do
+          last = last + 1
+        end
+        local is_eos = ids[last] and tokenizer:decode { ids[last] } == eos
+        return end_of(tokenizer, text, ids, is_eos and last or first)
+      end
+    end
+  end
+end
+
+---@param tokenizer zlua.Tokenizer
+---@param text string which may end inside a character
+---@return integer bytes up to the end of the special token that it opens with, or 0
+function tokens.opening(tokenizer, text)
+  local first = text:find("%S")
+  local id = first and encode(tokenizer, text:sub(first):gsub("[\192-\255][\128-\191]*$", ""))[1]
+  local spelling = id and is_special(tokenizer, id) and tokenizer:decode { id }
+  return spelling and first - 1 + #spelling or 0
+end
+
+---@param tokenizer zlua.Tokenizer
+---@param text string
+---@return integer? id of the marker that it ends with, before any white space
+function tokens.closing(tokenizer, text)
+  local ids = encode(tokenizer, text:match("^.*%S") or "")
+  return ids[1] and is_marker(tokenizer, ids[#ids]) and ids[#ids] or nil
+end
+
+local function decoded_size(tokenizer, text) return #tokenizer:decode(encode(tokenizer, text)) end
+
+-- A tokenizer may normalize text, or add or swallow spaces. This moves places to where they are in
+-- what the tokens spell.
+local function move_places(tokenizer, text, places)
+  local start, before = 0, 0 -- the last place where the text can be cut, and the spelling up to it
+  for i, place in ipairs(places) do
+    local cut = start + tokenizer:safe_cut(text:sub(start + 1, place))
+    start, before = cut, before + decoded_size(tokenizer, text:sub(start + 1, cut))
+    places[i] = before + decoded_size(tokenizer, text:sub(start + 1, place))
+  end
+end
+
+---Returns a function that cuts a text's packed ids into `pieces`, of which the even ones are the
+---answers. A token that is partly in an answer is part of it.
+---@param tokenizer zlua.Tokenizer
+---@return fun(text: string, answers: zlua.Answer[], pieces: string[])
+function tokens.cutter(tokenizer)
+  local sizes = setmetatable({}, {
+    __index = function(known, id)
+      known[id] = #tokenizer:decode { id }
+      return known[id]
+    end,
+  })
+  return function(text, answers, pieces)
+    local packed, places = pieces[1], {}
+    local ids = native.unpack_words(packed)
+    for i, answer in ipairs(answers) do
+      places[2 * i - 1], places[2 * i] = answer.from, answer.to
+    end
+    if tokenizer:decode(ids) ~= text then move_places(tokenizer, text, places) end
+    local count, bytes, total = 0, 0, #ids
+    for i, place in ipairs(places) do
+      local before, is_start = count, i % 2 == 1
+      while count < total and bytes < place and (is_start or place > places[i - 1]) do
+        local after = bytes + sizes[ids[count + 1]]
+        if is_start and after > place then break end
+        count, bytes = count + 1, after
+      end
+      pieces[i] = packed:sub(before * word_bytes + 1, count * word_bytes)
+    end
+    pieces[#places + 1] = packed:sub(count * word_bytes + 1)
+  end
+end
+
+return tokens
