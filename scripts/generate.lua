@@ -7,6 +7,7 @@ parser:option("--prompt", "The text to go on from."):count(1)
 parser:option("--adapter", "Saved LoRA adapters to apply.")
 parser:flag("--chat", "Send the prompt as a user's message, in the model's chat template.")
 parser:option("--system", "With --chat: a system message.")
+parser:option("--chat-template", "With --chat: a Jinja file, in place of the model's template.")
 parser:integer("--tokens", "The most tokens to make.", 200)
 parser:number("--temperature", "Lower is safer; 0 always takes the likeliest token.", 0.8)
 parser:integer("--top-k", "Choose among this many of the likeliest tokens.", nil, 1)
@@ -23,6 +24,7 @@ parser:size("--gpu-memory", "What a rank may use of its GPU. (default: nearly al
 parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
 local args = parser:parse()
 if args.system and not args.chat then z.trainer.refuse("--system needs --chat") end
+if args.chat_template and not args.chat then z.trainer.refuse("--chat-template needs --chat") end
 
 local has_device, problem = pcall(z.set_device, args.device or z.machine().device)
 if not has_device then z.trainer.refuse("%s", problem:gsub("^.-:%d+: ", "")) end
@@ -40,6 +42,17 @@ end
 local model = load_model()
 local tokenizer = model.tokenizer -- without one, bytes are the tokens
 
+local function read_template(path)
+  local file, failure = io.open(path, "rb")
+  if not file then z.trainer.refuse("%s", failure) end
+  ---@cast file -nil
+  local text, reason = file:read(2 ^ 20 + 4) -- enough to be refused as too long
+  file:close()
+  if not text then z.trainer.refuse("%s: %s", path, reason or "it is empty") end
+  if text:find("%z") then z.trainer.refuse("%s is not UTF-8 text", path) end
+  return (text:gsub("^\239\187\191", ""))
+end
+
 local prompt = {}
 if args.chat then
   if not tokenizer then
@@ -47,7 +60,8 @@ if args.chat then
   end
   local messages = { args.system and { role = "system", content = args.system } }
   table.insert(messages, { role = "user", content = args.prompt })
-  prompt = z.data.chat(tokenizer, messages, { generation_prompt = true })
+  local template = args.chat_template and read_template(args.chat_template)
+  prompt = z.data.chat(tokenizer, messages, { template = template, generation_prompt = true })
 elseif tokenizer then
   prompt = tokenizer:encode(args.prompt)
 else

@@ -51,9 +51,11 @@ local function judge_labels(tokenizer, source, case)
     local is_lost = case.text:find("'text':", 1, true)
     for _, message in ipairs(case.messages) do
       local said = type(message.content) == "table" and message.content[1].text or message.content
-      is_lost = is_lost or not case.text:find(said:match("%a+ %a+") or said:match("^%d+$") or "", 1, true)
+      is_lost = is_lost
+        or not case.text:find(said:match("%a+ %a+") or said:match("^%d+$") or "", 1, true)
     end
-    return is_lost and "content given in the form that it takes" or "OTHER IDS", tokenizer:decode(ids)
+    return is_lost and "content given in the form that it takes" or "OTHER IDS",
+      tokenizer:decode(ids)
   end
   if case.mask == null then return judge_derived(tokenizer, case, ids, labelled) end
   for i, flag in ipairs(case.mask) do
@@ -79,7 +81,11 @@ return function(folder)
   for line in io.lines(folder .. "/cases.jsonl") do
     local template, is_alike = z.json.decode(line), true
     for _, case in ipairs(template.cases) do
-      local place = ("%s, %s%s"):format(template.name, case.name, case.prompt and ", prompted" or "")
+      local place = ("%s, %s%s"):format(
+        template.name,
+        case.name,
+        case.prompt and ", prompted" or ""
+      )
       is_alike = note(place, judge_text(template.source, case)) and is_alike
       if case.text then note(place, judge_labels(tokenizer, template.source, case)) end
     end

@@ -74,13 +74,14 @@ local function learn_ends(self, frame)
   local long, long_text = format:probe("uau")
   local texts = long and long.texts
   local earlier = long and text_after(long_text, texts[#texts - 1], texts[#texts])
+  local prompt = text:sub(1, #text - #last)
   local shared = common_prefix(last, earlier or last)
   local plain = #(shared:match("^.*%S") or shared)
-  local ending = tokens.end_of_turn(tokenizer, shared)
-  local own = ending or tokens.end_of_turn(tokenizer, last)
+  local ending = tokens.end_of_turn(tokenizer, shared, prompt)
+  local own = ending or tokens.end_of_turn(tokenizer, last, prompt)
   frame.after_last = last:sub((own or plain) + 1)
   if not earlier then return end
-  ending = ending or own and tokens.end_of_turn(tokenizer, earlier)
+  ending = ending or own and tokens.end_of_turn(tokenizer, earlier, prompt)
   frame.after_earlier, frame.borrows = earlier:sub((ending or plain) + 1), not own
   frame.question, frame.question_text = long.messages[#texts], texts[#texts]
 end
@@ -174,23 +175,33 @@ local function is_plausible(probe, text, answer)
   return true
 end
 
+local function holds_any(text, parts)
+  for _, part in ipairs(parts) do
+    if text:find(part, 1, true) then return true end
+  end
+  return false
+end
+
 local function learn_edges(self, shapes)
   local edges, cases = { leads = {}, trails = {} }, {}
   each_answer(self, shapes, function(probe, text, i)
-    local turn, answer =
-      select(2, trace_turns(self.format, probe))[i], by_prefixes(self, probe, text, i)
+    local turn = select(2, trace_turns(self.format, probe))[i]
+    local answer = by_prefixes(self, probe, text, i)
     cases[#cases + 1] = { probe = probe, text = text, turn = turn, answer = answer }
     if turn and answer and turn.from <= answer.from and answer.to <= turn.to then
       table.insert(edges.leads, text:sub(turn.from + 1, answer.from))
+      table.insert(edges.leads, render_first(self.format, probe, i - 1, true):sub(turn.from + 1))
       table.insert(edges.trails, text:sub(answer.to + 1, turn.to))
     end
   end)
   for _, list in ipairs { edges.leads, edges.trails } do
     table.sort(list, function(a, b) return #a > #b end)
   end
+  local all = table.concat(edges.leads) .. table.concat(edges.trails)
   for _, case in ipairs(cases) do
     local found, right = by_loop(edges, case.text, case.turn), case.answer
-    if not (found and is_plausible(case.probe, case.text, found)) then return false end
+    if not found or holds_any(all, case.probe.texts) then return false end
+    if not is_plausible(case.probe, case.text, found) then return false end
     if right and (right.from ~= found.from or right.to ~= found.to) then return false end
   end
   return edges
@@ -310,17 +321,22 @@ end
 ---@return integer[] ids
 ---@return boolean is_learnt whether a chat's last answer has one among its labels
 function Finder:stop_ids()
-  local ids, seen, is_learnt = {}, {}, false
-  for _, shape in ipairs { "ua", "uc", "uau" } do
-    local probe = not (shape == "uau" and is_learnt) and self.format:probe(shape)
-    local ok, text, answers = pcall(function() return self:find(assert(probe)) end)
+  local ids, seen = {}, {}
+  local function add(shape, must_be_special)
+    local ok, text, answers = pcall(
+      function() return self:find((assert(self.format:probe(shape)))) end
+    )
     local answer = ok and text and answers[#answers]
-    local id = answer
-      and tokens.closing(self.format.tokenizer, text:sub(answer.from + 1, answer.to))
+    local said = answer and text:sub(answer.from + 1, answer.to)
+    local id = said and tokens.closing(self.format.tokenizer, said, must_be_special)
     if id and not seen[id] then
-      ids[#ids + 1], seen[id], is_learnt = id, true, is_learnt or shape == "ua"
+      ids[#ids + 1], seen[id] = id, true
     end
+    return id ~= nil and id ~= false
   end
+  local is_learnt = add("ua", false)
+  if not is_learnt then add("uau", true) end
+  add(is_learnt and "uc" or "uct", true)
   return ids, is_learnt
 end
 

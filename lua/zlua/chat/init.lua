@@ -67,13 +67,13 @@ function Chats:lay_out(given, options)
   local finder = finder_for(self, tools)
   local chat = messages.read(finder.format, given, tools)
   chat.generation_prompt = options.generation_prompt
-  if options.is_strict then messages.check_written(finder.format, chat) end
   local is_choosy = has_unlearnt(chat, options.is_learnt)
   local text, answers = finder:find(chat, is_choosy)
   if not text and messages.fill_contents(chat) then
     text, answers = finder:find(chat, is_choosy)
   end
   if not text then files.refuse("%s: %s", finder.format.name, answers) end
+  if options.is_strict then messages.check_written(finder.format, chat, text, answers) end
   if is_choosy then answers = keep_learnt(answers, options.is_learnt) end
   return { text }, function(pieces) self.cut(text, answers, pieces) end
 end

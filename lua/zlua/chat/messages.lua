@@ -112,18 +112,31 @@ function messages.fill_contents(chat)
   return has_changed
 end
 
----Refuses a chat whose tools or calls the template would pass over in silence.
+-- The name of a tool or of a call, in either of the usual shapes.
+local function name_of(item)
+  local fields = kind_of(item) == "dict" and item.map or {}
+  if kind_of(fields["function"] or none) == "dict" then fields = fields["function"].map end
+  return type(fields.name) == "string" and fields.name or ""
+end
+
+local advice = "; give a template for tools with --chat-template"
+
+---Refuses a chat whose tools or calls the template has passed over in silence.
 ---@param format zlua.ChatFormat
 ---@param chat zlua.Chat
-function messages.check_written(format, chat)
-  local advice = "; give a template for tools with --chat-template"
+---@param text string
+---@param answers zlua.Answer[]
+function messages.check_written(format, chat, text, answers)
   if chat.tools and not format.template.names.tools then
     files.refuse('the row has "tools", which %s does not write%s', format.name, advice)
   end
+  local at = answers[1] and answers[1].from + 1 or 1
   for number, message in ipairs(chat.messages) do
-    local key = message.map.tool_calls and "tool_calls"
-      or message.map.function_call and "function_call"
-    if key and not format.source:find(key, 1, true) then
+    local key = message.map.tool_calls and "tool_calls" or "function_call"
+    local calls = message.map[key]
+    local name = calls and name_of(values.is_sequence(calls) and calls[1] or calls):sub(1, 64)
+    at = name and format.source:find(key, 1, true) and text:find(name, at, true) or not name and at
+    if not at then
       files.refuse(
         'message %d has "%s", which %s does not write%s',
         number,

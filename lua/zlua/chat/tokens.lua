@@ -26,26 +26,26 @@ local function end_of(tokenizer, text, ids, count)
   return stop
 end
 
----Where the token that ends a turn stops, in what follows an answer. It is the first marker, or
----the end-of-text token if only markers come before that.
+---Where the tokens that end a turn stop, in what follows an answer. They are the first marker,
+---and any straight after it but those that open a turn, which the prompt has too.
 ---@param tokenizer zlua.Tokenizer
 ---@param text string
+---@param prompt string
 ---@return integer?
-function tokens.end_of_turn(tokenizer, text)
+function tokens.end_of_turn(tokenizer, text, prompt)
   local ids, eos = encode(tokenizer, text), tokenizer:settings().eos_token
+  local function ends_too(id)
+    local spelling = id and is_marker(tokenizer, id) and tokenizer:decode { id }
+    return spelling and (spelling == eos or not prompt:find(spelling, 1, true))
+  end
   for _, qualifies in ipairs { is_special, is_marker } do
     for first, id in ipairs(ids) do
-      local last = first
       if qualifies(tokenizer, id) then
-        while
-          ids[last]
-          and is_marker(tokenizer, ids[last])
-          and tokenizer:decode { ids[last] } ~= eos
-        do
+        local last = first
+        while tokenizer:decode { ids[last] } ~= eos and ends_too(ids[last + 1]) do
           last = last + 1
         end
-        local is_eos = ids[last] and tokenizer:decode { ids[last] } == eos
-        return end_of(tokenizer, text, ids, is_eos and last or first)
+        return end_of(tokenizer, text, ids, last)
       end
     end
   end
@@ -63,10 +63,14 @@ end
 
 ---@param tokenizer zlua.Tokenizer
 ---@param text string
+---@param must_be_special boolean
 ---@return integer? id of the marker that it ends with, before any white space
-function tokens.closing(tokenizer, text)
+function tokens.closing(tokenizer, text, must_be_special)
   local ids = encode(tokenizer, text:match("^.*%S") or "")
-  return ids[1] and is_marker(tokenizer, ids[#ids]) and ids[#ids] or nil
+  return ids[1]
+      and (must_be_special and is_special or is_marker)(tokenizer, ids[#ids])
+      and ids[#ids]
+    or nil
 end
 
 local function decoded_size(tokenizer, text) return #tokenizer:decode(encode(tokenizer, text)) end

@@ -21,6 +21,7 @@ local file_names = {
 ---@class zlua.Tokenizer
 ---@field folder string
 ---@field names string[] the tokenizer's files that the folder has
+---@field inherited table<string, string> the folders of those that are its base's
 ---@field tuning zlua.Tuning? once a loader has read chats with it
 ---@field last_chats table? what z.data.chat last opened
 ---@field package is_amended boolean?
@@ -33,7 +34,7 @@ Tokenizer.__index = Tokenizer
 ---@param name string
 ---@return string? path if there is such a file
 local function path_of(self, name)
-  local path = self.folder .. "/" .. name
+  local path = (self.inherited[name] or self.folder) .. "/" .. name
   return files.exists(path) and path or nil
 end
 
@@ -257,11 +258,26 @@ function Tokenizer:fingerprint()
   return hash
 end
 
+-- An adapter may come with only a template, or with none.
+local function inherit(self, base)
+  local has_templates, is_whole = next(templates(self)) ~= nil, path_of(self, "tokenizer.json")
+  for _, name in ipairs(base.names) do
+    local is_own = is_whole
+    if name:find("%.jinja$") then is_own = has_templates end
+    if not (is_own or path_of(self, name)) then
+      self.inherited[name], self.digests[name] = base.inherited[name] or base.folder, nil
+      table.insert(self.names, name)
+    end
+  end
+end
+
 ---@param folder string
+---@param base zlua.Tokenizer? that gives what the folder lacks
 ---@return zlua.Tokenizer? tokenizer nil if the folder has none of a tokenizer's files
-local function find(folder)
+local function find(folder, base)
   check.that(type(folder) == "string", folder, "Tokenizer", "the folder", "a string")
-  local self = setmetatable({ folder = folder, names = {}, digests = {} }, Tokenizer)
+  local self =
+    setmetatable({ folder = folder, names = {}, digests = {}, inherited = {} }, Tokenizer)
   for _, name in ipairs(file_names) do
     if path_of(self, name) then table.insert(self.names, name) end
   end
@@ -272,7 +288,9 @@ local function find(folder)
       table.insert(self.names, templates_folder .. "/" .. name)
     end
   end
-  return self.names[1] and self or nil
+  if not self.names[1] then return nil end
+  if getmetatable(base) == Tokenizer then inherit(self, base) end
+  return self
 end
 
 ---@param folder string

@@ -38,7 +38,9 @@ function values.markup(text) return setmetatable({ text }, Markup) end
 ---@param number number
 ---@return integer
 function values.integer(number)
-  if math.abs(number) >= 2 ^ 53 or number ~= number then fail("an integer is past the limit of 2^53") end
+  if math.abs(number) >= 2 ^ 53 or number ~= number then
+    fail("an integer is past the limit of 2^53")
+  end
   return number + 0 -- never -0
 end
 

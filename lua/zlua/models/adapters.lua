@@ -1,5 +1,6 @@
 -- z.lora, and adapters in PEFT's format.
 local check = require "zlua.check"
+local companions = require "zlua.models.companions"
 local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
@@ -118,15 +119,12 @@ local function open_saved(name)
   end
   local path, text = source:need(weights_name), files.read_text(origin, 2 ^ 20)
   local listed = safetensors.list(path)
-  return config,
-    listed,
-    text,
-    function(is_meta) return source:seal("adapter", { path }, is_meta) end
+  return config, listed, text, source
 end
 
 -- The tensors say which layers are adapted, whatever pattern once chose them.
 local function saved(model, options)
-  local config, listed, text, seal = open_saved(options.adapter)
+  local config, listed, text, source = open_saved(options.adapter)
   for option, key in pairs { rank = "r", alpha = "lora_alpha" } do
     if options[option] and options[option] ~= config[key] then
       local format = "the adapters in %s have %s %g, not %s"
@@ -166,7 +164,9 @@ local function saved(model, options)
     end
   end
   if not chosen[1] then files.refuse("%s holds no adapters", options.adapter) end
-  return chosen, config, text, seal(chosen[1].layer.weight:device() == "meta")
+  if families.of(model) then origins.take_over(model, source) end
+  local is_meta = chosen[1].layer.weight:device() == "meta"
+  return chosen, config, text, source:seal("adapter", { listed[1].path }, is_meta)
 end
 
 ---@class zlua.LoraOptions
@@ -283,10 +283,15 @@ function adapters.export(model, folder)
     return
   end
   sources.forget()
+  -- A model in the same folder keeps its own tokenizer.
+  local is_shared = files.exists(folder .. "/config.json")
   publish(folder, function(staged)
+    files.on_first_rank(function()
+      if not is_shared then companions.write(model, staged, false) end
+    end)
     write_weights(staged)
     files.on_first_rank(files.write_text, staged(config_name), describe(model, names))
-  end)
+  end, not is_shared and companions.has_name or nil)
 end
 
 return adapters

@@ -1,12 +1,12 @@
 -- Writing a model as a Hugging Face folder.
 local adapters = require "zlua.models.adapters"
 local check = require "zlua.check"
+local companions = require "zlua.models.companions"
 local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
-local kept = require "zlua.models.kept"
 local lora = require "zlua.nn.lora"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
@@ -14,7 +14,6 @@ local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
 local sources = require "zlua.models.source"
 local tables = require "zlua.tables"
-local tokenizers = require "zlua.data.tokenizer"
 local weights = require "zlua.models.weights"
 
 local caller = "z.models.export"
@@ -114,22 +113,10 @@ local function check_loadable(model, family, text)
   end
 end
 
-local function copy_files(model, staged)
-  local origin, tokenizer = origins.of(model), model.tokenizer
-  local tokenizer_files = tokenizer == origin.tokenizer and origin.tokenizer_files
-    or tokenizer and kept.keep(tokenizer.folder, tokenizer.names)
-  for _, by_name in ipairs { tokenizer_files or {}, origin.other_files } do
-    for _, name in ipairs(tables.sorted_keys(by_name)) do
-      kept.write(by_name[name], staged(name))
-    end
-  end
-end
-
 -- All that would change what a loader makes of the folder.
 local replaced = {}
 for _, names in ipairs {
-  { weights.single_name, weights.index_name, origins.generation_name },
-  tokenizers.file_names,
+  { weights.single_name, weights.index_name },
   adapters.file_names,
 } do
   for _, name in ipairs(names) do
@@ -138,7 +125,9 @@ for _, names in ipairs {
 end
 
 local function is_replaced(name)
-  return replaced[name] or name:find("^model%-%d+%-of%-%d+%.safetensors$") ~= nil
+  return replaced[name]
+    or companions.has_name(name)
+    or name:find("^model%-%d+%-of%-%d+%.safetensors$") ~= nil
 end
 
 ---Collective. Any adapters are merged into the weights that it writes. Rank 0 writes the files,
@@ -166,7 +155,7 @@ return function(model, folder, options)
   end
   sources.forget()
   publish(folder, function(staged)
-    files.on_first_rank(copy_files, model, staged)
+    files.on_first_rank(companions.write, model, staged, true)
     iteration.run(caller, write_weights, items, staged)
     files.on_first_rank(function()
       if index then files.write_text(staged(weights.index_name), index) end

@@ -8,7 +8,7 @@ local kept = {}
 local longest_text, block = 2 ^ 17, 2 ^ 16
 
 ---@class zlua.KeptFile
----@field path string
+---@field path string?
 ---@field text string?
 ---@field file zlua.File?
 ---@field digest string? of the open file, which can still be written over
@@ -34,6 +34,14 @@ function kept.keep(folder, names)
       }
   end
   return by_name
+end
+
+---@param original zlua.KeptFile of up to 1 MiB, as files of settings are
+---@return string
+function kept.read(original)
+  if original.text then return original.text end
+  original.file:seek("set")
+  return original.file:read(2 ^ 20) or ""
 end
 
 ---@param original zlua.KeptFile

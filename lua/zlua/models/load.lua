@@ -48,16 +48,6 @@ local function check_architecture(given, config, origin)
   end
 end
 
-local function find_stop_ids(config, source)
-  local path = source and source:fetch(origins.generation_name)
-  local given = path and files.read_json(path).eos_token_id or config.eos_token_id
-  local ids = {}
-  for _, id in ipairs(type(given) == "table" and given or { given }) do
-    if not settings.whole(id) then ids[#ids + 1] = id end
-  end
-  return ids
-end
-
 -- For plans, which read no weights.
 local function assume_stored_dtype(model, dtype)
   if dtype ~= "bfloat16" and dtype ~= "float16" then return end
@@ -103,7 +93,8 @@ return function(name, options)
   end
   model._origin = origins.read(source, family.configure(values, origin))
   model._origin.dropout = options.dropout
-  model.stop_ids = find_stop_ids(config, source)
+  model._origin.stop_ids = origins.read_stop_ids(source, config.eos_token_id)
+  model.stop_ids = origins.join_ids(model._origin.stop_ids, {})
   if source then
     local edition = source:seal("model", model.weight_files, native.is_meta_mode())
     model.source_name, model.folder, model.tokenizer = name, source.folder, model._origin.tokenizer

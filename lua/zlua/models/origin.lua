@@ -3,6 +3,7 @@
 local files = require "zlua.io.files"
 local kept = require "zlua.models.kept"
 local native = require "zlua.native"
+local settings = require "zlua.models.settings"
 local tokenizers = require "zlua.data.tokenizer"
 
 local origins = {}
@@ -15,6 +16,7 @@ local origins = {}
 ---@field repository zlua.Repository?
 ---@field tokenizer zlua.Tokenizer?
 ---@field tokenizer_files table<string, zlua.KeptFile>?
+---@field stop_ids integer[]?
 ---@field other_files table<string, zlua.KeptFile>?
 local Origin = {} -- a metatable keeps searches for parameters out of it
 
@@ -33,19 +35,73 @@ local function doubtful_tokenizer(source, doubt)
   )
 end
 
-local function find_tokenizer(source)
+---@return string? doubt why it is not known whether there is a tokenizer.json
+local function fetch_tokenizer(source)
   local unknown, doubts = {}, {}
   for _, name in ipairs { origins.generation_name, unpack(tokenizers.file_names) } do
     doubts[name] = select(2, source:fetch(name))
-    unknown[#unknown + 1] = doubts[name] and name
+    unknown[#unknown + 1] = doubts[name] and not name:find("/") and name or nil -- few have those
   end
   if unknown[1] and not warned[source.folder] and native.process_group():rank() == 0 then
     warned[source.folder] = true
     local format = "%s may also have %s, which the cache lacks; the Hub could not be asked"
     native.notify(format:format(source.name, table.concat(unknown, ", ")))
   end
-  local doubt = doubts["tokenizer.json"]
+  return doubts["tokenizer.json"]
+end
+
+local function find_tokenizer(source)
+  local doubt = fetch_tokenizer(source)
   return tokenizers.find(source.folder) or doubt and doubtful_tokenizer(source, doubt)
+end
+
+---@param tokenizer zlua.Tokenizer
+---@return table<string, zlua.KeptFile> by_name
+function origins.keep_tokenizer(tokenizer)
+  local by_name, inherited = {}, rawget(tokenizer, "inherited") or {}
+  for _, name in ipairs(tokenizer.names) do
+    by_name[name] = kept.keep(inherited[name] or tokenizer.folder, { name })[name]
+  end
+  return by_name
+end
+
+---@param first integer[]
+---@param second integer[]
+---@return integer[] ids of both, each once
+function origins.join_ids(first, second)
+  local ids, seen = {}, {}
+  for _, list in ipairs { first, second } do
+    for _, id in ipairs(list) do
+      ids[#ids + 1], seen[id] = not seen[id] and id or nil, true
+    end
+  end
+  return ids
+end
+
+---@param source zlua.Source?
+---@param fallback any what config.json gives
+---@return integer[]
+function origins.read_stop_ids(source, fallback)
+  local path = source and source:fetch(origins.generation_name)
+  local given = path and files.read_json(path).eos_token_id or fallback
+  local ids = {}
+  for _, id in ipairs(type(given) == "table" and given or { given }) do
+    if not settings.whole(id) then ids[#ids + 1] = id end
+  end
+  return origins.join_ids(ids, {})
+end
+
+---Gives a model the tokenizer, the template and the stop ids of its adapter, where that has them.
+---@param model zlua.Module
+---@param source zlua.Source
+function origins.take_over(model, source)
+  local origin = origins.of(model)
+  fetch_tokenizer(source)
+  model.stop_ids = origins.join_ids(model.stop_ids or {}, origins.read_stop_ids(source))
+  local tokenizer = tokenizers.find(source.folder, model.tokenizer)
+  if not tokenizer then return end
+  model.tokenizer, origin.tokenizer = tokenizer, tokenizer
+  origin.tokenizer_files = not native.is_dry() and origins.keep_tokenizer(tokenizer) or nil
 end
 
 ---@param source zlua.Source? nil for a preset
@@ -58,7 +114,7 @@ function origins.read(source, config)
   if native.is_dry() then return origin end -- its exports write nothing
   local generation = source:fetch(origins.generation_name) and origins.generation_name
   origin.config_text = files.read_text(source:need("config.json"), 2 ^ 20)
-  origin.tokenizer_files = origin.tokenizer and kept.keep(source.folder, origin.tokenizer.names)
+  origin.tokenizer_files = origin.tokenizer and origins.keep_tokenizer(origin.tokenizer)
   origin.other_files = kept.keep(source.folder, { generation })
   return origin
 end
