@@ -45,39 +45,37 @@ describe("a chat", function()
     assert.is_true(date == before or date == os.date("%d %b %Y"))
   end)
 
-  it("refuses another template, naming what it does not know", function()
-    local known = support.chats.layouts.smollm2.template
-    for template, text in pairs {
-      ["{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"] = '"[INST]"',
-      ["{{ '<start_of_turn>' + messages[0].content }}"] = '"<start_of_turn>"',
-      [known:gsub("assistant\\n", "assistant\\n<think>\\n")] = "<think>",
-      [known:gsub("{{ m.content }}", "Says: %0")] = "Says: ",
-      [known:gsub("m.content", "m.content | upper")] = "the filter upper",
-      [known .. "{{ eos_token }}"] = "writes eos_token",
-      [support.chats.layouts.qwen3.template:gsub("loop.last", "true")] = "otherwise than Qwen3",
-      ["{{ '"] = "not one that zlua knows",
-    } do
-      local tokenizer = support.tokenizer("smollm2", { chat_template = template })
-      assert.fails(function() z.data.chat(tokenizer, hello) end, text)
-    end
-    local plain = support.tokenizer("gpt2")
-    assert.fails(function() z.data.chat(plain, hello) end, "has none")
-    plain = support.tokenizer("gpt2", { chat_template = known })
-    assert.fails(function() z.data.chat(plain, hello) end, "to be plain added tokens")
-  end)
-
-  it("refuses tools and malformed messages", function()
+  it("refuses malformed messages, and a tokenizer with no template", function()
     local tokenizer = support.chat_tokenizer("qwen2.5")
     for message, text in pairs {
-      [{ role = "assistant", tool_calls = { {} } }] = "message 2 is a tool call",
-      [{ role = "tool", content = "7" }] = "message 2 is a tool call or its result",
       [{ role = "human", content = "" }] = 'the role "human"',
-      [{ role = "user", content = { "part" } }] = '"content" that is a string',
+      [{ role = "user" }] = 'message 2 needs a "content"',
+      [{ role = "user", content = { { type = "image" } } }] = "part 1 of message 2 is not",
       ["text"] = "message 2 must be an object",
     } do
       assert.fails(function() z.data.chat(tokenizer, { hello[1], message }) end, text)
     end
     assert.fails(function() z.data.chat(tokenizer, {}) end, "one or more messages")
+    assert.fails(function() z.data.chat(tokenizer, hello, { tools = { 1 } }) end, "list of objects")
     assert.fails(function() z.data.chat(nil, hello) end, "a tokenizer")
+    assert.fails(function() z.data.chat(support.tokenizer("gpt2"), hello) end, "has none")
+  end)
+
+  it("takes the template for tools if there are tools, or the one that is named", function()
+    local tokenizer = support.tokenizer("gpt2", {
+      chat_template = {
+        { name = "default", template = "D{{ tools }}" },
+        { name = "tool_use", template = "T{{ tools[0].name }}" },
+        { name = "rag", template = "R{{ eos_token }}" },
+      },
+    })
+    local function text_of(options)
+      return tokenizer:decode((z.data.chat(tokenizer, { hello[1] }, options)))
+    end
+    assert.equal("DNone", text_of { tools = {} })
+    assert.equal("Tf", text_of { tools = { { name = "f" } } })
+    assert.equal("R<|endoftext|>", text_of { template = "rag" })
+    assert.equal("2", text_of { template = "{{ 1 + 1 }}" })
+    assert.fails(function() text_of { template = "rga" } end, 'the template "rga" has no Jinja')
   end)
 end)

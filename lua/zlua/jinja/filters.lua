@@ -336,6 +336,20 @@ define("batch", "linecount fill_with", function(value, size, filler)
   return values.generator(rows)
 end)
 
+define("slice", "slices fill_with", function(value, count, filler)
+  local items, columns, last = values.items(value), {}, 0
+  count = need_integer(count)
+  limits.spend_items(#items + 4 * math.max(count, 0))
+  for i = 1, count do
+    local is_longer = i <= #items % count
+    local first = last + 1
+    last = last + math.floor(#items / count) + (is_longer and 1 or 0)
+    columns[i] = values.list(table.move(items, first, last, 1, {}))
+    if not (is_longer or is_absent(filler)) then table.insert(columns[i], filler) end
+  end
+  return values.generator(columns)
+end)
+
 local function rest(list, first)
   limits.spend(#list)
   return table.move(list, first, #list, 1, {})
