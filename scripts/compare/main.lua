@@ -9,6 +9,7 @@ local root = arg[0]:match("^(.*)/scripts/compare/")
 local parser = z.trainer.parser("scripts/compare/run", "Compares zlua with transformers and PEFT.")
 parser:argument("models", "Folders or names on the Hub. (default: three small ones)"):args("*")
 parser:option("--venv", "An environment that has requirements.txt. (default: made in build/)")
+parser:flag("--templates", "Compare only the chat templates of the trl package.")
 local args = parser:parse()
 local models = args.models[1] and args.models
   or { "openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct" }
@@ -70,8 +71,11 @@ local function compute(name)
 end
 
 local venv = args.venv or shell.make_venv(root .. "/build/compare-peer", root .. "/scripts/compare")
-local all_agree = true
-for _, name in ipairs(models) do
+print("chat templates")
+files.make_folder(folder)
+shell.run { venv .. "/bin/python", root .. "/scripts/compare/templates.py", folder }
+local all_agree = require("scripts.compare.templates")(folder)
+for _, name in ipairs(args.templates and {} or models) do
   print(name)
   shell.run { "rm", "-rf", folder }
   files.make_folder(folder)

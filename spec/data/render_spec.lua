@@ -40,7 +40,7 @@ describe("z.data.render", function()
   end)
 
   it("refuses nesting past its limits", function()
-    refuses("{{ " .. ("("):rep(1e4) .. " }}", "nested past the limit of 64")
+    refuses("{{ " .. ("("):rep(1e4) .. (")"):rep(1e4) .. " }}", "nested past the limit of 64")
     refuses("{{ " .. ("not "):rep(1e4) .. "1 }}", "nested past the limit of 64")
     refuses(("{% if 1 %}"):rep(1e4), "nested past the limit of 64")
     refuses("{{ 1" .. (" + 1"):rep(1e4) .. " }}", "past the limit of 1000 levels")
@@ -92,7 +92,8 @@ describe("z.data.render", function()
 
   it("stops a template that would run for too long", function()
     local loop = "{% for _ in range(99999) %}"
-    refuses(loop:rep(3) .. ("{% endfor %}"):rep(3), "past the limit of 67108864 steps")
+    local body = "{% if 0 %}{% elif 1 %}{% elif " .. ("a or "):rep(200) .. "a %}{% endif %}"
+    refuses(loop:rep(3) .. body .. ("{% endfor %}"):rep(3), "past the limit of 67108864 steps")
   end)
 
   it("keeps to a budget", function()

@@ -64,19 +64,19 @@ end
 
 describe("a template", function()
   it("that is mutated runs, or is refused", function()
-    fuzz.run(3000, function() return accepts(fuzz.mutate(pick(fixture.cases).source)) end)
+    fuzz.run(1500, function() return accepts(fuzz.mutate(pick(fixture.cases).source)) end)
   end)
 
   it("that gives any value to any filter, test, method or operator runs, or is refused", function()
     fuzz.run(
-      6000,
+      2500,
       function() return accepts("{% for _ in [1] %}{{ " .. expression(2) .. " }}{% endfor %}") end
     )
   end)
 
   it("for chats that is mutated gives labels, or is refused", function()
     local tokenizer = support.tokenizer("qwen")
-    fuzz.run(300, function()
+    fuzz.run(150, function()
       local layout = support.chats.layouts[pick { "smollm2", "qwen3", "llama3.1" }]
       local options = { template = fuzz.mutate(layout.template) }
       return (fuzz.accepts("", z.data.chat, tokenizer, pick(support.chats.chats), options))

@@ -235,6 +235,9 @@ function examples.open(source, options, encoder, split, seen)
     local format = "%s has nothing to train on: none of its %d rows%s has an answer"
     files.refuse(format, source.name, counts.rows, part)
   end
+  if counts.has_chats and options.split ~= "validation" then
+    chat.note_tuning(encoder.tokenizer, options.chat_template)
+  end
   for i, name in ipairs(rows.names) do
     seen[name] = seen[name] or math.floor(counts.columns / 2 ^ i) % 2 == 1 or nil
   end

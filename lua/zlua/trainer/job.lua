@@ -17,6 +17,7 @@ local building = {}
 ---@field group zlua.ProcessGroup the ranks that take different samples
 ---@field wave integer for `z.accumulate`
 ---@field steps integer
+---@field tuning zlua.Tuning? if the data has chats
 ---@field schedule fun(step: integer): number the learning rate
 
 local function configure(args)
@@ -95,6 +96,7 @@ function building.open(recipe, args)
   local held_out = args.val_data or args.val_split and args.data
   job.validation = held_out and open_data(recipe, job, held_out, "validation")
   if args.show_data then return job, nil, 0, {} end
+  job.tuning = model.tokenizer and rawget(model.tokenizer, "tuning")
   job.model, job.steps = nil, job.data.steps or args.steps or 400
   local rates = { lr = args.lr, warmup = args.warmup }
   if args.schedule == "cosine" then rates.steps = math.max(job.steps, 1) end
@@ -140,6 +142,7 @@ function building.lay_out(opened, layout, checkpoint)
   job.wave = layout.wave
   local ranks = z.dist.Group { tp = args.tp }
   job.model, job.group = load_model(args, layout.recompute), ranks.dp
+  if opened.tuning then job.model.tokenizer.tuning = opened.tuning end -- for the export
   z.dist.distribute(job.model, z.models.layout(job.model), ranks.tp)
   local chunks = z.shard(job.model, {
     stage = args.stage,
