@@ -1,5 +1,6 @@
 -- Makes the models and the tokens that zlua and PyTorch share.
 local files = require "zlua.io.files"
+local gpt2 = require "zlua.models.gpt2_format"
 local gpu_jobs = require "scripts.bench.gpu_jobs"
 local shell = require "scripts.bench.shell"
 local z = require "zlua"
@@ -60,8 +61,17 @@ end
 
 ---@param paths bench.Paths
 ---@param name string
+---@return string model for `--model`, where no peer needs the same weights
+function inputs.preset_or_folder(paths, name)
+  return shapes[name] and inputs.model(paths, name) or name
+end
+
+---@param paths bench.Paths
+---@param name string
 ---@return table
 function inputs.config(paths, name)
+  local preset = gpt2.presets[name] -- needs no export, which for the largest is 6 GB
+  if preset then return setmetatable({ model_type = "gpt2" }, { __index = preset }) end
   return files.read_json(inputs.model(paths, name) .. "/config.json")
 end
 

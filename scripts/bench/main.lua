@@ -21,14 +21,24 @@ end
 local parser = z.trainer
   .parser("bench", "Measures zlua beside PyTorch. The status is 1 if a run or a check fails.")
   :usage("Usage: scripts/bench/run [options] [suites]")
-parser:argument("suites", "What to measure. (default: all but gpu)"):args("*"):choices(names)
+parser
+  :argument("suites", "What to measure. (default: all but gpu, waves, gathers and xl)")
+  :args("*")
+  :choices(names)
 parser:option("--only", "Set-ups to run, with commas, from: " .. keys .. ".")
 parser:integer("--rounds", "Runs of each set-up. (default: 1 to 3)", nil, 1, 100)
 parser:integer(
   "--steps",
-  "Timed steps in a run; tiny takes 60 times as many. (default: 2)",
+  "Timed steps in a run; tiny takes 60 times as many. (default: 1 to 5)",
   nil,
   1,
+  20
+)
+parser:integer(
+  "--untimed",
+  "Steps before those, in waves, gathers and xl. (default: 3, 1 and 2)",
+  nil,
+  0,
   20
 )
 parser
@@ -64,7 +74,7 @@ end
 
 -- The suite's works, with only the chosen set-ups.
 local function works_of(suite)
-  local options = { model = args.model, steps = args.steps or suite.steps }
+  local options = { model = args.model, steps = args.steps or suite.steps, untimed = args.untimed }
   options.budgets = split(args.budgets)
   local works, has_peer = {}, false
   for _, work in ipairs(suite.works(options)) do
@@ -141,7 +151,7 @@ end
 local jobs, needs_python = {}, false
 for _, name in ipairs(#args.suites > 0 and args.suites or names) do
   local works, has_peer = works_of(by_name[name])
-  local is_usual = name ~= "gpu" and (not args.redraw or files.exists(path_of(name)))
+  local is_usual = not by_name[name].by_name and (not args.redraw or files.exists(path_of(name)))
   if #works > 0 and (#args.suites > 0 or is_usual) then
     jobs[#jobs + 1], needs_python =
       { suite = by_name[name], works = works }, needs_python or has_peer

@@ -4,6 +4,7 @@ local native = require "zlua.native"
 local packing = require "scripts.bench.packing"
 local product_arguments = require "scripts.bench.products"
 local shell = require "scripts.bench.shell"
+local waves = require "scripts.bench.waves"
 
 ---@class bench.Paths
 ---@field root string the repository
@@ -29,8 +30,9 @@ local function append(words, ...)
   return words
 end
 
-local function zlua(paths, ranks)
-  local program, script = paths.root .. "/build/zlua", paths.root .. "/scripts/train.lua"
+local function zlua(paths, ranks, script)
+  local program = paths.root .. "/build/zlua"
+  script = paths.root .. "/scripts/" .. (script or "train.lua")
   return ranks == 1 and { program, script } or { program, "-n", ranks, script }
 end
 
@@ -160,6 +162,26 @@ local function pack(paths, work, setup)
   return run
 end
 
+-- With no output folder, no step is profiled and nothing is exported.
+local function counted(paths, work, setup)
+  local steps = setup.untimed + work.timed
+  local words = append(zlua(paths, setup.ranks, "bench/counted.lua"), "--device", "cpu")
+  append(words, "--model", inputs.preset_or_folder(paths, work.model), "--stage", 3)
+  append(words, "--data", inputs.tokens(paths, work, steps), "--no-shuffle", "--steps", steps)
+  append(words, "--batch", work.batch, "--micro-batch", 1, "--seq", work.seq)
+  append(words, "--schedule", "constant", "--lr", 1e-4, unpack(setup.flags or {}))
+  if setup.budget then append(words, "--memory", setup.budget, "--spill-dir", paths.scratch) end
+  local is_planned, plan = shell.try(words, { "--plan", "--json" })
+  if not is_planned then return nil, plan end
+  local outcome, failure = observe(paths, words)
+  if not outcome then return nil, failure end
+  local run = waves.read_run(outcome.output, plan, setup.untimed)
+  if not run then return nil, outcome.output .. "\nno plan, or a step has no finite loss" end
+  run.peak = outcome.peak
+  run.counts.flops = waves.flops(inputs.config(paths, work.model), work.batch, work.seq)
+  return run
+end
+
 local programs = {
   zlua = train,
   pytorch = train,
@@ -167,6 +189,7 @@ local programs = {
   startup = startup,
   scaling = scaling,
   packing = pack,
+  counted = counted,
 }
 
 ---@param paths bench.Paths

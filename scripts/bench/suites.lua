@@ -8,20 +8,22 @@
 ---@field overhead number? seconds in Lua and the runtime for each kernel
 ---@field labelled number? tokens, in a run that is timed whole
 ---@field note string? on its padding
+---@field counts bench.Counts? of a counted run
 
 ---@class bench.Setup
 ---@field name string
 ---@field key string what --only calls it
----@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"|"packing"
+---@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"|"packing"|"counted"
 ---@field ranks integer
 ---@field budget number? in bytes
 ---@field mode string? peer.py's
 ---@field recompute boolean?
+---@field wave integer? if its flags set one
 ---@field tuned boolean? whether glibc's allocator is
 ---@field optional boolean? whether it may fail without failing the benchmark
 ---@field once boolean? whether one round will do, unless more are asked for
 ---@field grows "layers"|"steps"|"data"|nil what a scaling run has ten times as much of
----@field flags (string|integer)[]? of a packing run
+---@field flags (string|integer)[]? of a packing or a counted run
 ---@field untimed integer the steps before it is steady
 ---@field runs bench.Run[] one for each round so far
 ---@field failure string? what a run that failed printed
@@ -30,6 +32,7 @@
 ---@field model string a preset, or one of the shapes in inputs.lua
 ---@field batch integer
 ---@field seq integer
+---@field accumulates boolean? whether each sample is a micro-batch
 ---@field title string? of a work that times whole commands
 ---@field device "cuda"? or else the CPU
 ---@field precision "fp32"|"bf16"|nil
@@ -162,6 +165,52 @@ local function budget(options)
   }
 end
 
+local MiB = 2 ^ 20
+
+local function counted(name, untimed, fields)
+  fields.key, fields.untimed = "zlua", untimed
+  if fields.budget then name = ("%s in %s"):format(name, native.size_text(fields.budget)) end
+  return setup(name, "counted", fields)
+end
+
+local function accumulating(model, timed, setups)
+  local result = work(model, 16, 256, timed, setups)
+  result.accumulates = true
+  return result
+end
+
+-- A trial's budgets are small enough for its models to spill.
+local function small_budget(options) return (options.model == "tiny" and 48 or 256) * MiB end
+
+local function waves(options)
+  local untimed = options.untimed or 3
+  local setups = {
+    counted("zlua, no budget", untimed, {}),
+    counted("zlua", untimed, { budget = small_budget(options) }),
+  }
+  return { accumulating(options.model, options.steps, setups) }
+end
+
+-- Only counts matter here, and those repeat from the second step on.
+local function gathers(options)
+  local function with(wave)
+    local fields = { ranks = 2, budget = small_budget(options), flags = { "--wave", wave } }
+    fields.wave = wave
+    return counted("waves of " .. wave, options.untimed or 1, fields)
+  end
+  return { accumulating(options.model, options.steps, { with(1), with(8) }) }
+end
+
+-- The large model's step takes minutes, so it has fewer untimed ones than a budget usually gets.
+local function xl(options)
+  local is_trial = options.model == "tiny"
+  local large = counted("zlua", options.untimed or 2, { budget = (is_trial and 64 or 1024) * MiB })
+  return {
+    accumulating(options.model, 3 * options.steps, { counted("zlua, no budget", 2, {}) }),
+    accumulating(is_trial and "tiny-deep" or "gpt2-xl", options.steps, { large }),
+  }
+end
+
 local function gpu(options)
   local function on_gpu(model, batch, seq, precision)
     local result = work(model, batch, seq, 10 * options.steps, {
@@ -185,6 +234,7 @@ end
 ---@field rounds integer
 ---@field steps integer
 ---@field disk boolean? whether the disk's rates are measured
+---@field by_name boolean? whether it runs only when it is named
 ---@field works fun(options: table): bench.Work[]
 
 ---@type bench.Suite[]
@@ -198,5 +248,8 @@ return {
   { name = "startup", rounds = 1, steps = 1, works = startup },
   { name = "scaling", rounds = 3, steps = 1, works = scaling },
   { name = "packing", rounds = 2, steps = 1, works = packing },
-  { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true },
+  { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true, by_name = true },
+  { name = "waves", rounds = 2, steps = 5, works = waves, disk = true, by_name = true },
+  { name = "gathers", rounds = 1, steps = 1, works = gathers, by_name = true },
+  { name = "xl", rounds = 1, steps = 1, works = xl, disk = true, by_name = true },
 }

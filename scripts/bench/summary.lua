@@ -1,4 +1,6 @@
 -- From raw results to medians, checks and Markdown.
+local waves = require "scripts.bench.waves"
+
 local summary = {}
 
 ---@class bench.Results
@@ -32,6 +34,10 @@ end
 ---@field count integer of timed steps
 ---@field peak number the largest of any round
 ---@field overhead number? the median of the rounds
+---@field counts bench.Counts? of the last run; the rest follow from them
+---@field moved number?
+---@field gathers number? for each chunk
+---@field rate number? FLOP/s
 
 ---@param work bench.Work
 ---@return bench.Row[] rows for the set-ups that have run and never failed
@@ -49,6 +55,7 @@ function summary.rows(work)
       local row = { setup = setup, count = #seconds, peak = peak }
       row.seconds, row.least, row.most = summary.median(seconds)
       if #overheads > 0 then row.overhead = summary.median(overheads) end
+      waves.add_figures(row)
       rows[#rows + 1] = row
     end
   end
@@ -57,6 +64,7 @@ end
 
 local model_names = {
   gpt2 = "GPT-2 124M",
+  ["gpt2-xl"] = "GPT-2 XL",
   ["smollm2-135m"] = "SmolLM2-135M shape",
   ["qwen2.5-0.5b"] = "Qwen2.5-0.5B shape",
 }
@@ -66,9 +74,9 @@ local model_names = {
 function summary.title(work)
   if work.title then return work.title end
   local where = work.device and (", on %s in %s"):format(work.device, work.precision) or ""
-  return ("%s, %d × %d tokens%s"):format(
+  return ("%s, %s × %d tokens%s"):format(
     model_names[work.model] or work.model,
-    work.batch,
+    work.accumulates and work.batch .. " micro-batches of 1" or work.batch,
     work.seq,
     where
   )
@@ -110,7 +118,7 @@ function summary.check(work)
       if own > tolerances[work.precision or "fp32"] then
         complain("its losses are off by %.1e, relative", own)
       end
-      if setup.program == "zlua" then
+      if setup.program == "zlua" or setup.program == "counted" then
         -- The number of ranks sets the micro-batch here, and so the bits.
         first_zlua[setup.ranks] = first_zlua[setup.ranks] or run
         if largest_difference(run.losses, first_zlua[setup.ranks].losses, math.huge) > 0 then
@@ -132,7 +140,7 @@ local function what_held(work, difference)
     if steps[setup.program] and #setup.runs > 0 then
       steps[setup.program] = math.max(steps[setup.program], #setup.runs[1].losses)
     end
-    if setup.program == "zlua" then
+    if setup.program == "zlua" or setup.program == "counted" then
       zlua_runs[setup.ranks] = (zlua_runs[setup.ranks] or 0) + #setup.runs
       repeats = repeats or zlua_runs[setup.ranks] > 1
     end
@@ -266,10 +274,8 @@ function summary.markdown(results)
   local parts, all_passed = {}, true
   for i, work in ipairs(results.works) do
     local text, passed = verdict(work)
-    local notes = (products_note(work, results.rates) .. packing_note(work) .. text):gsub(
-      "^%s+",
-      ""
-    )
+    local figures = products_note(work, results.rates) .. packing_note(work)
+    local notes = (waves.table_of(summary.rows(work)) .. figures .. text):gsub("^%s+", "")
     parts[i] = ("### %s: %s\n\n%s\n\n%s")
       :format(results.suite, summary.title(work), table_of(work), notes)
       :gsub("%s+$", "")

@@ -16,10 +16,11 @@ local function within(mebibytes) return { program = "zlua", budget = mebibytes *
 ---@field work integer? the first, unless this says otherwise
 ---@field model string the one that it is set for
 ---@field what string
----@field field "seconds"|"peak"|"overhead" of a row; a side's figure is the least of its set-ups'
+---@field field "seconds"|"peak"|"overhead"|"moved"|"gathers"|"rate" of a row; a side's figure is the least of its set-ups'
 ---@field over table the side that is measured
 ---@field under table? the side that it is divided by
----@field unit "ms"|"MiB"|nil of a figure that is not a ratio
+---@field under_work integer? where that side is, if not in the same work
+---@field unit "ms"|"MiB"|"GiB"|"a chunk"|nil of a figure that is not a ratio
 ---@field test "at least"|"at most"|"over"|"under"
 ---@field bound number
 
@@ -75,6 +76,33 @@ peak(small, 256)
 time(large, "in 1024 MiB against no budget", within(1024), zlua, 1.35)
 peak(large, 1024)
 
+local waves, free = { "waves", "gpt2" }, { program = "counted", budget = false }
+local tight = { program = "counted", budget = 256 * MiB }
+add(waves, "disk traffic a step in 256 MiB", "moved", tight, "GiB", "at most", 16)
+time(waves, "in 256 MiB against no budget", tight, free, 1.05)
+add(waves, "peak in 256 MiB", "peak", tight, "MiB", "at most", 256)
+add(
+  { "gathers", "gpt2" },
+  "gathers in a step of one wave",
+  "gathers",
+  { wave = 8 },
+  "a chunk",
+  "at most",
+  2
+)
+local xl, roomy = { "xl", "gpt2-xl", 2 }, { program = "counted", budget = 1024 * MiB }
+add(
+  xl,
+  "FLOP rate in 1024 MiB against GPT-2's with no budget",
+  "rate",
+  roomy,
+  free,
+  "at least",
+  0.8
+)
+targets[#targets].under_work = 1
+add(xl, "peak in 1024 MiB", "peak", roomy, "MiB", "at most", 1024)
+
 add({ "startup", "tiny" }, "time", "seconds", { program = "startup" }, "ms", "under", 50)
 for _, grows in ipairs { "layers", "steps", "data" } do
   local place, with = { "scaling", "tiny" }, "with 10 × the " .. grows
@@ -89,7 +117,7 @@ local tests = {
   over = function(figure, bound) return figure > bound end,
   under = function(figure, bound) return figure < bound end,
 }
-local units = { ms = 1e-3, MiB = MiB }
+local units = { ms = 1e-3, MiB = MiB, GiB = 1024 * MiB, ["a chunk"] = 1 }
 
 local function is_on(side, setup)
   for field, value in pairs(side) do
@@ -125,13 +153,14 @@ local function doubts(target, work)
   return has_fault, #names > 0 and (" (without %s)"):format(table.concat(names, "; ")) or ""
 end
 
-local function judge(target, work)
+local function judge(target, work, under_work)
   local has_fault, without = doubts(target, work)
   local over = least_of(work, target.over, target.field)
-  local under = units[target.unit] or least_of(work, target.under, target.field)
+  local under = units[target.unit] or least_of(under_work, target.under, target.field)
   if not (over and under) then return "", has_fault and "**failed**" or "not measured" end
   local figure = over / under
-  local text = target.unit and ("%.1f %s"):format(figure, target.unit) or ("%.3f×"):format(figure)
+  local text = target.unit and (figure < 10 and "%.2f %s" or "%.1f %s"):format(figure, target.unit)
+    or ("%.3f×"):format(figure)
   if work.model ~= target.model then return text, "another model" end
   if not tests[target.test](figure, target.bound) then return text, "**missed**" .. without end
   return text, has_fault and "**failed**" or "met" .. without
@@ -151,7 +180,7 @@ return function(by_suite)
         target.test,
         target.bound,
         target.unit and " " .. target.unit or "×",
-        judge(target, work)
+        judge(target, work, results.works[target.under_work] or work)
       )
     end
   end

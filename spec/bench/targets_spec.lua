@@ -3,6 +3,7 @@ local measure = require "scripts.bench.measure"
 local product_arguments = require "scripts.bench.products"
 local suites = require "scripts.bench.suites"
 local targets = require "scripts.bench.targets"
+local waves = require "scripts.bench.waves"
 
 local MiB = 2 ^ 20
 
@@ -64,6 +65,26 @@ describe("the benchmark's targets", function()
     has(all, "at most 1.35× | 1.000× | met |")
   end)
 
+  it("judge waves by their traffic, their gathers and their FLOP rate", function()
+    local function counted(name, figures, flops)
+      local results = results_of(name, figures)
+      for i, work in ipairs(results.works) do
+        for _, setup in ipairs(work.setups) do
+          local gathers = setup.wave == 8 and 38 or 320
+          setup.runs[1].counts =
+            { moved = 17 * 1024 * MiB, gathers = gathers, chunks = 20, flops = flops[i] }
+        end
+      end
+      return { [name] = results }
+    end
+    local all = counted("waves", { ["zlua in 256 MiB"] = { 1.04, 250 } }, { 1 })
+    has(all, "at most 16 GiB | 17.0 GiB | **missed** |")
+    has(all, "at most 1.05× | 1.040× | met |")
+    has(counted("gathers", {}, { 1 }), "at most 2 a chunk | 1.90 a chunk | met |")
+    all = counted("xl", { ["zlua in 1 GiB"] = { 16, 1000 } }, { 100, 1200 })
+    has(all, "at least 0.8× | 0.750× | **missed** |")
+  end)
+
   it("each find their set-ups in the suites", function()
     for _, name in ipairs { "step", "llama", "long", "ranks", "tiny", "startup", "scaling" } do
       assert.not_matches("not measured", targets { [name] = results_of(name, {}) })
@@ -106,6 +127,18 @@ describe("the benchmark", function()
       end
       assert.equal(expected, elements)
     end
+  end)
+
+  it("counts a step's operations, traffic and gathers", function()
+    -- Six for each weight and token, and twelve for each of attention's pairs and channels.
+    local tiny = { model_type = "gpt2", n_embd = 128, n_head = 4, n_layer = 4, vocab_size = 256 }
+    local weights = 4 * 12 * 128 ^ 2 + 256 * 128
+    assert.equal(2 * (6 * weights * 8 + 12 * 4 * 128 * 36), waves.flops(tiny, 2, 8))
+    local words =
+      { "scripts/bench/counted.lua", "--steps", 2, "--seq", 8, "--data", "scripts/sample.txt" }
+    local run = waves.read_run(command.zlua(words, { ranks = 2 }).stdout, "{}", 1)
+    assert.same({ 2, 1, 0 }, { #run.losses, #run.seconds, run.counts.moved })
+    assert.is_true(run.counts.chunks > 1 and run.counts.gathers >= run.counts.chunks)
   end)
 
   it("reads the overhead per op from --profile", function()
