@@ -75,7 +75,7 @@ local function by_time(map, seconds_of)
   return names, total
 end
 
-local causes = { "gathers", "reduces", "other collectives", "ram", "disk", "kernels" }
+local causes = { "gathers", "reduces", "other collectives", "ram", "disk", "kernels", "updates" }
 
 ---@return string
 function Profile:__tostring()
@@ -100,7 +100,7 @@ function Profile:__tostring()
   local _, stalled = by_time(self.stalls, tonumber)
   row("stalled on", stalled)
   for _, cause in ipairs(causes) do
-    local is_for_gpu = cause == "ram" or cause == "kernels"
+    local is_for_gpu = cause == "ram" or cause == "kernels" or cause == "updates"
     if self.stalls[cause] or not is_for_gpu then row("  " .. cause, self.stalls[cause] or 0) end
   end
   row("Lua and the runtime", self.seconds - computing - stalled)

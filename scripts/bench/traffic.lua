@@ -54,8 +54,8 @@ local function gibibytes(folder, count, wave)
 end
 
 local curves = {
-  { name = "one at a time", colour = svg.orange, wave = function() return 1 end },
-  { name = "in one wave", colour = svg.blue, wave = function(count) return count end },
+  { name = "one at a time", colour = svg.orange },
+  { name = "in one wave", colour = svg.blue, is_wave = true },
 }
 
 local function plan_all(folder)
@@ -64,7 +64,7 @@ local function plan_all(folder)
   print("| Micro-batches | One at a time (GiB) | In one wave (GiB) |\n|--:|--:|--:|")
   for i, count in ipairs(counts) do
     for _, curve in ipairs(curves) do
-      curve[i] = gibibytes(folder, count, curve.wave(count))
+      curve[i] = gibibytes(folder, count, curve.is_wave and count or 1)
     end
     print(("| %d | %.2f | %.2f |"):format(count, curves[1][i], curves[2][i]))
   end

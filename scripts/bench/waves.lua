@@ -67,7 +67,8 @@ function waves.table_of(rows)
     "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
   }
   for _, row in ipairs(rows) do
-    local counts, plan = row.counts, row.counts.plan
+    local counts = assert(row.counts)
+    local plan = counts.plan
     lines[#lines + 1] = ("| %s | %d | %.2f | %.2f | %.2f | %.2f | %.0f | %d | %.0f |"):format(
       row.setup.name,
       counts.wave,

@@ -335,6 +335,7 @@ local lane_order = {
   { "stall reduces", "stalled on reduces", "stall" },
   { "stall other collectives", "stalled on ranks", "stall" },
   { "stall kernels", "stalled on kernels", "stall" },
+  { "stall updates", "stalled on updates", "stall" },
 }
 for _, entry in ipairs(records.background) do
   lane_order[#lane_order + 1] = { entry.lane, entry.title, "background" }
