@@ -299,7 +299,7 @@ local function layout_of(field, is_renamed)
         or 0
       if rank > best_rank then
         best, best_rank, other = layout, rank, nil
-      elseif rank == 1 and best_rank == 1 and best.read == read_text then
+      elseif rank == 1 and best_rank == 1 and best and best[1] == "text" then
         other = other or layout
       end
     end
@@ -329,7 +329,7 @@ function rows.reader(columns, seen)
       is_renamed(name)
     end
     local layout, other = layout_of(field, is_renamed)
-    if not layout then refuse_layout(row) end
+    if not layout then return refuse_layout(row) end
     if falsehoods[field("label")] then return { form = "rejected" } end
     return layout.read(field), other and other[1]
   end
@@ -345,10 +345,11 @@ function rows.pieces(example)
     if example.is_label[at] ~= (#runs % 2 == 0) then runs[#runs + 1] = {} end
     table.insert(runs[#runs], id)
   end
+  local pieces = {}
   for i, run in ipairs(runs) do
-    runs[i] = native.pack_words(run)
+    pieces[i] = native.pack_words(run)
   end
-  return runs
+  return pieces
 end
 
 return rows

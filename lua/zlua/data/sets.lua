@@ -61,6 +61,7 @@ end
 
 local function join(parts, names, weights)
   if #parts == 1 then return parts[1] end
+  ---@type table<string, any>
   local set, firsts = { tokens = 0, samples = 0, widest = 0, is_text = true }, {}
   for i, part in ipairs(parts) do
     firsts[i], set.samples = set.samples, set.samples + part.samples

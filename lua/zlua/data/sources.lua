@@ -65,9 +65,9 @@ local function of_split(path, names, is_validation)
     local chosen = filter(names, function(name) return split_of(name) == split end)
     if #chosen > 0 then return chosen end
   end
-  if #names == 0 then return names end
   local format = "%s has only files to validate or test on (%s); name one to train on it"
-  return files.refuse(format, path, wording.some(names))
+  if #names > 0 then files.refuse(format, path, wording.some(names)) end
+  return names
 end
 
 local function kind_of_all(path, names)
