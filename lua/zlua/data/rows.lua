@@ -329,7 +329,8 @@ function rows.reader(columns, seen)
       is_renamed(name)
     end
     local layout, other = layout_of(field, is_renamed)
-    if not layout then return refuse_layout(row) end
+    if not layout then refuse_layout(row) end
+    ---@cast layout table
     if falsehoods[field("label")] then return { form = "rejected" } end
     return layout.read(field), other and other[1]
   end
