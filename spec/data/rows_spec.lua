@@ -106,6 +106,28 @@ describe("a row", function()
     )
   end)
 
+  it("of ShareGPT may call a tool", function()
+    local options = { chat_template = scratch.read(cases.folder .. "layouts/tools.jinja") }
+    local line = support.jsonl {
+      {
+        tools = '[{"type": "function", "function": {"name": "weigh"}}]',
+        conversations = {
+          { from = "human", value = "2 cups of flour?" },
+          {
+            from = "function_call",
+            value = '{"name": "weigh", "arguments": {"what": "flour", "cups": 2}}',
+          },
+          { from = "observation", value = "250" },
+          { from = "gpt", value = "250 grams." },
+        },
+      },
+    }
+    assert.equal(
+      cases.shown(cases.open("layouts/tools.jsonl", options))[1],
+      shown(line, options)[1]
+    )
+  end)
+
   it("starts with its system column, once", function()
     local expected = turn("system", "Shout.") .. turn("user", "Name a loaf.") .. answer("BRIOCHE")
     assert.equal(expected, cases.shown(cases.open("misread/system-column.jsonl"))[1])

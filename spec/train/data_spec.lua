@@ -28,7 +28,7 @@ describe("train.lua", function()
     local line = "--data layouts/columns.jsonl --data chats.jsonl --mix 0.7,0.3 --pack --val-split 0.34 "
       .. "--columns prompt=question,completion=answer --seq 96 --steps 3 --micro-batch 1 --eval-every 2"
     local steps, said = metrics(line)
-    assert.same(steps, (metrics(line .. " --recompute", { ranks = 2 })))
+    assert.same(steps, (metrics(line .. " --recompute --wave 2", { ranks = 2 })))
     assert.matches("70% from layouts/columns.jsonl (2 examples", said, 1, true)
     assert.matches("\nvalidating on [^\n]* chats.jsonl %(1 examples", said)
     assert.is_number(steps[2][3])
