@@ -160,8 +160,9 @@ static void free_block(zl_allocator *allocator, void *address, int64_t bytes) {
 }
 
 zl_arena zl_arena_make(const zl_arena_source *source, void *context) {
-  return (zl_arena){
-      .allocator = {allocate, free_block, trim}, .source = source, .context = context};
+  return (zl_arena){.allocator = {allocate, free_block, trim, .is_hollow = false},
+                    .source = source,
+                    .context = context};
 }
 
 void zl_arena_close(zl_arena *arena) {

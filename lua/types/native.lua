@@ -216,8 +216,10 @@
 ---memory.c
 ---@field memory_stats fun(): zlua.MemoryStats
 ---@field set_budget fun(bytes: zlua.Size?, reserve: zlua.Size?)
----@field set_policy fun(policy: zlua.Policy, name: string)
+---@field set_policy fun(policy: zlua.Policy, name: string, score: function?)
 ---@field spill_space fun(folder: string?): folder: string, free_bytes: integer
+---@field set_link_rates fun(disk: number, link: number?)
+---@field copy_in_ram fun(to: zlua.Tensor, from: zlua.Tensor)
 ---@field settle fun()
 ---@field forget_traces fun()
 ---@field trace fun(name: integer): zlua.Trace
@@ -234,7 +236,7 @@
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
----@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean? }?): zlua.ChunkGroup
+---@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean?, update: "gpu"|"cpu"|nil }?): zlua.ChunkGroup
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
 ---@field clear_hints fun(fetcher: zlua.Fetcher)

@@ -1,5 +1,6 @@
 -- The built-in placement policies. They use nothing that a user's policy could not.
 local check = require "zlua.check"
+local scores = require "zlua.memory.scores"
 
 ---@class zlua.Candidate
 ---@field id integer
@@ -31,19 +32,27 @@ local check = require "zlua.check"
 
 local policy = {}
 
--- The victim with the highest score; of equal ones, the first registered.
+---A `victim` function that chooses the candidate with the highest score; of equal ones, the oldest.
+---The manager then asks for many victims at once, which costs far less.
+---@param score fun(candidate: zlua.Candidate, request: zlua.Request): number? nil to keep it
+---@return fun(candidates: zlua.Candidate[], request: zlua.Request): zlua.Candidate?
 local function highest(score)
-  return function(candidates, request)
+  check.callable(score, "z.policy.highest", "the score")
+  local function victim(candidates, request)
     local choice, best = nil, -math.huge
     for i = 1, #candidates do
       local value = score(candidates[i], request)
-      if value > best then
+      if value and value > best then
         choice, best = candidates[i], value
       end
     end
     return choice
   end
+  scores[victim] = score
+  return victim
 end
+
+policy.highest = highest
 
 local function everything(upcoming) return upcoming end
 

@@ -107,6 +107,7 @@ end
 ---@field group zlua.ProcessGroup? by default, the ranks that have the same tiles
 ---@field precision "fp32"|"bf16"|"fp16"|nil what ops compute in; by default bf16 on a GPU and fp32 on the CPU
 ---@field ordered boolean? false lets NCCL sum the gradients, so that their bits depend on the ranks
+---@field update "gpu"|"cpu"|nil where optimizer state that a GPU cannot hold is updated; "gpu" by default
 
 ---Collective. Shards the model's parameters that are not sharded yet, filling in meta ones.
 ---@param model zlua.Module
@@ -124,7 +125,8 @@ function shard.shard(model, options)
     "scheduler",
     "group",
     "precision",
-    "ordered"
+    "ordered",
+    "update"
   )
   local stage = check.integer(options.stage or 3, "z.shard", "stage", 0, 3)
   local strategy =
@@ -132,6 +134,7 @@ function shard.shard(model, options)
   local size = options.chunk_size and native.size(options.chunk_size, "z.shard", "chunk_size")
   local blocks = options.blocks and check.integer(options.blocks, "z.shard", "blocks", 1)
   local ranks = options.group or shard.data_group(model)
+  local update = check.choice(options.update or "gpu", "z.shard", "update", "gpu", "cpu")
   local usual = native.machine().device == "cpu" and "fp32" or "bf16"
   local precision =
     check.choice(options.precision or usual, "z.shard", "precision", "fp32", "bf16", "fp16")
@@ -147,7 +150,13 @@ function shard.shard(model, options)
   local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
   local group = chunk.Group(
     pool,
-    { group = ranks, stage = stage, dtype = dtypes[precision], ordered = options.ordered }
+    {
+      group = ranks,
+      stage = stage,
+      dtype = dtypes[precision],
+      ordered = options.ordered,
+      update = update,
+    }
   )
   local fetcher = chunk.Fetcher(group, options.scheduler)
   local _, total = layout.measure(chunks)

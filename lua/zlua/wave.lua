@@ -5,6 +5,9 @@ local native = require "zlua.native"
 
 local wave = {}
 
+---The widest wave that any z.accumulate could have run, since the planner set this to 1.
+wave.widest = 1
+
 -- A module is one stretch unless it has more slabs than this, or more of the model than that.
 local most_slabs, largest_share = 8, 1 / 4
 

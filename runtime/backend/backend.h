@@ -1,6 +1,8 @@
 // A back end: a table of memory, streams, kernels and collectives for one kind of processor.
 #pragma once
 
+#include <stddef.h>
+
 #include "backend/grain.h"
 #include "backend/kernel.h"
 #include "backend/stream.h"
@@ -44,7 +46,12 @@ struct zl_allocator {
   void (*free)(zl_allocator *allocator, void *address, int64_t bytes);
   // Gives kept memory back until at most `limit` bytes are held, if it can. Returns how many are.
   int64_t (*trim)(zl_allocator *allocator, int64_t limit);
+  bool is_hollow; // its addresses stand for room, and have no bytes behind them
 };
+
+static inline char *zl_address_at(const zl_allocator *allocator, void *address, int64_t offset) {
+  return allocator->is_hollow ? NULL : (char *)address + offset;
+}
 
 typedef struct zl_backend zl_backend;
 struct zl_backend {
@@ -55,7 +62,7 @@ struct zl_backend {
   int threads;
   struct zl_team *team;       // the CPU's, which the calling thread may also give work to
   bool takes_halves;          // its kernels compute on float16 and bfloat16: see backend/kernel.h
-  bool dry;                   // it holds no bytes and runs nothing: see memory/dry.h
+  bool dry;                   // it holds no bytes and runs nothing: see dry/machine.h
   struct zl_profile *profile; // set by the runtime
   zl_allocator *memory;
   zl_stream *compute, *collectives;

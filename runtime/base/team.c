@@ -23,10 +23,11 @@ typedef struct member {
 } member;
 
 struct zl_team {
-  int size, started;
+  _Atomic int size;
+  int started;
   _Atomic uint32_t round; // odd while the job below may be joined
   _Atomic int working, sleeping;
-  _Atomic bool closing;
+  _Atomic bool closing, is_busy;
   _Atomic int64_t dealt;
   zl_piece_task *task;
   void *job;
@@ -86,7 +87,7 @@ static void *work(void *argument) {
 
 void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces) {
   const int offered = (int)zl_min(team->size, pieces);
-  if (offered < 2) {
+  if (offered < 2 || atomic_exchange(&team->is_busy, true)) {
     for (int64_t piece = 0; piece < pieces; piece++) task(job, piece);
     return;
   }
@@ -103,6 +104,7 @@ void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces) 
   take_pieces(team, team->round, 0);
   team->round++;
   for (const double since = zl_seconds(); team->working > 0;) pause_after(zl_seconds() - since);
+  team->is_busy = false;
 }
 
 zl_team *zl_team_create(void) {

@@ -18,5 +18,5 @@ void zl_team_resize(zl_team *team, int size);
 int zl_team_size(const zl_team *team);
 
 // Member i is offered piece i first, so that short jobs find their data in the same core's cache.
-// One job runs at a time.
+// It runs one job at a time, so the caller of a second does that one alone.
 void zl_team_run(zl_team *team, zl_piece_task *task, void *job, int64_t pieces);

@@ -1,4 +1,6 @@
 // Pools, chunk groups, chunks and fetchers from Lua. The last three all keep their group alive.
+#include <string.h>
+
 #include "bind/arguments.h"
 #include "bind/scheduler.h"
 #include "chunk/group.h"
@@ -75,7 +77,8 @@ static int new_group(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   lua_settop(L, 2);
   zl_pool *pool = zl_object_argument(L, 1, &pool_type, caller, "the pool");
-  zl_check_options(L, 2, caller, (const char *[]){"group", "stage", "dtype", "ordered"}, 4);
+  zl_check_options(L, 2, caller, (const char *[]){"group", "stage", "dtype", "ordered", "update"},
+                   5);
   zl_group *ranks = zl_push_option(L, 2, "group")
                         ? zl_object_argument(L, -1, &zl_group_type, caller, "group")
                         : zl_comm_world(binding->runtime->comm);
@@ -86,10 +89,16 @@ static int new_group(lua_State *L) {
   if (!zl_dtype_is_floating(precision)) zl_type_error(L, -1, caller, "dtype", "a floating one");
   const bool ordered =
       !zl_push_option(L, 2, "ordered") || zl_boolean_argument(L, -1, caller, "ordered");
+  const char *update =
+      zl_push_option(L, 2, "update") ? zl_string_argument(L, -1, caller, "update") : "gpu";
+  const bool streams = !strcmp(update, "gpu");
+  if (!streams && strcmp(update, "cpu") != 0)
+    zl_type_error(L, -1, caller, "update", "\"gpu\" or \"cpu\"");
   zl_handle *handle = zl_push_handle(L, &group_type);
   zl_chunk_group *group = NULL;
   ZL_CHECK(L, zl_chunk_group_create(binding->runtime, pool,
-                                    (zl_group_options){ranks, stage, precision, ordered}, &group));
+                                    (zl_group_options){ranks, stage, precision, ordered, streams},
+                                    &group));
   handle->object = group;
   return 1;
 }

@@ -140,10 +140,11 @@ static int set_gpu_budget(lua_State *L) {
   return 0;
 }
 
-// set_policy(table, name)
+// set_policy(table, name, the score by which its `victim` chooses or nil)
 static int set_policy(lua_State *L) {
   zl_binding *binding = zl_enter(L);
-  zl_memory_set_policy(binding->runtime->ram, zl_new_policy(L, 1, luaL_checkstring(L, 2)));
+  lua_settop(L, 3);
+  zl_memory_set_policy(binding->runtime->ram, zl_new_policy(L, 1, luaL_checkstring(L, 2), 3));
   return 0;
 }
 
@@ -168,6 +169,28 @@ static int spill_space(lua_State *L) {
   lua_pushstring(L, runtime->disk->folder);
   lua_pushnumber(L, (double)bytes);
   return 2;
+}
+
+// set_link_rates(to the disk, to a GPU)
+static int set_link_rates(lua_State *L) {
+  const zl_runtime *runtime = zl_enter(L)->runtime;
+  zl_memory_set_link_rate(runtime->ram, zl_number_argument(L, 1, "rates", "disk"));
+  if (runtime->memory != runtime->ram)
+    zl_memory_set_link_rate(runtime->memory, zl_number_argument(L, 2, "rates", "link"));
+  return 0;
+}
+
+// copy_in_ram(to, from) is work for the CPU, whatever the device.
+static int copy_in_ram(lua_State *L) {
+  zl_enter(L);
+  zl_tensor *to = zl_tensor_argument(L, 1, "rates", "the target");
+  zl_tensor *from = zl_tensor_argument(L, 2, "rates", "the source");
+  zl_scope scope = zl_begin(L);
+  scope.on_host = true;
+  if (!zl_shape_equal(&to->shape, &from->shape)) zl_refuse(&scope, "the shapes differ");
+  zl_store(&scope, to, from, false);
+  zl_finish(L, &scope);
+  return 0;
 }
 
 static int settle(lua_State *L) {
@@ -387,8 +410,9 @@ void zl_open_memory(lua_State *L) {
                                    {"set_gpu_budget", set_gpu_budget},
                                    {"set_policy", set_policy},
                                    {"spill_space", spill_space},
+                                   {"set_link_rates", set_link_rates},
+                                   {"copy_in_ram", copy_in_ram},
                                    {"settle", settle},
-
                                    {"forget_traces", forget_traces},
                                    {"trace", trace},
                                    {"use", use},

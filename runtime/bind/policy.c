@@ -7,18 +7,18 @@
 
 #include "bind/arguments.h"
 
-enum { VICTIM = 1, PREFETCH, ROOM, HOME, AFTER_USE };
-static const char *const function_names[] = {[VICTIM] = "victim",
-                                             [PREFETCH] = "prefetch",
-                                             [ROOM] = "room",
-                                             [HOME] = "home",
-                                             [AFTER_USE] = "after_use"};
+// SCORE is for a `victim` that z.policy.highest made.
+enum { VICTIM = 1, PREFETCH, ROOM, HOME, AFTER_USE, SCORE };
+static const char *const function_names[] = {
+    [VICTIM] = "victim", [PREFETCH] = "prefetch",   [ROOM] = "room",
+    [HOME] = "home",     [AFTER_USE] = "after_use", [SCORE] = "victim"};
 
 typedef struct lua_policy {
   zl_policy policy;
   zl_binding *binding;
   int functions; // in the registry: a list in the order above
   char name[128];
+  bool has_score;
 } lua_policy;
 
 typedef struct question {
@@ -116,7 +116,9 @@ static int put_question(lua_State *L) {
   lua_call(L, lua_gettop(L) - 3, 1);
   switch (asked->function) {
     case VICTIM:
-      asked->answer = lua_isnil(L, -1) ? -1 : find_candidate(L, asked, "the result");
+      asked->answer = !lua_isnil(L, -1);
+      if (asked->answer)
+        asked->candidates[0] = asked->candidates[find_candidate(L, asked, "the result")];
       break;
     case PREFETCH:
       read_prefetches(L, asked);
@@ -133,19 +135,50 @@ static int put_question(lua_State *L) {
   return 0;
 }
 
+// Of equal ones, the first registered.
+static int highest_first(const void *a, const void *b) {
+  const zl_candidate *left = *(zl_candidate *const *)a;
+  const zl_candidate *right = *(zl_candidate *const *)b;
+  if (left->score != right->score) return left->score > right->score ? -1 : 1;
+  return left->id < right->id ? -1 : 1;
+}
+
+static int rank_candidates(lua_State *L) {
+  enum { FUNCTIONS = 2, FUNCTION, REQUEST };
+  question *asked = lua_touserdata(L, 1);
+  lua_rawgeti(L, LUA_REGISTRYINDEX, asked->policy->functions);
+  lua_rawgeti(L, FUNCTIONS, SCORE);
+  push_request(L, asked->request);
+  for (int i = 0; i < asked->count; i++) {
+    zl_candidate *candidate = asked->candidates[i];
+    lua_pushvalue(L, FUNCTION);
+    push_candidate(L, candidate);
+    lua_pushvalue(L, REQUEST);
+    lua_call(L, 2, 1);
+    candidate->score = lua_isnil(L, -1) ? NAN : zl_number_argument(L, -1, "victim", "a score");
+    if (candidate->score > -INFINITY) asked->candidates[asked->answer++] = candidate;
+    lua_pop(L, 1);
+  }
+  qsort(asked->candidates, asked->answer, sizeof(zl_candidate *), highest_first);
+  return 0;
+}
+
 static zl_status ask(question *asked) {
-  const zl_status status = zl_ask_advisor(asked->policy->binding, "policy", put_question, asked);
+  const zl_status status =
+      zl_ask_advisor(asked->policy->binding, "policy",
+                     asked->function == SCORE ? rank_candidates : put_question, asked);
   return status == ZL_OK
              ? ZL_OK
              : zl_fail(ZL_INVALID, "the policy '%s' failed in %s: %s", asked->policy->name,
                        function_names[asked->function], zl_message());
 }
 
-static zl_status victim(zl_policy *policy, zl_candidate **candidates, int count,
-                        const zl_request *request, int *choice) {
-  question asked = {(lua_policy *)policy, VICTIM, candidates, count, request, 0};
+static zl_status victims(zl_policy *policy, zl_candidate **candidates, int *count,
+                         const zl_request *request) {
+  const lua_policy *self = (lua_policy *)policy;
+  question asked = {self, self->has_score ? SCORE : VICTIM, candidates, *count, request, 0};
   ZL_TRY(ask(&asked));
-  *choice = (int)asked.answer;
+  *count = (int)asked.answer;
   return ZL_OK;
 }
 
@@ -188,11 +221,11 @@ static void release(zl_policy *policy) {
   free(policy);
 }
 
-zl_policy *zl_new_policy(lua_State *L, int index, const char *name) {
+zl_policy *zl_new_policy(lua_State *L, int index, const char *name, int score) {
   zl_binding *binding = zl_look(L);
   luaL_checktype(L, index, LUA_TTABLE);
   bool has[AFTER_USE + 1] = {false};
-  lua_createtable(L, AFTER_USE, 0);
+  lua_createtable(L, SCORE, 0);
   for (int function = VICTIM; function <= AFTER_USE; function++) {
     lua_getfield(L, index, function_names[function]);
     has[function] = !lua_isnil(L, -1);
@@ -200,10 +233,12 @@ zl_policy *zl_new_policy(lua_State *L, int index, const char *name) {
       zl_function_argument(L, lua_gettop(L), name, function_names[function]);
     lua_rawseti(L, -2, function);
   }
+  lua_pushvalue(L, score);
+  lua_rawseti(L, -2, SCORE);
   int functions = 0;
   lua_policy *self = zl_anchor(L, sizeof *self, &functions);
   self->policy = (zl_policy){self->name,
-                             victim,
+                             victims,
                              has[PREFETCH] ? prefetch : NULL,
                              has[ROOM] ? room : NULL,
                              has[HOME] ? home : NULL,
@@ -211,6 +246,7 @@ zl_policy *zl_new_policy(lua_State *L, int index, const char *name) {
                              forget,
                              release};
   self->binding = binding;
+  self->has_score = !lua_isnil(L, score);
   self->functions = functions;
   snprintf(self->name, sizeof self->name, "%s", name);
   return &self->policy;

@@ -131,3 +131,29 @@ void zl_parameter_require_placed(zl_scope *scope, const zl_parameter *parameter)
   zl_refuse(scope, "only %lld of the %lld slabs of %s are in a chunk", (long long)parameter->placed,
             (long long)parameter->slab_count, parameter->name.chars);
 }
+
+static void destroy_chunk(zl_chunk *chunk) {
+  zl_update_release(chunk->owed);
+  while (chunk->blocks) zl_chunk_free_first_block(chunk);
+  zl_tensor *const arrays[] = {chunk->weights, chunk->master, chunk->replica, chunk->gradient,
+                               chunk->squares};
+  for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
+  free(chunk->members.items);
+  free(chunk);
+}
+
+void zl_chunk_group_release(zl_chunk_group *group) {
+  if (--group->references > 0) return;
+  for (int64_t i = 0; i < group->reduces.count; i++)
+    zl_tensor_release(group->reduces.items[i].parts);
+  for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
+  for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
+  if (group->scheduler) group->scheduler->release(group->scheduler);
+  zl_tensor_release(group->gathered.whole);
+  zl_trace_close(&group->trace);
+  zl_pool_release(group->pool);
+  free(group->reduces.items);
+  free(group->chunks.items);
+  free(group->parameters.items);
+  free(group);
+}

@@ -31,6 +31,7 @@
 #pragma once
 
 #include "chunk/pool.h"
+#include "chunk/scheduler.h"
 #include "tensor/pages.h"
 
 // A slab is in `compute` while an op has it. Otherwise it rests in one of these.
@@ -98,10 +99,11 @@ struct zl_chunk {
   struct zl_update *owed; // settled before the weights are next read or written
   zl_tensor *replica;     // NULL unless gathered; may be `weights` itself
 
-  int64_t users;     // members in compute or kept, any of which holds the replica
-  int64_t hints;     // modules that would like it kept
-  int64_t wanted_in; // the stretch of a wave in which a later micro-batch will use it too
-  bool releasable;   // as the scheduler was last told
+  int64_t users;      // members in compute or kept, any of which holds the replica
+  int64_t hints;      // modules that would like it kept
+  uint64_t first_use; // by an op, on the runtime's clock
+  int64_t wanted_in;  // the stretch of a wave in which a later micro-batch will use it too
+  bool releasable;    // as the scheduler was last told
 
   zl_block *blocks;    // of the passes that have reached it since its last reduce, in their order
   zl_tensor *gradient; // the sum of the reduced blocks, or NULL
@@ -128,15 +130,16 @@ struct zl_chunk_group {
   zl_group *process_group;
   zl_ranks ranks;
   int stage;
-  zl_dtype precision; // what float32 parameters become
-  bool ordered;       // or else the transport sums gradients, in an order of its own
+  zl_dtype precision;   // what float32 parameters become
+  bool ordered;         // or else the transport sums gradients, in an order of its own
+  bool streams_updates; // through a device, when their state is not all on it
   zl_pool *pool;
   ZL_ARRAY(zl_chunk *) chunks;
   ZL_ARRAY(zl_parameter *) parameters;
 
-  struct zl_scheduler *scheduler; // NULL while the group is driven by hand
-  zl_trace trace;                 // of chunk ids
-  ZL_ARRAY(zl_reduce) reduces;    // oldest first
+  zl_scheduler *scheduler;     // NULL while the group is driven by hand
+  zl_trace trace;              // of chunk ids
+  ZL_ARRAY(zl_reduce) reduces; // oldest first
   bool in_pass;
   bool agreed; // on every parameter's has_gradient
   zl_chunk_stats stats;
@@ -194,6 +197,7 @@ static inline bool zl_chunk_takes_public_block(const zl_chunk *chunk) {
 // Starts gathering the replica. The caller has seen to a block.
 void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk);
 void zl_chunk_drop(zl_chunk *chunk);
+void zl_chunk_group_release(zl_chunk_group *group);
 // Does nothing if it has none.
 void zl_chunk_free_first_block(zl_chunk *chunk);
 void zl_chunk_check(const zl_chunk *chunk);

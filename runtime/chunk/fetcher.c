@@ -134,6 +134,7 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
   bool moved = false;
   if (group->scheduler) zl_check(scope, zl_trace_use(&group->trace, chunk->id, &moved));
   note_turn(chunk);
+  if (!chunk->first_use) chunk->first_use = ++scope->runtime->clock;
   member->pins++;
   add_users(scope, chunk, 1);
   zl_fetcher_access(scope, chunk);

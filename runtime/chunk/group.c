@@ -25,6 +25,7 @@ zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_opt
       .stage = options.stage,
       .precision = options.precision,
       .ordered = options.ordered,
+      .streams_updates = options.streams_updates,
       .pool = pool,
       .trace.iterations = &runtime->iterations,
       .agreed = true,
@@ -32,32 +33,6 @@ zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_opt
   pool->references++;
   pool->has_group = true;
   return ZL_OK;
-}
-
-static void destroy_chunk(zl_chunk *chunk) {
-  zl_update_release(chunk->owed);
-  while (chunk->blocks) zl_chunk_free_first_block(chunk);
-  zl_tensor *const arrays[] = {chunk->weights, chunk->master, chunk->replica, chunk->gradient,
-                               chunk->squares};
-  for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
-  free(chunk->members.items);
-  free(chunk);
-}
-
-void zl_chunk_group_release(zl_chunk_group *group) {
-  if (--group->references > 0) return;
-  for (int64_t i = 0; i < group->reduces.count; i++)
-    zl_tensor_release(group->reduces.items[i].parts);
-  for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
-  for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
-  if (group->scheduler) group->scheduler->release(group->scheduler);
-  zl_tensor_release(group->gathered.whole);
-  zl_trace_close(&group->trace);
-  zl_pool_release(group->pool);
-  free(group->reduces.items);
-  free(group->chunks.items);
-  free(group->parameters.items);
-  free(group);
 }
 
 static void detach(zl_source *source) {

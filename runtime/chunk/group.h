@@ -8,12 +8,11 @@ typedef struct zl_group_options {
   zl_group *process_group;
   int stage;
   zl_dtype precision;
-  bool ordered;
+  bool ordered, streams_updates;
 } zl_group_options;
 
 zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_options options,
                                 zl_chunk_group **group);
-void zl_chunk_group_release(zl_chunk_group *group);
 
 enum { ZL_ALL_SLABS = -1 };
 

@@ -1,6 +1,5 @@
 #include "chunk/master.h"
 
-#include "chunk/group.h"
 #include "chunk/update.h"
 #include "dist/collectives.h"
 #include "ops/ops.h"

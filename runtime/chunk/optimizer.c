@@ -21,6 +21,7 @@ typedef struct chunk_state {
   zl_chunk *chunk;
   zl_tensor *state;
   zl_update *update; // while a step builds it
+  int64_t members;   // that it has so far
 } chunk_state;
 
 struct zl_optimizer {
@@ -261,8 +262,12 @@ static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member 
     own->update =
         begin_update(scope, optimizer, chunk, &own->state, chunk->master ? chunk->master : weights,
                      zl_chunk_view(scope, chunk, chunk->gradient, extent));
-    if (own->update && chunk->master) own->update->rounded = zl_tensor_retain(weights);
+    if (!own->update) return;
+    if (chunk->master) own->update->rounded = zl_tensor_retain(weights);
+    own->update->streams = chunk->group->streams_updates;
+    own->members = 0;
   }
+  own->update->overwrites = chunk->master && ++own->members == chunk->members.count;
   const zl_range piece = zl_member_within(member, extent);
   zl_update_add(scope, own->update, (zl_range){piece.first - extent.first, piece.count}, rule);
 }
@@ -307,9 +312,16 @@ static void update_all(zl_scope *scope, zl_optimizer *optimizer, const zl_rates 
   issue_updates(scope, optimizer);
 }
 
-// An update whose state may have to be fetched is left owing until its chunk is next needed, so
-// that the traffic overlaps the next forward pass. It has the gradient to itself by then.
-static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
+static int first_needed_first(const void *a, const void *b) {
+  const zl_chunk *left = ((const chunk_state *)a)->chunk;
+  const zl_chunk *right = ((const chunk_state *)b)->chunk;
+  if (left->first_use != right->first_use) return left->first_use < right->first_use ? -1 : 1;
+  return left->mark < right->mark ? -1 : 1;
+}
+
+// An update whose state may have to be fetched overlaps the next forward pass: it is left owing
+// until its chunk is needed, or runs on the CPU meanwhile. It has the gradient to itself by then.
+static void clear_gradients(zl_scope *scope, zl_optimizer *optimizer) {
   if (!zl_ok(scope)) return;
   for (int64_t i = 0; i < optimizer->parameters.count; i++) {
     zl_tensor *tensor = optimizer->parameters.items[i].tensor;
@@ -317,11 +329,15 @@ static void clear_gradients(zl_scope *scope, const zl_optimizer *optimizer) {
     if (zl_parameter_of(tensor)) zl_parameter_of(tensor)->has_gradient = false;
   }
   const bool defer = zl_memory_is_spilling(scope->runtime->memory, ZL_KIND_OPTIMIZER);
+  if (optimizer->chunks.items)
+    qsort(optimizer->chunks.items, optimizer->chunks.count, sizeof(chunk_state),
+          first_needed_first);
   const int64_t mark = zl_scope_mark(scope);
   for (int64_t i = 0; i < optimizer->chunks.count; i++) {
     zl_chunk *chunk = optimizer->chunks.items[i].chunk;
+    chunk->mark = i;
     if (!defer || zl_chunk_has_gradients(chunk)) zl_update_settle(scope, &chunk->owed);
-    zl_update_prepare(scope, chunk->owed);
+    zl_update_start(scope, &chunk->owed);
     zl_chunk_clear_gradients(scope, chunk);
     zl_scope_unwind(scope, mark, NULL);
   }

@@ -4,7 +4,6 @@
 
 #include "backend/exact_sum.h"
 #include "chunk/fetcher.h"
-#include "chunk/group.h"
 #include "dist/collectives.h"
 #include "tensor/launch.h"
 

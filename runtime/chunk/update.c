@@ -76,10 +76,21 @@ static zl_buffer *result_of(const zl_update *update) {
   return (update->rounded ? update->rounded : update->weights)->storage->buffer;
 }
 
-// An update is done where its state lives: the gradient and weights are fewer bytes to move.
+// The bytes that one page of it pins.
+static int64_t room_needed(const zl_update *update) {
+  enum { PAGES = 4 }; // the weights, two moments and the gradient
+  zl_range page = {0};
+  zl_next_page(pages_of(update), (zl_range){0, zl_tensor_count(update->weights)}, &page);
+  return (PAGES * page.count + zl_tensor_count(update->weights)) * zl_dtype_size(ZL_FLOAT32);
+}
+
+// State that is all on the device is updated there. A device with little room is not streamed
+// through, since nothing could overlap.
 static bool is_for_host(const zl_runtime *runtime, const zl_update *update) {
   const zl_tensor *state = update->state ? update->state : update->rounded ? update->weights : NULL;
   if (runtime->backend == runtime->host || !state || zl_buffer_is_pinned(result_of(update)))
+    return false;
+  if (update->streams && 2 * room_needed(update) <= zl_memory_get_stats(runtime->memory)->capacity)
     return false;
   const zl_range all = {0, zl_tensor_count(state)};
   for (zl_range page = {0}; zl_next_page(state, all, &page);) {
@@ -88,8 +99,15 @@ static bool is_for_host(const zl_runtime *runtime, const zl_update *update) {
   return false;
 }
 
-void zl_update_prepare(zl_scope *scope, const zl_update *update) {
-  if (!update || !zl_ok(scope) || !is_for_host(scope->runtime, update)) return;
+void zl_update_start(zl_scope *scope, zl_update **owed) {
+  const zl_update *update = *owed;
+  if (!update || !zl_ok(scope)) return;
+  if (update->overwrites && update->done == 0) zl_buffer_forget_contents(result_of(update));
+  if (!is_for_host(scope->runtime, update)) return;
+  if (!zl_memory_is_spilling(scope->runtime->ram, ZL_KIND_OPTIMIZER)) {
+    zl_update_settle(scope, owed);
+    return;
+  }
   zl_buffer_withhold(result_of(update), true);
   const zl_range all = {0, zl_tensor_count(update->gradient)};
   for (zl_range page = {0}; zl_next_page(update->gradient, all, &page);)
@@ -106,7 +124,7 @@ static void run_page(zl_scope *scope, zl_update *update) {
   const int count = views_of(scope, update, first, views);
   for (int i = 0; i < count; i++)
     arrays[i] = (zl_operand){.tensor = views[i], .access = i + 1 < count ? ZL_WRITE : ZL_READ};
-  const zl_lane lane = scope->on_host ? ZL_LANE_HOST : ZL_LANE_COMPUTE;
+  const zl_lane lane = scope->on_host ? ZL_LANE_UPDATES : ZL_LANE_COMPUTE;
   if (!zl_acquire(scope, lane, arrays, pins, count)) return;
   const int64_t mark = zl_scope_mark(scope);
   while (update->done < update->pieces.count && zl_ok(scope) &&

@@ -14,6 +14,8 @@ typedef struct zl_update {
   zl_tensor *weights, *gradient; // vectors of one length
   zl_tensor *state;              // see zl_moment_of; or NULL
   zl_tensor *rounded;            // if set, `weights` is a master, and this gets its values
+  bool overwrites;               // all that matters of the buffer of `rounded`
+  bool streams;                  // its state through a device, rather than run on the CPU
   ZL_ARRAY(zl_update_piece) pieces;
   int64_t done; // pieces, in case a failure comes between them
 } zl_update;
@@ -29,8 +31,9 @@ void zl_update_add(zl_scope *scope, zl_update *update, zl_range range, const zl_
 // NULL is harmless.
 void zl_update_release(zl_update *update);
 
-// Starts bringing an update that is left owing to where it will be done. NULL is harmless.
-void zl_update_prepare(zl_scope *scope, const zl_update *update);
+// Gives an update to the CPU's threads if it is theirs and its state is in RAM. Any other is left
+// owing, with no more moves than it needs. NULL is harmless.
+void zl_update_start(zl_scope *scope, zl_update **owed);
 
 // Does the update, if there is one, and clears it.
 void zl_update_settle(zl_scope *scope, zl_update **owed);

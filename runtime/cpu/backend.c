@@ -11,7 +11,7 @@ typedef struct cpu_backend {
   const zl_cpu_kernels *kernels;
   zl_allocator allocator;
   zl_heap heap;
-  bool late;
+  bool late, beside_device;
 } cpu_backend;
 
 typedef struct kernel_task {
@@ -73,10 +73,27 @@ zl_status zl_cpu_use_instruction_set(zl_backend *backend, const char *name) {
   return ZL_OK;
 }
 
+static zl_host_mode compute_mode(bool late, bool beside_device) {
+  return late ? ZL_HOST_LATE : beside_device ? ZL_HOST_THREADED : ZL_HOST_INLINE;
+}
+
+zl_status zl_cpu_run_beside_device(zl_backend *backend, bool beside_device) {
+  cpu_backend *cpu = (cpu_backend *)backend;
+  if (!cpu->late) {
+    zl_stream *compute = NULL;
+    ZL_TRY(zl_host_stream_open(compute_mode(false, beside_device), &compute));
+    backend->compute->close(backend->compute);
+    backend->compute = compute;
+  }
+  cpu->beside_device = beside_device;
+  return ZL_OK;
+}
+
 zl_status zl_cpu_run_late(zl_backend *backend, bool late) {
   zl_stream *compute = NULL;
   zl_stream *collectives = NULL;
-  ZL_TRY(zl_host_stream_open(late ? ZL_HOST_LATE : ZL_HOST_INLINE, &compute));
+  ZL_TRY(
+      zl_host_stream_open(compute_mode(late, ((cpu_backend *)backend)->beside_device), &compute));
   const zl_status status =
       zl_host_stream_open(late ? ZL_HOST_LATE : ZL_HOST_THREADED, &collectives);
   if (status != ZL_OK) {
@@ -93,7 +110,7 @@ zl_status zl_cpu_run_late(zl_backend *backend, bool late) {
 zl_status zl_cpu_open(zl_backend **backend) {
   cpu_backend *cpu = zl_allocate(1, sizeof *cpu);
   if (!cpu) return ZL_NO_MEMORY;
-  cpu->allocator = (zl_allocator){allocate, free_memory, trim};
+  cpu->allocator = (zl_allocator){.allocate = allocate, .free = free_memory, .trim = trim};
   cpu->backend = (zl_backend){
       .name = "cpu",
       .tier = ZL_TIER_RAM,

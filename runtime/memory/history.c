@@ -84,8 +84,8 @@ static int64_t shape_of(const zl_pin *pins, int count) {
     const zl_kind kind = buffer->seen.kind;
     const bool lasting =
         (kind == ZL_KIND_PARAMETER || kind == ZL_KIND_OPTIMIZER) && !buffer->temporary;
-    const int64_t words[] = {buffer->seen.bytes, kind, pins[i].access, !buffer->key,
-                             lasting ? buffer->identity : 0};
+    const int64_t words[] = {kind == ZL_KIND_ACTIVATION ? 0 : buffer->seen.bytes, kind,
+                             pins[i].access, !buffer->key, lasting ? buffer->identity : 0};
     hash = XXH3_64bits_withSeed(words, sizeof words, hash);
   }
   return (int64_t)(hash >> 2);
@@ -93,8 +93,8 @@ static int64_t shape_of(const zl_pin *pins, int count) {
 
 // A loop that never ends an iteration must not eat the budget with its own record.
 static bool has_room_to_record(const zl_memory *memory, const zl_chapter *chapter) {
-  enum { BYTES_PER_TOUCH = 256, LEAST_TOUCHES = 1 << 15, MOST_TOUCHES = 1 << 21 };
-  const int64_t affordable = memory->stats.budget / 32 / BYTES_PER_TOUCH;
+  enum { BYTES_PER_TOUCH = 128, LEAST_TOUCHES = 1 << 15, MOST_TOUCHES = 1 << 21 };
+  const int64_t affordable = memory->stats.budget / 8 / BYTES_PER_TOUCH;
   return chapter->recording.touches.count < zl_min(zl_max(affordable, LEAST_TOUCHES), MOST_TOUCHES);
 }
 

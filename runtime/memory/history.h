@@ -1,8 +1,8 @@
 // The manager's trace: which buffers each use touched, and so when each will next be needed.
 //
-// Most buffers are made anew in every iteration. So a use is recognised by its shape (sizes, kinds,
-// and which weights), and a buffer born in it takes over the key of the one born there last time.
-// From then on the trace deals in keys alone.
+// Most buffers are made anew in every iteration. So a use is recognised by its shape (kinds, which
+// weights, and the sizes of all but activations, which follow the data), and a buffer born in it
+// takes over the key of the one born there last time. From then on the trace deals in keys alone.
 #pragma once
 
 #include "memory/memory.h"

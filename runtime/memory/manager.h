@@ -1,17 +1,16 @@
-// The manager's insides, which its files share.
+// The manager's insides. Its files call only those that are listed before them here.
 //
 // A buffer is in one of these states, and only the functions named make each move:
 //
 //   unborn    no bytes anywhere                  -> resident (zl_bring_in)
 //   resident  has an address; `dirty` unless     -> leaving (zl_buffer_evict)
-//             the disk has the same bytes
-//   leaving   its address is freed once it is    -> on disk (zl_moves_poll), or resident again if
+//             the tier below has the same bytes
+//   leaving   its address is freed once it is    -> below (zl_moves_poll), or resident again if
 //             written out and no stream uses it     it is pinned first (zl_stay) or the write fails
-//   on disk   no address                         -> loading (zl_bring_in)
-//   loading   has an address, being filled       -> resident (zl_moves_poll), or on disk on failure
+//   below     no address                         -> loading (zl_bring_in)
+//   loading   has an address, being filled       -> resident (zl_moves_poll), or below on failure
 //
-// For a device's manager, "on disk" is having a backing buffer in RAM's, and its copies need no
-// states of their own.
+// Only a move that can fail by itself has a `motion`. A copy to or from a device is work on a lane.
 //
 // A released buffer that is still in use stays leaving until it can be destroyed.
 //
@@ -19,9 +18,8 @@
 //
 //   - only a buffer with an address is leaving, loading or being stored, and then it is `listed`
 //   - a pinned buffer is not leaving, and each pin holds a reference
-//   - a copy below is on the disk or in a backing buffer, never both, and `dirty` says there is
-//   none
-//   - a buffer that is being loaded or stored has its place on the disk
+//   - `dirty` says that there is no copy below
+//   - a buffer that is being loaded or stored has its place below
 //   - a buffer that has been born and has no address has a copy below
 //   - the manager's totals are the sums over its buffers
 #pragma once
@@ -57,12 +55,47 @@ struct zl_buffer {
   zl_buffer *next_holder;
   int64_t forecast_epoch;
   int64_t looked; // the last look ahead that counted it
+  int64_t victim; // its place among the manager's victims, from 1; or 0
   const char *observed_place;
 };
+
+// Where evicted bytes go: the spill file (spilled.c), or for a device RAM's manager (stacked.c).
+typedef struct zl_lower_tier {
+  // Each starts a copy: of a dirty buffer, which is then clean, or into a clean one's new address.
+  zl_status (*store)(zl_buffer *buffer);
+  zl_status (*load)(zl_buffer *buffer);
+  // Whether a load would start without the calling thread waiting.
+  bool (*can_load)(const zl_buffer *buffer);
+  // Frees a clean buffer's copy.
+  void (*forget)(zl_buffer *buffer);
+  // Pins the buffers' copies, and puts those in the pins. NULL if the CPU works in this tier.
+  zl_status (*pin_for_cpu)(zl_memory *memory, zl_lane lane, zl_pin *pins, int count);
+} zl_lower_tier;
+
+extern const zl_lower_tier zl_spill_tier, zl_ram_tier;
+
+// The buffers that the policy has named to leave next, best first. One that is used becomes NULL.
+typedef struct zl_victims {
+  ZL_ARRAY(zl_buffer *) buffers;
+  int64_t next;
+  int64_t good_until; // a use
+} zl_victims;
+
+// What the last look along the trace found.
+typedef struct zl_outlook {
+  ZL_ARRAY(int64_t) loads; // the keys of those to bring in, in order
+  int64_t next;
+  int64_t horizon;     // the last use looked at
+  int64_t from, until; // the positions in the trace for which it holds
+  int64_t expires;     // and the use at which it no longer does
+  const zl_chapter *chapter;
+} zl_outlook;
 
 struct zl_memory {
   zl_backend *backend;
   zl_allocator *allocator;
+  const zl_lower_tier *below;
+  double link_rate; // bytes a second, to or from there
   zl_memory *upper, *lower;
   zl_event fence; // the last kernel that used any freed address, on a device
   zl_disk *disk;
@@ -90,59 +123,45 @@ struct zl_memory {
   int64_t unmeasured; // bytes that parsers have been allowed since the process was last measured
   int64_t looks;
   ZL_ARRAY(zl_candidate *) candidates;
+  zl_victims victims;
+  zl_outlook outlook;
 };
 
 static inline zl_tier_stats *zl_compute_tier(zl_memory *memory) {
   return &memory->stats.tiers[memory->backend->tier];
 }
 
+static inline bool zl_has_absent(const zl_memory *memory) {
+  bool found = false;
+  for (zl_kind kind = 0; kind < ZL_KIND_COUNT; kind++) found |= memory->absent[kind] > 0;
+  return found;
+}
+
 static inline int64_t zl_free_bytes(zl_memory *memory) {
   return memory->stats.capacity - zl_compute_tier(memory)->used;
 }
 
+// The fastest tier that it is in and not leaving.
+static inline zl_tier zl_tier_of(const zl_buffer *buffer) {
+  while (buffer->born && (!buffer->address || buffer->leaving)) {
+    if (!buffer->backing) return ZL_TIER_DISK;
+    buffer = buffer->backing;
+  }
+  return buffer->memory->backend->tier;
+}
+
+// A device's kernels run far behind the host, and its memory is an arena.
+static inline bool zl_is_device(const zl_memory *memory) {
+  return memory->backend->tier != ZL_TIER_RAM;
+}
+
 // NULL for the host's.
-zl_stream *zl_lane_stream(const zl_memory *memory, zl_lane lane);
-
-// stacked.c
-
-zl_status zl_upload(zl_buffer *buffer);
-// Pins the buffers' copies in RAM for the host, and puts those in the pins.
-zl_status zl_pin_below(zl_memory *memory, zl_pin *pins, int count);
-
-// moves.c
-
-// Takes a buffer's bytes out of the statistics (-1), or puts them back (1), around a change.
-void zl_account(zl_buffer *buffer, int sign);
-// Gives it an address, for which the caller has made room, and starts loading it if it is on disk.
-// The allocator may hold up to `limit` bytes.
-zl_status zl_bring_in(zl_buffer *buffer, int64_t limit);
-void zl_count_move(const zl_buffer *buffer, bool out);
-void zl_stay(zl_buffer *buffer);
-// Its copy on disk, if any, is about to be out of date. It must be still.
-void zl_make_dirty(zl_buffer *buffer);
-// Makes a still buffer unborn again.
-void zl_discard(zl_buffer *buffer);
-// The last reference is gone.
-void zl_retire(zl_buffer *buffer);
-// Finishes the moves that are done.
-void zl_moves_poll(zl_memory *memory);
-// Returns, once, the failure of any move.
-zl_status zl_moves_failure(zl_memory *memory);
-// Waits for the buffer's move, and if it is leaving for the streams that use it.
-zl_status zl_moves_await(zl_buffer *buffer);
-// After the streams have stopped.
-void zl_moves_abandon(zl_memory *memory);
-
-// placement.c
-
-// Evicts, and waits, until `bytes` more fit.
-zl_status zl_make_room(zl_memory *memory, int64_t bytes);
-// For an allocator whose free bytes are too scattered: evicts some more. Sets whether it could.
-zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
-// Starts the loads and the evictions that the next few uses will need.
-zl_status zl_look_ahead(zl_memory *memory);
-// Asks the policy whether a buffer that has just been unpinned should leave.
-zl_status zl_after_use(zl_buffer *buffer);
+static inline zl_stream *zl_lane_stream(const zl_memory *memory, zl_lane lane) {
+  const zl_backend *backend = (memory->upper ? memory->upper : memory)->backend;
+  const zl_backend *cpu = (memory->lower ? memory->lower : memory)->backend;
+  return (zl_stream *const[]){backend->compute,   backend->collectives, backend->uploads,
+                              backend->downloads, cpu->compute,         NULL}[lane];
+}
 
 // check.c
 
@@ -160,11 +179,79 @@ void zl_observe_levels(const zl_memory *memory);
 // Waits for an event that the buffer needs, and records any stall.
 zl_status zl_observe_wait(const zl_buffer *buffer, zl_event event);
 
-// budget.c
+// reserve.c
 
+// Sets the budget and the reserve, and so the capacity.
+void zl_reserve_apply(zl_memory *memory, int64_t budget, int64_t reserve);
+// Gives back all that the process does not need, and returns its size less the buffers.
+int64_t zl_reserve_measure_least(const zl_memory *memory);
+// What a device's libraries may yet add to that.
+int64_t zl_reserve_allowance(const zl_memory *memory);
 // Every so often, measures the reserve again, and that of the tier below.
-void zl_budget_refresh(zl_memory *memory);
-// Gives back all that the process does not need, and measures it afresh.
-void zl_budget_shrink_reserve(zl_memory *memory);
+void zl_reserve_refresh(zl_memory *memory);
+// Lowers it to the least.
+void zl_reserve_shrink(zl_memory *memory);
+// The budget that leaves this capacity.
+zl_text zl_budget_for(int64_t capacity, int64_t reserve);
 // Fails with what is needed, what is held and a budget that would do.
 zl_status zl_budget_exceeded(zl_memory *memory, int64_t bytes, bool policy_refused);
+
+// moves.c
+
+// Takes a buffer's bytes out of the statistics (-1), or puts them back (1), around a change.
+void zl_account(zl_buffer *buffer, int sign);
+// Gives it an address, for which the caller has made room, and starts loading it if it is below.
+// The allocator may hold up to `limit` bytes.
+zl_status zl_bring_in(zl_buffer *buffer, int64_t limit);
+void zl_count_move(const zl_buffer *buffer, bool out);
+// For a move that the lower tier has started, whose event is `moved`.
+void zl_set_motion(zl_buffer *buffer, zl_motion motion);
+void zl_stay(zl_buffer *buffer);
+// Its copy below, if any, is about to be out of date. It must be still.
+void zl_make_dirty(zl_buffer *buffer);
+// Makes a still buffer unborn again.
+void zl_discard(zl_buffer *buffer);
+// The last reference is gone.
+void zl_retire(zl_buffer *buffer);
+// Finishes the moves that are done.
+void zl_moves_poll(zl_memory *memory);
+// Returns, once, the failure of any move.
+zl_status zl_moves_failure(zl_memory *memory);
+// Waits for the buffer's move, and if it is leaving for the streams that use it.
+zl_status zl_moves_await(zl_buffer *buffer);
+// The buffer that has been leaving longest, or NULL.
+zl_buffer *zl_first_leaving(const zl_memory *memory);
+// After the streams have stopped.
+void zl_moves_abandon(zl_memory *memory);
+
+// victims.c
+
+zl_request zl_request_for(zl_memory *memory, int64_t bytes);
+// Has garbage collected if there may be `worth` bytes of it. Returns whether it could ask.
+bool zl_reclaim(const zl_memory *memory, int64_t worth);
+// Starts evictions until `bytes` will be free, or the policy offers no victim that can wait until
+// after `horizon`. With a horizon of 0 the room is needed now.
+zl_status zl_evict_for(zl_memory *memory, int64_t bytes, int64_t horizon);
+// It has been used or released, so the policy must be asked about it again.
+void zl_victims_remove(zl_buffer *buffer);
+
+// buffer.c
+
+// Drops all that the policy has said of it.
+void zl_forget_advice(zl_buffer *buffer);
+
+// ahead.c
+
+// Starts the loads and the evictions that the coming uses will need.
+zl_status zl_look_ahead(zl_memory *memory);
+
+// placement.c
+
+// Evicts, and waits, until `bytes` more fit.
+zl_status zl_make_room(zl_memory *memory, int64_t bytes);
+// For an allocator whose free bytes are too scattered: evicts some more. Sets whether it could.
+zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
+// Asks the policy whether a buffer that has just been unpinned should leave.
+zl_status zl_after_use(zl_buffer *buffer);
+
+// Then budget.c, pins.c, spilled.c, stacked.c and memory.c, whose functions are in memory.h.

@@ -31,7 +31,9 @@ typedef enum zl_lane {
   ZL_LANE_COLLECTIVES,
   ZL_LANE_UPLOADS,
   ZL_LANE_DOWNLOADS,
-  ZL_LANE_HOST, // the calling thread, which waits for the bytes, in RAM
+  // These two work in RAM:
+  ZL_LANE_UPDATES, // the CPU's kernels, beside a device
+  ZL_LANE_HOST,    // the calling thread, which waits for the bytes
 } zl_lane;
 
 typedef enum zl_access { ZL_READ, ZL_WRITE } zl_access;
@@ -40,7 +42,7 @@ typedef struct zl_pin {
   zl_buffer *buffer; // a pin without one is passed over
   zl_access access;
   int64_t offset; // in bytes
-  char *address;  // of the byte at that offset; NULL in a dry run
+  char *address;  // of the byte at that offset; NULL if the allocator holds no bytes
 } zl_pin;
 
 typedef struct zl_tier_stats {
@@ -76,6 +78,9 @@ void zl_memory_close(zl_memory *memory);
 // Puts a device's manager on top of RAM's, or takes it off. Neither may hold any bytes. The upper
 // one then makes all buffers, and shares the lower one's policy and reclaimer.
 void zl_memory_stack(zl_memory *upper, zl_memory *lower, bool stacked);
+
+// The bytes a second between it and the tier below, by which it looks ahead.
+void zl_memory_set_link_rate(zl_memory *memory, double rate);
 
 // These two are for the manager of RAM.
 void zl_memory_set_reclaimer(zl_memory *memory, zl_reclaimer *reclaimer, void *context);
@@ -139,7 +144,11 @@ zl_buffer *zl_buffer_backing(const zl_buffer *buffer);
 // Starts moving it out of the compute tier, unless it is pinned.
 zl_status zl_buffer_evict(zl_buffer *buffer);
 
-// One use of several buffers: pins all of them, filling in their addresses, or none.
+// For one that is about to be overwritten: unless it is in the compute tier, it is not fetched.
+void zl_buffer_forget_contents(zl_buffer *buffer);
+
+bool zl_memory_has(const zl_memory *memory, const zl_buffer *buffer);
+// One use of several of its buffers: pins all of them, filling in their addresses, or none.
 zl_status zl_memory_pin(zl_memory *memory, zl_lane lane, zl_pin *pins, int count);
 // Unpins even if the policy then fails.
 zl_status zl_memory_unpin(zl_memory *memory, zl_lane lane, const zl_pin *pins, int count);

@@ -1,6 +1,4 @@
-// Moving buffers between the compute tier and the disk.
-#include <errno.h>
-#include <stdio.h>
+// Moving buffers between the compute tier and the one below.
 #include <string.h>
 
 #include "memory/manager.h"
@@ -21,15 +19,9 @@ void zl_account(zl_buffer *buffer, int sign) {
   if (buffer->born) memory->live[kind] += bytes;
   if (buffer->born && (!buffer->address || buffer->leaving)) memory->absent[kind] += bytes;
   if (buffer->leaving) memory->leaving += bytes;
-  buffer->seen.tier = zl_buffer_tier(buffer);
-  buffer->seen.dirty = buffer->disk_offset < 0 && !buffer->backing;
+  buffer->seen.tier = zl_tier_of(buffer);
   buffer->seen.changed = true;
   if (sign > 0) zl_observe_place(buffer);
-}
-
-zl_tier zl_buffer_tier(const zl_buffer *buffer) {
-  if (!buffer->born || (buffer->address && !buffer->leaving)) return buffer->memory->backend->tier;
-  return buffer->backing ? zl_buffer_tier(buffer->backing) : ZL_TIER_DISK;
 }
 
 static void set_leaving(zl_buffer *buffer, bool leaving) {
@@ -71,7 +63,8 @@ static void free_address(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
   zl_allocator *allocator = memory->allocator;
   const zl_event last_kernel = buffer->used[ZL_LANE_COMPUTE];
-  if (memory->lower && last_kernel.ticket > memory->fence.ticket) memory->fence = last_kernel;
+  if (zl_is_device(memory) && last_kernel.ticket > memory->fence.ticket)
+    memory->fence = last_kernel;
   zl_account(buffer, -1);
   if (buffer->address) {
     allocator->free(allocator, buffer->address, buffer->seen.bytes);
@@ -81,19 +74,11 @@ static void free_address(zl_buffer *buffer) {
   zl_account(buffer, 1);
 }
 
-static int64_t disk_bytes(const zl_buffer *buffer) {
-  return zl_round_up(buffer->seen.bytes, ZL_DISK_BLOCK);
-}
-
 void zl_make_dirty(zl_buffer *buffer) {
   if (buffer->seen.dirty) return;
   zl_account(buffer, -1);
-  if (buffer->disk_offset >= 0)
-    zl_extents_add(&buffer->memory->disk_gaps,
-                   (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
-  zl_buffer_release(buffer->backing);
-  buffer->backing = NULL;
-  buffer->disk_offset = -1;
+  buffer->memory->below->forget(buffer);
+  buffer->seen.dirty = true;
   zl_account(buffer, 1);
 }
 
@@ -111,43 +96,15 @@ void zl_count_move(const zl_buffer *buffer, bool out) {
   *(out ? &memory->stats.bytes_written : &memory->stats.bytes_read) += buffer->seen.bytes;
 }
 
-static zl_status start(zl_buffer *buffer, zl_motion motion) {
-  zl_memory *memory = buffer->memory;
-  const bool write = motion == ZL_STORING;
-  buffer->error = ECANCELED; // unless the transfer runs
-  zl_transfer transfer = {write,
-                          buffer->address,
-                          buffer->disk_offset,
-                          buffer->seen.bytes,
-                          write ? buffer->written : (zl_event){0},
-                          &buffer->error,
-                          memory->backend->profile,
-                          ""};
-  if (zl_profiling(transfer.profile))
-    snprintf(transfer.name, sizeof transfer.name, "%s", zl_buffer_label(buffer));
-  ZL_TRY(memory->disk->submit(memory->disk, &transfer, &buffer->moved));
+void zl_set_motion(zl_buffer *buffer, zl_motion motion) {
   buffer->motion = motion;
-  zl_count_move(buffer, write);
   list(buffer);
-  return ZL_OK;
-}
-
-static zl_status start_store(zl_buffer *buffer) {
-  zl_memory *memory = buffer->memory;
-  const zl_extent gap = zl_extents_take(&memory->disk_gaps, disk_bytes(buffer), disk_bytes(buffer));
-  zl_account(buffer, -1);
-  buffer->disk_offset = gap.bytes > 0 ? gap.start : memory->stats.spill_file;
-  zl_account(buffer, 1);
-  if (gap.bytes == 0) memory->stats.spill_file += disk_bytes(buffer);
-  const zl_status status = start(buffer, ZL_STORING);
-  if (status != ZL_OK) zl_make_dirty(buffer);
-  return status;
 }
 
 // A device's kernels run far behind, and in order: its next kernel may reuse an address at once,
 // and any other lane waits for the fence.
 static zl_lane first_awaited_lane(const zl_buffer *buffer) {
-  return buffer->memory->lower ? ZL_LANE_COLLECTIVES : ZL_LANE_COMPUTE;
+  return zl_is_device(buffer->memory) ? ZL_LANE_COLLECTIVES : ZL_LANE_COMPUTE;
 }
 
 static bool is_idle(const zl_buffer *buffer) {
@@ -159,8 +116,7 @@ static bool is_idle(const zl_buffer *buffer) {
 
 zl_status zl_buffer_evict(zl_buffer *buffer) {
   if (!buffer->address || buffer->pins > 0 || buffer->leaving) return ZL_OK;
-  if (buffer->seen.dirty)
-    ZL_TRY(buffer->memory->lower ? zl_buffer_write_back(buffer) : start_store(buffer));
+  if (buffer->seen.dirty) ZL_TRY(buffer->memory->below->store(buffer));
   buffer->memory->stats.evictions++;
   if (is_idle(buffer)) {
     free_address(buffer);
@@ -177,14 +133,12 @@ zl_status zl_bring_in(zl_buffer *buffer, int64_t limit) {
   void *address = NULL;
   ZL_TRY(ZL_RESERVE(memory->addressed, 1));
   ZL_TRY(memory->allocator->allocate(memory->allocator, buffer->seen.bytes, limit, &address));
-  if (memory->lower) buffer->used[ZL_LANE_COMPUTE] = memory->fence;
+  if (zl_is_device(memory)) buffer->used[ZL_LANE_COMPUTE] = memory->fence;
   zl_account(buffer, -1);
   set_address(buffer, address);
   buffer->born = true;
   zl_account(buffer, 1);
-  const zl_status status = buffer->seen.dirty ? ZL_OK
-                           : buffer->backing  ? zl_upload(buffer)
-                                              : start(buffer, ZL_LOADING);
+  const zl_status status = buffer->seen.dirty ? ZL_OK : memory->below->load(buffer);
   if (status != ZL_OK) free_address(buffer);
   zl_buffer_check(buffer);
   return status;
@@ -270,6 +224,12 @@ zl_status zl_moves_await(zl_buffer *buffer) {
   memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
   zl_moves_poll(memory);
   return zl_moves_failure(memory);
+}
+
+zl_buffer *zl_first_leaving(const zl_memory *memory) {
+  zl_buffer *buffer = memory->moving;
+  while (buffer && !buffer->leaving) buffer = buffer->next_moving;
+  return buffer;
 }
 
 zl_status zl_memory_settle(zl_memory *memory) {

@@ -4,11 +4,14 @@
 _Static_assert((int)ZL_PROFILE_TIERS == ZL_TIER_COUNT && (int)ZL_PROFILE_KINDS == ZL_KIND_COUNT,
                "a level has a figure for each tier and kind");
 
+const char *const zl_kind_names[] = {"parameter", "gradient", "optimizer", "activation", NULL};
+const char *const zl_tier_names[] = {"gpu", "ram", "disk", NULL};
+
 enum { MOST_LEVELS = 4096 };
 
 static void record_move(zl_profile *profile, zl_buffer *buffer) {
   const char *before = buffer->observed_place;
-  const char *place = buffer->born ? zl_tier_names[zl_buffer_tier(buffer)] : NULL;
+  const char *place = buffer->born ? zl_tier_names[zl_tier_of(buffer)] : NULL;
   if (place == before) return;
   buffer->observed_place = place;
   // Under a device, it is the buffer which this one backs that may have moved.
@@ -107,7 +110,9 @@ zl_status zl_observe_wait(const zl_buffer *buffer, zl_event event) {
     if (event.stream != zl_lane_stream(memory, lane)) continue;
     cause = lane == ZL_LANE_COLLECTIVES ? collectives[buffer->seen.kind]
             : lane == ZL_LANE_COMPUTE   ? "kernels"
+            : lane == ZL_LANE_UPDATES   ? "updates"
                                         : "ram";
+    break;
   }
   zl_profile_add(profile, ZL_PROFILE_STALL, began, zl_buffer_label(buffer), cause, 0);
   return ZL_OK;

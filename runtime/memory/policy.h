@@ -12,6 +12,7 @@ typedef struct zl_candidate {
   int64_t last_use, next_use; // the second is ZL_NEVER if unknown
   bool changed;               // since the policy last cleared this
   int note;                   // the policy's own, 0 at first; see `forget`
+  double score;               // its own too
 } zl_candidate;
 
 typedef struct zl_request {
@@ -22,12 +23,12 @@ typedef struct zl_request {
   int64_t other_growth; // of all but model data, until the next use is over
 } zl_request;
 
-// Only `victim`, `forget` and `release` must be set.
+// Only `victims`, `forget` and `release` must be set.
 struct zl_policy {
   const char *name;
-  // Sets `*choice` to an index, or to -1 for none.
-  zl_status (*victim)(zl_policy *policy, zl_candidate **candidates, int count,
-                      const zl_request *request, int *choice);
+  // Leaves in the list those that may go, best first: none, one, or as many as it can rank.
+  zl_status (*victims)(zl_policy *policy, zl_candidate **candidates, int *count,
+                       const zl_request *request);
   // Leaves in the list those to bring in, most urgent first.
   zl_status (*prefetch)(zl_policy *policy, zl_candidate **upcoming, int *count,
                         const zl_request *request);

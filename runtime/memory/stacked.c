@@ -1,18 +1,6 @@
-// The manager of a device's tier. It is stacked on the manager of RAM, whose buffers are to it what
-// the spill file is to that: each moves between its own two tiers, by its own trace.
+// The tier below a device: each buffer's copy is a buffer of RAM's manager, which moves it between
+// RAM and the disk by a trace of its own.
 #include "memory/manager.h"
-
-void zl_memory_stack(zl_memory *upper, zl_memory *lower, bool stacked) {
-  lower->allocator->trim(lower->allocator, 0);
-  lower->allocator = stacked ? upper->backend->host_memory : lower->backend->memory;
-  lower->upper = stacked ? upper : NULL;
-  upper->lower = stacked ? lower : NULL;
-  upper->policy = stacked ? lower->policy : NULL;
-  upper->reclaimer = lower->reclaimer;
-  upper->reclaimer_context = lower->reclaimer_context;
-  zl_history_forget(&upper->history);
-  zl_history_forget(&lower->history);
-}
 
 static zl_status make_backing(zl_buffer *buffer) {
   zl_buffer *backing = NULL;
@@ -24,6 +12,7 @@ static zl_status make_backing(zl_buffer *buffer) {
   zl_account(buffer, -1);
   buffer->backing = backing;
   buffer->born = true;
+  buffer->seen.dirty = false;
   zl_account(buffer, 1);
   return ZL_OK;
 }
@@ -46,7 +35,7 @@ static zl_status copy(zl_buffer *buffer, zl_lane lane, zl_event after) {
   return zl_first_failure(status, zl_memory_unpin(memory->lower, lane, &pin, 1));
 }
 
-zl_status zl_upload(zl_buffer *buffer) {
+static zl_status upload(zl_buffer *buffer) {
   return copy(buffer, ZL_LANE_UPLOADS, buffer->used[ZL_LANE_COMPUTE]);
 }
 
@@ -59,7 +48,7 @@ zl_status zl_buffer_write_back(zl_buffer *buffer) {
   return status;
 }
 
-zl_status zl_pin_below(zl_memory *memory, zl_pin *pins, int count) {
+static zl_status pin_for_cpu(zl_memory *memory, zl_lane lane, zl_pin *pins, int count) {
   for (int i = 0; i < count; i++) {
     zl_buffer *buffer = pins[i].buffer;
     if (!buffer) continue;
@@ -74,5 +63,20 @@ zl_status zl_pin_below(zl_memory *memory, zl_pin *pins, int count) {
     }
     pins[i].buffer = buffer->backing;
   }
-  return zl_memory_pin(memory->lower, ZL_LANE_HOST, pins, count);
+  return zl_memory_pin(memory->lower, lane, pins, count);
 }
+
+// A device's streams can wait for each other, but only the calling thread can wait for the CPU.
+static bool can_upload(const zl_buffer *buffer) {
+  const zl_event written = buffer->backing->written;
+  return buffer->backing->motion != ZL_LOADING &&
+         (written.stream != zl_lane_stream(buffer->memory, ZL_LANE_UPDATES) ||
+          zl_event_happened(written));
+}
+
+static void forget(zl_buffer *buffer) {
+  zl_buffer_release(buffer->backing);
+  buffer->backing = NULL;
+}
+
+const zl_lower_tier zl_ram_tier = {zl_buffer_write_back, upload, can_upload, forget, pin_for_cpu};

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/process.h"
+#include "cpu/backend.h"
 #include "tensor/runtime.h"
 
 static void set_message(const char *text) {
@@ -73,6 +74,7 @@ zl_status zl_runtime_set_device(zl_runtime *runtime, const char *name) {
   ZL_TRY(zl_runtime_synchronize(runtime));
   const zl_status status = cuda ? open_cuda(runtime) : ZL_OK;
   if (status != ZL_OK) return zl_fail(status, "cannot compute on cuda: %s", zl_message());
+  ZL_TRY(zl_cpu_run_beside_device(runtime->host, cuda));
   zl_memory_stack(runtime->device_memory, runtime->ram, cuda);
   zl_memory_renew_reserve(runtime->ram);
   runtime->backend = cuda ? runtime->device : runtime->host;

@@ -82,6 +82,12 @@ bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pin
   }
   for (int i = 0; i < count && zl_ok(scope); i++) {
     const zl_place place = has_elements(&operands[i]) ? locate(scope, &operands[i]) : (zl_place){0};
+    if (place.buffer && !zl_memory_has(scope->runtime->memory, place.buffer)) {
+      zl_refuse(scope, "%s",
+                scope->runtime->backend->dry
+                    ? "a dry run can use only the tensors that it makes itself"
+                    : "this tensor was made in a dry run, and has no values");
+    }
     pins[i] =
         (zl_pin){.buffer = place.buffer, .offset = place.offset, .access = operands[i].access};
   }
@@ -192,7 +198,7 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   assert(count <= ZL_MAX_VIEWS);
   if (!zl_ok(scope)) return;
   zl_backend *backend = scope->on_host ? scope->runtime->host : scope->runtime->backend;
-  const zl_lane lane = scope->on_host ? ZL_LANE_HOST : ZL_LANE_COMPUTE;
+  const zl_lane lane = backend != scope->runtime->backend ? ZL_LANE_UPDATES : ZL_LANE_COMPUTE;
   const zl_kernel_info *info = &zl_kernels[kernel];
   for (int i = 0; i < count; i++) {
     if (is_too_narrow(backend, info->accepts[i], tensors[i])) {
@@ -219,7 +225,6 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
     if (settings) launch.settings = *settings;
     for (int i = 0; i < count; i++) launch.views[i] = operands[i].view;
     if (writes) submit(scope, backend, &launch);
-    if (scope->on_host) zl_check(scope, zl_stream_synchronize(backend->compute));
     zl_release(scope, lane, operands, pins, count);
   }
   zl_scope_unwind(scope, mark, NULL);

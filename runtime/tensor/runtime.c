@@ -39,8 +39,8 @@ zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime) {
 void zl_runtime_stop(zl_runtime *runtime) {
   zl_profile_stop(&runtime->profile);
   zl_spill_close(runtime->disk);
+  if (runtime->host) runtime->host->stop(runtime->host); // which may be waiting for the device
   if (runtime->device) runtime->device->stop(runtime->device);
-  if (runtime->host) runtime->host->stop(runtime->host);
   zl_memory_stop(runtime->device_memory);
   zl_memory_stop(runtime->ram);
   zl_memory_stop(runtime->dry_memory);
@@ -64,7 +64,7 @@ zl_status zl_runtime_synchronize(zl_runtime *runtime) {
   ZL_TRY(zl_memory_settle(runtime->memory));
   const zl_backend *backend = runtime->backend;
   zl_stream *const streams[] = {backend->compute, backend->collectives, backend->uploads,
-                                backend->downloads};
+                                backend->downloads, runtime->host->compute};
   for (int i = 0; i < ZL_COUNT(streams); i++) {
     if (streams[i]) ZL_TRY(zl_stream_synchronize(streams[i]));
   }
@@ -93,6 +93,8 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
   zl_dry_start(dry, rates);
   dry->host.team = runtime->host->team; // the tokenizer really runs
   zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);
+  zl_memory_set_link_rate(runtime->dry_ram, rates->disk_bytes);
+  zl_memory_set_link_rate(runtime->dry_memory, rates->link_bytes);
   runtime->host = &dry->host;
   runtime->ram = runtime->dry_ram;
   runtime->backend = dry->has_device ? &dry->device : &dry->host;

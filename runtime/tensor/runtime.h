@@ -5,7 +5,7 @@
 
 #include "backend/module.h"
 #include "comm/comm.h"
-#include "memory/dry.h"
+#include "dry/machine.h"
 #include "memory/memory.h"
 #include "memory/trace.h"
 #include "tensor/context.h"

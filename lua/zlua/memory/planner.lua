@@ -10,59 +10,17 @@ local measure_rates = require "zlua.memory.rates"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
 local report = require "zlua.memory.report"
+local search = require "zlua.memory.search"
+local trials = require "zlua.memory.trials"
 
 local MiB = 2 ^ 20
-local search_seconds = 3 -- after which the best layout so far is taken
-local longest_trial = 5 -- seconds; a job that takes longer to try gets no other layout
+local spill_margin = 1.05
 local small_job, steps_of_small_job = 512 * MiB, 8
 local timed_steps = dry.steps_to_settle + 4
--- A layout replaces the best so far if its step takes less than this many times as long:
-local worthwhile = 0.97 -- as a rule, since the earlier one is the simpler
-local worth_memory = 0.92 -- if it keeps more chunks gathered
-local disk_dislike = 1.2 -- if it keeps off the disk, and the best does not
-
----@class zlua.Layout
----@field chunk_size integer?
----@field blocks integer?
----@field recompute integer how many of the model's parts to recompute
 
 ---Builds the job. It returns a function that takes one step, the chunk group, how many parts of
 ---the model could be recomputed, and a function for what else the job does, such as evaluating.
 ---@alias zlua.Setup fun(layout: zlua.Layout): fun(step: integer), zlua.ChunkGroup?, integer?, function?
-
-local function with(layout, key, value)
-  local changed = {
-    chunk_size = layout.chunk_size,
-    blocks = layout.blocks,
-    recompute = layout.recompute,
-    wave = layout.wave or 1,
-  }
-  changed[key] = value
-  return changed
-end
-
-local function try(job, layout, capacity, steps, waits_for_host)
-  local trial = { layout = layout }
-  local machine = {
-    ranks = job.ranks,
-    capacity = capacity,
-    gpu_capacity = job.gpu_capacity,
-    policy = job.policy,
-    rates = job.rates,
-    waits_for_host = waits_for_host,
-  }
-
-  trial.stats = dry.run(machine, steps, function()
-    local step, group, recomputable, the_rest =
-      job.setup(with(layout, "recompute", layout.recompute))
-    local pool = group and group:pool():info()
-    trial.recomputable, trial.chunks = recomputable or 0, group and #group:chunks() or 0
-    trial.chunk_size, trial.blocks = pool and pool.block_size, pool and pool.blocks
-    return check.callable(step, "z.memory.plan", "what the set-up returns"),
-      the_rest and check.callable(the_rest, "z.memory.plan", "the set-up's fourth result")
-  end)
-  return trial
-end
 
 -- What the process will add to itself once it trains: stacks and MPI's buffers.
 local function growth(job)
@@ -72,7 +30,7 @@ end
 -- Tries a layout with RAM to spare, to find what RAM it needs. A dry run has a real one's tape,
 -- traces and Lua heap, so the process's own size shows what those take.
 local function probe(job, layout, steps)
-  local trial = try(job, layout, dry.unlimited, steps)
+  local trial = trials.run(job, layout, dry.unlimited, steps)
   local stats = trial.stats
   dry.clean_up()
   local resident = stats.peak_resident + (steps == 1 and stats.trace_bytes or 0)
@@ -97,7 +55,7 @@ local function shrink_chunks(job, trial, capacity_of, pinned)
     if pinned(trial) <= capacity then break end
     local size = capacity > 0 and math.ceil(trial.chunk_size / 4) or 1
     local steps = job.offloads and dry.steps_to_settle or capacity > 0 and 2 or 1
-    local smaller = probe(job, with(trial.layout, "chunk_size", size), steps)
+    local smaller = probe(job, trials.with(trial.layout, { chunk_size = size }), steps)
     if pinned(smaller) >= pinned(trial) and size == 1 then
       trial.is_smallest = true
     elseif pinned(smaller) >= pinned(trial) and smaller.chunks == trial.chunks then
@@ -107,102 +65,6 @@ local function shrink_chunks(job, trial, capacity_of, pinned)
     end
   end
   return trial
-end
-
--- Returns the trial, or nil and the failure if the layout does not fit.
-local function run_within(job, layout, capacity)
-  local steps = (job.spills or job.offloads) and dry.steps_to_settle or 2
-  local ok, result = pcall(try, job, layout, capacity or job.capacity, steps)
-  if ok then return result end
-  if not native.was_over_budget() then error(result, 0) end
-  return nil, result
-end
-
-local function avoids_disk(trial) return trial ~= nil and trial.stats.spill_file == 0 end
-
--- The trial with the least recomputation that keeps off the disk; failing that, with the most.
-local function least_recomputation(job, first)
-  local capacity = math.floor(0.99 * job.capacity) -- the real process will be a little larger
-  local function recomputing(parts)
-    return (run_within(job, with(first.layout, "recompute", parts), capacity))
-  end
-  local too_few, enough = 0, first.recomputable
-  local found = recomputing(enough)
-  while avoids_disk(found) and enough - too_few > 1 do
-    local middle = math.floor((too_few + enough) / 2)
-    local trial = recomputing(middle)
-    if avoids_disk(trial) then
-      found, enough = trial, middle
-    else
-      too_few = middle
-    end
-  end
-  return found
-end
-
-local function is_better(trial, best, margin)
-  if not trial or not best then return trial ~= nil end
-  if avoids_disk(trial) ~= avoids_disk(best) then
-    margin = avoids_disk(trial) and disk_dislike or 1 / disk_dislike
-  end
-  return trial.stats.seconds < (margin or worthwhile) * best.stats.seconds
-end
-
--- Blocks save gathers, and take the room of optimizer state that must then spill.
-local function block_counts(job, first)
-  if job.ranks == 1 or first.chunks == 0 then return {} end
-  local room = job.gpu_capacity or job.capacity - (job.spills and first.stats.peak_pinned or 0)
-  local counts = {}
-  for _, blocks in ipairs { first.chunks, math.ceil(first.chunks / 2), 3 } do
-    local fits = blocks == 3 or blocks > 3 and blocks * first.chunk_size < room
-    if fits and blocks ~= first.blocks then counts[#counts + 1] = blocks end
-  end
-  return counts
-end
-
--- Changes one setting of the best layout at a time: recomputation, then blocks, then chunk size.
-local function search(job, first)
-  local began = native.seconds()
-  local best, failure = run_within(job, first.layout)
-  -- Other layouts need other bookkeeping, for which a budget near the least has no room.
-  local is_cramped = job.capacity - first.stats.peak_pinned < first.bookkeeping / 2
-  if best and (is_cramped or native.seconds() - began > longest_trial) then return best end
-  local parts, fractions = first.recomputable, { 1, 1 / 2, 1 / 4, 3 / 4 }
-  local may_recompute = parts > 0 and not job.fixed.recompute
-  local peaks = first.stats.ram.peaks
-  local state_fits = peaks.parameter + peaks.optimizer < job.capacity
-  if may_recompute and job.spills and state_fits and not job.offloads and not avoids_disk(best) then
-    local lean = least_recomputation(job, first)
-    if is_better(lean, best) then best = lean end
-    table.remove(fractions, 1) -- that began with all the parts
-  end
-
-  local deadline = native.seconds() + search_seconds
-  local function consider(key, value, margin)
-    local layout = (best or first).layout
-    local is_late = best and native.seconds() > deadline
-    if job.fixed[key] or layout[key] == value or is_late then return false end
-    local trial = run_within(job, with(layout, key, value))
-    if not is_better(trial, best, margin) then return false end
-    best = trial
-    return true
-  end
-  local function is_tight() return not best or best.stats.stall_seconds > 0 or job.offloads end
-
-  for _, fraction in ipairs(fractions) do
-    local count = math.ceil(parts * fraction)
-    if is_tight() or count < (best or first).layout.recompute then consider("recompute", count) end
-  end
-  for _, blocks in ipairs(block_counts(job, first)) do
-    consider("blocks", blocks, blocks > first.blocks and worth_memory or worthwhile)
-  end
-  for _, factor in ipairs(first.chunk_size and { 1 / 2, 2 } or {}) do
-    local size = math.ceil(first.chunk_size * factor)
-    while is_tight() and consider("chunk_size", size) do
-      size = math.ceil(size * factor)
-    end
-  end
-  return best or error(failure, 0)
 end
 
 local function least_budget(job)
@@ -237,7 +99,7 @@ local function fit_gpu(job, first)
 end
 
 local function survey(job)
-  local first = probe(job, with(job.fixed, "recompute", job.fixed.recompute or 0), 2)
+  local first = probe(job, trials.with(job.fixed), 2)
   if job.gpu_budget then first = fit_gpu(job, first) end
   job.first = shrink_chunks(job, first, function(trial) return trial.capacity end)
   job.capacity = job.first.capacity
@@ -251,25 +113,21 @@ end
 local function decide(job, needs_search, detailed)
   local ok, best = true, job.first
   if needs_search then
-    ok, best = pcall(search, job, job.first)
+    ok, best = pcall(search.best, job, job.first)
   end
   if not ok and job.never_evicts and native.was_over_budget() then refuse_budget(job) end
   if not ok then error(best, 0) end
   if detailed and job.gpu_budget then
     -- Only now is the host's real time let in, so that its noise cannot sway the choice.
-    best = try(job, best.layout, job.capacity, timed_steps, true)
+    best = trials.run(job, best.layout, search.capacity(job, best.layout), timed_steps, true)
   elseif detailed and not job.spills and best.stats.ram.peak < small_job then
     -- Much of a small job's peak is garbage, which takes several steps to build up.
-    best = try(job, best.layout, job.capacity, steps_of_small_job)
+    best = trials.run(job, best.layout, search.capacity(job, best.layout), steps_of_small_job)
   end
   local stats, rest = best.stats, job.process + growth(job) + best.stats.trace_bytes
   return {
-    layout = {
-      chunk_size = best.chunk_size,
-      blocks = best.blocks,
-      recompute = best.layout.recompute,
-      wave = best.layout.wave,
-    },
+    layout = trials.with(best.layout, { chunk_size = best.chunk_size, blocks = best.blocks }),
+    micro_batches = best.micro_batches,
     chunks = best.chunks,
     recomputable = best.recomputable,
     ranks = job.ranks,
@@ -305,11 +163,15 @@ local function from_first_rank(fn, ...)
   return files.need(native.json_decode(text))
 end
 
+local function disk_share()
+  return select(2, native.spill_space()) / spill_margin / native.machine().ranks_on_host
+end
+
 -- A detailed plan is for reading, so it only says what is short.
 local function check_disk_space(plan, detailed)
+  if plan.disk_space <= disk_share() then return end
   local folder, free = native.spill_space()
-  local needed = 1.05 * plan.disk_space * native.machine().ranks_on_host
-  if needed <= free then return end
+  local needed = spill_margin * plan.disk_space * native.machine().ranks_on_host
   plan.disk_shortage = ("%s has only %s free"):format(folder, native.size_text(free))
   if detailed then return end
   files.refuse(
@@ -351,7 +213,8 @@ local Plan = { __tostring = report.plan, __index = { json = report.plan_json } }
 ---@class zlua.PlanOptions
 ---@field ram integer|string|nil this rank's budget; by default the one in force
 ---@field gpu integer|string|nil likewise for its GPU
----@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer? }? what is not to be chosen
+---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer?, wave: integer?, update: string? }? what is not to be chosen
+---@field waves boolean? whether the set-up gives `layout.wave` to `z.accumulate`, so that one may be chosen
 ---@field ranks integer? to plan for another job than this one
 ---@field machine string|zlua.MachineModel|nil to plan for another one: a built-in one's name, or a file
 ---@field detailed boolean? also find the step's time and the least budget
@@ -362,13 +225,15 @@ local Plan = { __tostring = report.plan, __index = { json = report.plan_json } }
 ---@return zlua.Plan
 return function(setup, options)
   local caller = "z.memory.plan"
-  options = check.options(options, caller, "ram", "gpu", "layout", "ranks", "machine", "detailed")
+  options =
+    check.options(options, caller, "ram", "gpu", "layout", "ranks", "machine", "detailed", "waves")
   local detailed = check.boolean(options.detailed, caller, "detailed", false)
   local ram = options.ram and native.size(options.ram, caller, "ram")
   local gpu = options.gpu and native.size(options.gpu, caller, "gpu")
   local job = {
     setup = check.callable(setup, caller, "the set-up"),
-    fixed = check.options(options.layout, caller, "chunk_size", "blocks", "recompute", "wave"),
+    fixed = check.options(options.layout, caller, unpack(trials.settings)),
+    waves = check.boolean(options.waves, caller, "waves", false),
     ranks = check.integer(options.ranks or dist.size(), caller, "ranks", 1),
     policy = policies.current,
     never_evicts = policies.current == "resident" or policies.current == builtin.resident,
@@ -386,10 +251,12 @@ return function(setup, options)
   local needs_search = detailed or outlook.spills or outlook.offloads or job.ranks > 1
   if needs_search and not job.machine then
     job.rates = measure_rates(outlook.room / 2, outlook.spills)
+    native.set_link_rates(job.rates.disk, job.rates.link)
   end
+  local runs_here = job.ranks == dist.size() and not job.machine
+  job.disk_space = runs_here and outlook.spills and disk_share() or math.huge
   local plan = from_first_rank(decide, job, needs_search, detailed)
   dry.clean_up()
-  local runs_here = job.ranks == dist.size() and not job.machine
   if plan.disk_space > 0 and runs_here then check_disk_space(plan, detailed) end
   return setmetatable(plan, Plan)
 end

@@ -3,6 +3,7 @@ local check = require "zlua.check"
 local files = require "zlua.io.files"
 local builtin = require "zlua.policy"
 local native = require "zlua.native"
+local scores = require "zlua.memory.scores"
 
 local policies = {}
 
@@ -41,7 +42,7 @@ function policies.resolve(policy)
   )
   ---@cast policy string
   local found = builtin[policy]
-  if found then return getmetatable(found) and found() or found, policy end
+  if type(found) == "table" then return getmetatable(found) and found() or found, policy end
   if not policy:lower():find("%.lua$") then
     files.refuse(
       "there is no policy '%s'; use %s, or a .lua file",
@@ -58,7 +59,8 @@ policies.current = "belady"
 
 ---@param policy zlua.Policy|string
 function policies.install(policy)
-  native.set_policy(policies.resolve(policy))
+  local resolved, name = policies.resolve(policy)
+  native.set_policy(resolved, name, scores[resolved.victim])
   if not native.is_dry() then policies.current = policy end
 end
 

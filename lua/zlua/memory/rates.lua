@@ -68,8 +68,11 @@ local function measure(bytes, with_disk)
     disk = with_disk and moving(true) or dry.nominal_rates.disk,
   }
   if native.machine().gpu then
-    rates.link, rates.host_memory = moving(false), dry.nominal_gpu_rates.host_memory
+    rates.link = moving(false)
     measure_halves(rates, side)
+    local copy = ops.full({ side, side }, 0)
+    rates.host_memory = rate(2 * size, 4, function() native.copy_in_ram(copy, square) end)
+    native.discard(copy)
   end
   -- Ranks that are only imagined are taken to be on this host.
   rates.network = rates.memory / 4

@@ -11,6 +11,7 @@ local size = native.size_text
 ---All figures are for one rank, and those of traffic and time for one step.
 ---@class zlua.Plan
 ---@field layout zlua.Layout
+---@field micro_batches integer
 ---@field chunks integer
 ---@field recomputable integer
 ---@field ranks integer
@@ -54,9 +55,10 @@ local function home_of_state(plan)
   local below = plan.disk.peaks.optimizer > 0 and "disk"
     or plan.gpu and plan.ram.peaks.optimizer > 0 and "ram"
   if not below then return plan.gpu and "on the gpu" or "in ram" end
-  return ("%s between updates, up to %s of it"):format(
+  return ("%s between updates, up to %s of it%s"):format(
     below == "disk" and "on disk" or "in ram",
-    size(plan[below].peaks.optimizer)
+    size(plan[below].peaks.optimizer),
+    plan.gpu and "; updated by the " .. (plan.layout.update or "gpu") or ""
   )
 end
 
@@ -125,6 +127,9 @@ function report.plan(plan)
     )
   end
   line("recomputed", "%d of the model's %d blocks", layout.recompute, plan.recomputable)
+  if plan.micro_batches > 1 or layout.wave > 1 then
+    line("wave", "%d of a rank's %d micro-batches together", layout.wave, plan.micro_batches)
+  end
   line("optimizer state", "%s", home_of_state(plan))
   line(
     "disk space",
@@ -170,6 +175,8 @@ function report.plan_json(plan)
       machine = plan.machine,
       ranks = plan.ranks,
       recomputed = plan.layout.recompute,
+      wave = plan.layout.wave,
+      update = plan.gpu and (plan.layout.update or "gpu") or "cpu",
       step_seconds = plan.seconds,
       host_seconds = plan.host_seconds,
       launches = plan.launches,

@@ -150,6 +150,7 @@ function building.lay_out(opened, layout, checkpoint)
     ordered = not args.unordered,
     chunk_size = layout.chunk_size,
     blocks = layout.blocks,
+    update = layout.update,
   })
   job.optimizer = make_optimizer(job.model, args)
   if checkpoint and not args.plan then

@@ -137,6 +137,7 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
       wave = args.wave,
       recompute = args.recompute and recomputable,
     },
+    waves = true,
     ranks = args.ranks,
     machine = args.machine,
     detailed = args.plan,

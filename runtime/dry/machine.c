@@ -1,4 +1,4 @@
-#include "memory/dry.h"
+#include "dry/machine.h"
 
 #include <math.h>
 
@@ -63,7 +63,10 @@ static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   if (on_host != dry->has_device) dry->launches += launches;
   if (!on_host) dry->host_seconds += launches / rates->launches;
   dry->seconds += launches / rates->launches;
-  spend(dry, on_host ? NULL : &dry->compute,
+  spend(dry,
+        !on_host          ? &dry->compute
+        : dry->has_device ? &dry->updates
+                          : NULL,
         fmax(work.operations / rates->operations[work.pace], work.bytes / bandwidth));
   return ZL_OK;
 }
@@ -146,7 +149,11 @@ static zl_status copy(zl_backend *backend, zl_stream *stream, void *to, const vo
 void zl_dry_start(zl_dry *dry, const zl_dry_rates *rates) {
   dry->rates = *rates;
   dry->has_device = dry->transport.sums = rates->link_bytes > 0;
+  dry->host.compute = dry->has_device ? &dry->updates.stream : &dry->in_line;
   dry->seconds = zl_dry_horizon(dry);
+  zl_dry_lane *const lanes[] = {&dry->collectives, &dry->uploads, &dry->downloads, &dry->updates,
+                                &dry->transfers};
+  for (int i = 0; i < ZL_COUNT(lanes); i++) dry->seconds = fmax(dry->seconds, lanes[i]->busy_until);
   dry->real_clock = zl_seconds();
   dry->peak_resident = 0;
   dry->measured_at = 0;
@@ -166,7 +173,7 @@ void zl_dry_init(zl_dry *dry) {
                .collectives = &dry->in_line,
                .transport = &dry->transport,
                .launch = launch_kernel},
-      .allocator = {allocate, free_nothing, trim},
+      .allocator = {allocate, free_nothing, trim, .is_hollow = true},
       .transport = {.submit = submit_collective},
       .disk = {.folder = "a dry run", .submit = submit_transfer, .seconds = seconds},
       .in_line = {.record = record_nothing, .wait = wait_in_line},
@@ -174,6 +181,7 @@ void zl_dry_init(zl_dry *dry) {
       .collectives = lane,
       .uploads = lane,
       .downloads = lane,
+      .updates = lane,
       .transfers = lane,
   };
   dry->device = dry->host;

@@ -30,7 +30,7 @@ typedef struct zl_dry {
   zl_transport transport;
   zl_disk disk;
   zl_stream in_line; // the CPU's, whose work the program waits for
-  zl_dry_lane compute, collectives, uploads, downloads, transfers;
+  zl_dry_lane compute, collectives, uploads, downloads, updates, transfers;
   zl_dry_rates rates;
   bool has_device;
   double seconds;    // as the program's thread sees them
