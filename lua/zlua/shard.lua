@@ -7,6 +7,7 @@ local layouts = require "zlua.dist.layouts"
 local loaded = require "zlua.io.loaded"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
+local wave = require "zlua.wave"
 
 local shard = {}
 
@@ -142,22 +143,19 @@ function shard.shard(model, options)
   context.review(model, "z.shard")
   local parameters = unsharded_parameters(model)
   local halves = find_halves(parameters, precision)
-  local pieces = layout.pieces(parameters, halves)
+  local pieces = layout.pieces(parameters, halves, wave.stretches(model))
   size = strategy == "per_tensor" and 0
     or size
     or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))
   local chunks = layout.pack(pieces, size)
   local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
-  local group = chunk.Group(
-    pool,
-    {
-      group = ranks,
-      stage = stage,
-      dtype = dtypes[precision],
-      ordered = options.ordered,
-      update = update,
-    }
-  )
+  local group = chunk.Group(pool, {
+    group = ranks,
+    stage = stage,
+    dtype = dtypes[precision],
+    ordered = options.ordered,
+    update = update,
+  })
   local fetcher = chunk.Fetcher(group, options.scheduler)
   local _, total = layout.measure(chunks)
   native.gather_numbers(

@@ -2,6 +2,7 @@
 -- once for them all. Where they give way follows from the model alone, so all ranks agree.
 local check = require "zlua.check"
 local native = require "zlua.native"
+local parts = require "zlua.nn.parts"
 
 local wave = {}
 
@@ -30,17 +31,38 @@ function wave.give_way(carried)
   if carried.wave.is_cancelled then error(cancellation) end
 end
 
----Gives way before a module's call, unless that is part of a stretch which has begun.
+local function is_one_stretch(module, model, sizes)
+  local most = most_slabs * native.slab_elements()
+  local size = parts.count_weights(module, sizes)
+  return size > 0 and size <= math.min(most, largest_share * parts.count_weights(model, sizes))
+end
+
+---Gives way before the call of a module that is not inside a stretch, if it has weights.
 ---@param carried zlua.Carried
 ---@param module zlua.Module
----@param count_weights fun(module: zlua.Module, sizes: table<zlua.Module, integer>): integer
 ---@return boolean is_unbroken whether the whole call is one stretch
-function wave.enter(carried, module, count_weights)
+function wave.enter(carried, module)
   local sizes = carried.wave.sizes
-  local total = count_weights(carried.outermost, sizes)
-  local size = count_weights(module, sizes)
-  if size > 0 then wave.give_way(carried) end
-  return size > 0 and size <= math.min(most_slabs * native.slab_elements(), largest_share * total)
+  if parts.count_weights(module, sizes) > 0 then wave.give_way(carried) end
+  return is_one_stretch(module, carried.outermost, sizes)
+end
+
+---The stretch that each parameter will be used in, if the model's modules are called as they nest.
+---@param model zlua.Module
+---@return table<zlua.Tensor, zlua.Module>
+function wave.stretches(model)
+  local stretches, sizes, prefix = {}, {}, nil
+  local modules, names = parts.find(model, "module")
+  for i, module in ipairs(modules) do
+    if not (prefix and names[i]:sub(1, #prefix) == prefix) then
+      local is_whole = is_one_stretch(module, model, sizes)
+      prefix = is_whole and names[i] .. "." or nil
+      for _, parameter in ipairs(is_whole and module:parameters() or parts.own_parameters(module)) do
+        stretches[parameter] = stretches[parameter] or module
+      end
+    end
+  end
+  return stretches
 end
 
 local function start(state, fn, index)

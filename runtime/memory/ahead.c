@@ -8,7 +8,7 @@
 static const double link_seconds = 1.0 / 3;
 
 // Looking further than this part of the capacity would push out what is needed sooner.
-enum { CAPACITY_PER_WINDOW = 3 };
+enum { CAPACITY_PER_WINDOW = 4 };
 
 enum { MOST_USES = 4096, MOST_LOADS = 256, LOOKS_PER_WINDOW = 8 };
 

@@ -2,6 +2,11 @@
 #include "cpu/heap.h"
 #include "memory/manager.h"
 
+void zl_victims_remove(zl_buffer *buffer) {
+  if (buffer->victim) buffer->memory->victims.buffers.items[buffer->victim - 1] = NULL;
+  buffer->victim = 0;
+}
+
 void zl_forget_advice(zl_buffer *buffer) {
   zl_policy *policy = buffer->memory->policy;
   if (buffer->seen.note) policy->forget(policy, &buffer->seen);

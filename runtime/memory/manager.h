@@ -224,6 +224,13 @@ zl_buffer *zl_first_leaving(const zl_memory *memory);
 // After the streams have stopped.
 void zl_moves_abandon(zl_memory *memory);
 
+// buffer.c
+
+// It has been used or released, so the policy must be asked again before it leaves.
+void zl_victims_remove(zl_buffer *buffer);
+// Drops all that the policy has said of it.
+void zl_forget_advice(zl_buffer *buffer);
+
 // victims.c
 
 zl_request zl_request_for(zl_memory *memory, int64_t bytes);
@@ -232,13 +239,6 @@ bool zl_reclaim(const zl_memory *memory, int64_t worth);
 // Starts evictions until `bytes` will be free, or the policy offers no victim that can wait until
 // after `horizon`. With a horizon of 0 the room is needed now.
 zl_status zl_evict_for(zl_memory *memory, int64_t bytes, int64_t horizon);
-// It has been used or released, so the policy must be asked about it again.
-void zl_victims_remove(zl_buffer *buffer);
-
-// buffer.c
-
-// Drops all that the policy has said of it.
-void zl_forget_advice(zl_buffer *buffer);
 
 // ahead.c
 

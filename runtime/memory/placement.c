@@ -13,7 +13,7 @@ static zl_status keep_room(zl_memory *memory, int64_t bytes) {
 // needed before, and a step that repeats itself collects about once.
 static void reclaim_before_new_peak(zl_memory *memory, int64_t bytes) {
   const zl_tier_stats *tier = zl_compute_tier(memory);
-  if (zl_is_device(memory) && tier->used + bytes > tier->peak)
+  if (zl_is_device(memory) && tier->used + bytes > tier->peak && !zl_has_absent(memory))
     zl_reclaim(memory, zl_max(tier->used / 256, ZL_LEAST_GARBAGE));
 }
 

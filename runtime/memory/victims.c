@@ -55,11 +55,6 @@ bool zl_reclaim(const zl_memory *memory, int64_t worth) {
   return true;
 }
 
-void zl_victims_remove(zl_buffer *buffer) {
-  if (buffer->victim) buffer->memory->victims.buffers.items[buffer->victim - 1] = NULL;
-  buffer->victim = 0;
-}
-
 static zl_buffer *take_victim(zl_victims *victims) {
   while (victims->next < victims->buffers.count) {
     zl_buffer *buffer = victims->buffers.items[victims->next++];
@@ -100,16 +95,32 @@ static zl_status ask_for_victims(zl_memory *memory, int64_t bytes, resort last) 
   return ZL_OK;
 }
 
+// Any is, while that may keep the job from spilling at all. A device makes it far faster than a
+// CPU, and waits for the host meanwhile.
+static int64_t garbage_worth_collecting(const zl_memory *memory) {
+  return zl_has_absent(memory) ? memory->stats.capacity / (zl_is_device(memory) ? 8 : 32) : 1;
+}
+
+// One that the trace never uses again is probably just waiting for the collector.
+static zl_status evict_unless_garbage(zl_buffer *buffer) {
+  zl_memory *memory = zl_buffer_retain(buffer)->memory;
+  const bool has_trace = zl_history_current(&memory->history)->known.uses.count > 0;
+  if (has_trace && buffer->seen.dirty && buffer->seen.next_use == ZL_NEVER)
+    zl_reclaim(memory, memory->stats.capacity / 32);
+  const zl_status status = buffer->references > 1 ? zl_buffer_evict(buffer) : ZL_OK;
+  zl_buffer_release(buffer);
+  return status;
+}
+
 zl_status zl_evict_for(zl_memory *memory, int64_t bytes, int64_t horizon) {
   if (zl_free_bytes(memory) + memory->leaving >= bytes) return ZL_OK;
-  // Any garbage is worth collecting while that may keep the job off the disk altogether.
-  zl_reclaim(memory, zl_has_absent(memory) ? memory->stats.capacity / 32 : 1);
+  zl_reclaim(memory, garbage_worth_collecting(memory));
   if (memory->history.now >= memory->victims.good_until) forget_victims(&memory->victims);
   for (bool has_just_asked = false;
        zl_free_bytes(memory) + memory->leaving < bytes && memory->policy;) {
     zl_buffer *victim = take_victim(&memory->victims);
     if (victim && zl_history_next_use(&memory->history, victim) > horizon) {
-      ZL_TRY(zl_buffer_evict(victim));
+      ZL_TRY(evict_unless_garbage(victim));
       has_just_asked = false;
     } else if (has_just_asked) {
       forget_victims(&memory->victims);

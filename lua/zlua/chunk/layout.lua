@@ -3,11 +3,14 @@ local native = require "zlua.native"
 
 local layout = {}
 
+local least_stretch = 2 ^ 20 -- bytes; smaller ones are packed as they come
+
 ---@class zlua.Piece one slab of a parameter
 ---@field [1] zlua.Tensor
 ---@field [2] integer
 ---@field bytes integer
 ---@field family string only pieces of one family share a chunk
+---@field stretch { bytes: integer, first: zlua.Piece } those of its family in one stretch of a wave
 
 ---@class zlua.ChunkLayout
 ---@field [integer] zlua.Piece
@@ -15,19 +18,26 @@ local layout = {}
 
 ---@param parameters zlua.Tensor[]
 ---@param halves table<zlua.Tensor, string>? the half that a float32 parameter will be kept as
+---@param stretches table<zlua.Tensor, any>? which each belongs to
 ---@return zlua.Piece[]
-function layout.pieces(parameters, halves)
-  local pieces = {}
+function layout.pieces(parameters, halves, stretches)
+  local pieces, open = {}, {}
   for _, parameter in ipairs(parameters) do
     local count, elements, alignment = native.slabs(parameter)
     -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
     local half = halves and halves[parameter]
     local family = parameter:dtype() .. (half or "") .. tostring(parameter:requires_grad())
     local element_size = half and 2 or parameter:element_size()
+    local owner = stretches and stretches[parameter]
+    if not open[family] or open[family].owner ~= owner then
+      open[family] = { owner = owner, bytes = 0 }
+    end
+    local stretch = open[family]
     for slab = 1, count do
       local length = math.min(elements, native.tile_size(parameter) - (slab - 1) * elements)
       local bytes = math.ceil(length / alignment) * alignment * element_size
-      pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family }
+      pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family, stretch = stretch }
+      stretch.bytes, stretch.first = stretch.bytes + bytes, stretch.first or pieces[#pieces]
     end
   end
   return pieces
@@ -47,6 +57,16 @@ function layout.arrange(chunk)
   return pieces
 end
 
+-- In a wave, a chunk that spans stretches has a gradient open for each micro-batch meanwhile. So a
+-- stretch joins a chunk only if both are whole.
+local function would_straddle(chunk, piece, size)
+  local stretch, before = piece.stretch, chunk[1].stretch
+  if stretch.first ~= piece or math.max(stretch.bytes, before.bytes) < least_stretch then
+    return false
+  end
+  return before.first ~= chunk[1] or chunk.bytes + stretch.bytes > size
+end
+
 ---Fills chunks of up to `size` bytes in order. A larger piece gets a chunk to itself.
 ---@param pieces zlua.Piece[]
 ---@param size number
@@ -55,7 +75,8 @@ function layout.pack(pieces, size)
   local chunks, open = {}, {}
   for _, piece in ipairs(pieces) do
     local chunk = open[piece.family]
-    if not chunk or size == 0 or chunk.bytes + piece.bytes > size then
+    local is_full = not chunk or size == 0 or chunk.bytes + piece.bytes > size
+    if is_full or would_straddle(chunk, piece, size) then
       chunk = { bytes = 0 }
       chunks[#chunks + 1], open[piece.family] = chunk, chunk
     end
