@@ -1,4 +1,4 @@
--- Prints the planner's figures for the GPU jobs on an H200, as the table in docs/gpu.md. It needs no
+-- Prints the planner's figures for the GPU jobs on an H200, as the tables in docs/gpu.md. It needs no
 -- GPU. The host's time is real, so nothing else should be running.
 require "zlua" -- first, since it makes its own modules known
 
@@ -44,5 +44,25 @@ for _, job in ipairs(jobs) do
   end
   local format, peak = "| %s | %d | %.1f | %.1f | %.2f |", last.peak_gpu_bytes / 2 ^ 30
   print(format:format(job.name, last.launches, summary.median(host), summary.median(step), peak))
+end
+
+print(
+  "\n| Job | Wave | Blocks recomputed | Update | Launches (counted) | Up, down (GiB) | Step (s, estimated) |"
+)
+print("|---|--:|--:|---|--:|--:|--:|")
+for _, job in ipairs(jobs.offloaded) do
+  local result = plan(job)
+  print(
+    ("| %s | %d | %d | %s | %d | %.0f, %.0f | %.2f |"):format(
+      job.name,
+      result.wave,
+      result.recomputed,
+      result.update,
+      result.launches,
+      result.uploaded_bytes / 2 ^ 30,
+      result.downloaded_bytes / 2 ^ 30,
+      result.step_seconds
+    )
+  )
 end
 shell.run { "rm", "-r", folder }

@@ -1,4 +1,4 @@
--- The jobs by which speed on a GPU is judged: real shapes, in one micro-batch.
+-- The jobs by which speed on a GPU is judged: real shapes, in one micro-batch unless they offload.
 
 local function qwen(width, inner, layers, heads, groups, vocabulary, is_tied)
   return {
@@ -18,7 +18,15 @@ local function flags(batch, seq, ...)
   return { "--batch", batch, "--micro-batch", batch, "--seq", seq, ... }
 end
 
----@type { name: string, preset: string?, config: table?, flags: (string|integer)[] }[]
+local qwen_7b = qwen(3584, 18944, 28, 28, 4, 152064, false)
+
+local function accumulated(count, ...)
+  return { "--batch", count, "--micro-batch", 1, "--seq", 2048, ... }
+end
+
+---@alias zlua.GpuJob { name: string, preset: string?, config: table?, flags: (string|integer)[] }
+
+---@type { [integer]: zlua.GpuJob, offloaded: zlua.GpuJob[] }
 return {
   { name = "GPT-2 124M, 16 x 1024", preset = "gpt2", flags = flags(16, 1024) },
   {
@@ -28,7 +36,24 @@ return {
   },
   {
     name = "Qwen2.5-7B's shape with LoRA, 4 x 2048",
-    config = qwen(3584, 18944, 28, 28, 4, 152064, false),
+    config = qwen_7b,
     flags = flags(4, 2048, "--lora", 8, "--lora-targets", "all-linear"),
+  },
+  offloaded = {
+    {
+      name = "Qwen2.5-3B's shape, 8 of 1 x 2048, in 12 GiB",
+      config = qwen(2048, 11008, 36, 16, 2, 151936, true),
+      flags = accumulated(8, "--gpu-memory", "12GiB", "--memory", "100GiB"),
+    },
+    {
+      name = "Qwen2.5-7B's shape, 32 of 1 x 2048, in 16 GiB",
+      config = qwen_7b,
+      flags = accumulated(32, "--gpu-memory", "16GiB", "--memory", "256GiB"),
+    },
+    {
+      name = "the same with no budget",
+      config = qwen_7b,
+      flags = accumulated(32, "--memory", "256GiB"),
+    },
   },
 }

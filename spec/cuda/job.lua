@@ -33,6 +33,7 @@ z.shard(model, {
   chunk_size = options.chunk_size or "8KiB",
   precision = options.precision,
   ordered = options.ordered,
+  update = options.update,
 })
 -- The keys' bias has no gradient but rounding error, which the usual eps would turn into steps.
 local optimizer = z.optim.AdamW(model, { lr = 3e-3, eps = 1e-5, clip = 1 })
@@ -52,7 +53,7 @@ for step = 1, options.steps or 4 do
   result.losses[step] = z.accumulate(micro_batches, function(micro_batch)
     local ids, labels = micro_batch:read()
     return model:loss(ids, labels, { reduction = "sum" }) / labelled
-  end)
+  end, { wave = options.wave })
   local norm, skipped = optimizer:step()
   result.norms[step] = skipped and -1 or norm
   result.steps[step] = {

@@ -93,7 +93,8 @@ device.describe("training on a GPU", function()
   for _, precision in ipairs { "fp32", "bf16" } do
     it(("in %s has the same bits when updates move to the CPU"):format(precision), function()
       local stays = train { precision = precision }
-      local moves = train { precision = precision, later = { optimizer = { ram = 1 } }, steps = 4 }
+      local later = { optimizer = { ram = 1 } }
+      local moves = train { precision = precision, later = later, update = "cpu" }
       assert.same_bits(numbers(stays), numbers(moves))
       -- The state is in RAM and does not come up, so only the CPU can have changed the weights.
       local state = stays.stats.gpu.optimizer
@@ -101,6 +102,22 @@ device.describe("training on a GPU", function()
       assert.equal(state, moves.stats.ram.optimizer)
       assert.is_true(moves.steps[4].uploaded < state / 2)
       if device.emulator then assert.is_true(moves.steps[4].kernels < stays.steps[4].kernels) end
+    end)
+  end
+
+  it("has the same bits when state in RAM is streamed through the GPU", function()
+    local stays = train { precision = "bf16" }
+    local streams = train { precision = "bf16", optimizer = { ram = 1 } }
+    assert.same_bits(numbers(stays), numbers(streams))
+    assert.is_true(streams.steps[4].uploaded >= stays.stats.gpu.optimizer)
+  end)
+
+  for _, update in ipairs { "gpu", "cpu" } do
+    it("has the same bits in waves over three tiers, updated by the " .. update, function()
+      local result =
+        train(tight("bf16", { batch = 3, wave = 3, update = update, recompute = true }))
+      assert_three_tiers(result)
+      assert.same_bits(numbers(train { precision = "bf16", batch = 3 }), numbers(result))
     end)
   end
 

@@ -49,7 +49,7 @@ describe("placement", function()
         policy = policy == "random" and random_policy(own) or policy,
       }
       local model = toy.model(0.1)
-      model.recompute = recompute
+      model.recompute, options.wave = recompute, 1 + seed % 3
       local moved = harness.counted(
         function() assert.same_bits(expected, toy.train(model, sharding, options)) end
       )

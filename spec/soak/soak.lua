@@ -87,7 +87,7 @@ local function draw_placement(draw, seen)
   local policy = draw { "belady", "belady", "auto", "offload", "resident", "static", "lru" }
   local flags = {
     ("--stage %d --policy %s --threads %d"):format(stage, policy, draw { 1, 1, 2 }),
-    draw { "", "--recompute" },
+    draw { "", "--recompute", "--wave 2", "--wave 5 --recompute" },
     draw { "", "--chunk-size 16KiB", "--chunk-size 256KiB" },
     ("--save-every %d --resume --timeout 60"):format(draw(2)),
   }
