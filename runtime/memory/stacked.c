@@ -1,5 +1,6 @@
 // The tier below a device: each buffer's copy is a buffer of RAM's manager, which moves it between
 // RAM and the disk by a trace of its own.
+#include "cpu/watch.h"
 #include "memory/manager.h"
 
 static zl_status make_backing(zl_buffer *buffer) {
@@ -26,8 +27,11 @@ static zl_status copy(zl_buffer *buffer, zl_lane lane, zl_event after) {
   ZL_TRY(zl_memory_pin(memory->lower, lane, &pin, 1));
   zl_status status = after.stream ? stream->wait(stream, after) : ZL_OK;
   if (status == ZL_OK) {
+    const zl_profile_mark mark = zl_profile_mark_of(memory->backend->profile, stream);
     status = memory->backend->copy(memory->backend, stream, up ? buffer->address : pin.address,
                                    up ? pin.address : buffer->address, buffer->seen.bytes);
+    zl_watch(memory->backend->profile, up ? ZL_PROFILE_UPLOADS : ZL_PROFILE_DOWNLOADS, mark,
+             zl_buffer_label(buffer), buffer->seen.bytes);
   }
   buffer->used[lane] = stream->record(stream);
   if (up) buffer->written = buffer->used[lane];
