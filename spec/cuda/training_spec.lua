@@ -109,7 +109,11 @@ device.describe("training on a GPU", function()
     local stays = train { precision = "bf16" }
     local streams = train { precision = "bf16", optimizer = { ram = 1 } }
     assert.same_bits(numbers(stays), numbers(streams))
-    assert.is_true(streams.steps[4].uploaded >= stays.stats.gpu.optimizer)
+    assert.equal(stays.stats.gpu.optimizer, streams.stats.ram.optimizer)
+    assert.is_true(
+      streams.steps[3].uploaded + streams.steps[4].uploaded > stays.stats.gpu.optimizer
+    )
+    assert.equal(stays.steps[4].kernels, streams.steps[4].kernels)
   end)
 
   for _, update in ipairs { "gpu", "cpu" } do

@@ -2,6 +2,7 @@
 local check = require "zlua.check"
 local iteration = require "zlua.iteration"
 local modules = require "zlua.nn.module"
+local most_skips = require "zlua.optim.most_skips"
 local native = require "zlua.native"
 local shard = require "zlua.shard"
 
@@ -10,8 +11,6 @@ local optim = { schedule = require "zlua.optim.schedule" }
 ---What float16's backward passes start from.
 ---@return number
 function optim.loss_scale() return (native.loss_scale()) end
-
-local most_skips = 20 -- in a row; float16 may need 16 to bring its loss scale down to 1
 
 local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 

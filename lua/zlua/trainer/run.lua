@@ -2,8 +2,10 @@
 local building = require "zlua.trainer.job"
 local check = require "zlua.check"
 local files = require "zlua.io.files"
+local most_skips = require "zlua.optim.most_skips"
 local native = require "zlua.native"
 local parse = require "zlua.trainer.arguments"
+local saving = require "zlua.trainer.saving"
 local showing = require "zlua.trainer.showing"
 local z = require "zlua"
 
@@ -34,9 +36,7 @@ local z = require "zlua"
 ---@field bad_steps integer how many of the last were not finite
 
 local caller = "z.trainer.run"
-local remembered_flags = { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout" }
-
-local most_bad_steps = 19 -- after which the optimizer would give up, less clearly
+local most_bad_steps = most_skips - 1 -- after which the optimizer would give up, less clearly
 
 local function is_finite(number) return number - number == 0 end
 
@@ -73,31 +73,6 @@ local function evaluate(recipe, job)
   return check.that(type(loss) == "number", loss, caller, "what evaluate returns", "a number")
 end
 
-local function save(job, state)
-  local folder = job.args.out .. "/checkpoints"
-  z.checkpoint.save(
-    folder,
-    { model = job.model, optimizer = job.optimizer, data = job.data, state = state }
-  )
-end
-
--- Returns what it has to say.
-local function export(job)
-  local args, lines = job.args, {}
-  local adapts, folder = args.lora or args.adapter, args.out .. "/model"
-  if adapts then
-    z.models.export_adapter(job.model, args.out .. "/adapter")
-    lines[1] = ("saved the adapters in %s/adapter"):format(args.out)
-  end
-  if args.merge or not adapts then
-    z.models.export(job.model, folder, { dtype = args.out_dtype })
-    lines[#lines + 1] = "saved the model in " .. folder
-  elseif files.exists(folder) then
-    lines[#lines + 1] = folder .. " is from an earlier run; --resume --merge renews it"
-  end
-  return table.concat(lines, "\n")
-end
-
 local function count_parameters(model)
   local size, trained = 0, 0
   for _, parameter in model:named_parameters() do
@@ -122,8 +97,8 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
     local function the_rest()
       if job.validation then evaluate(recipe, job) end
       if args.out then
-        save(job)
-        export(job)
+        saving.save(job)
+        saving.export(job)
       end
       sample(job)
     end
@@ -149,14 +124,6 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
   return plan
 end
 
-local function settings_of(job)
-  local settings = { steps = job.steps }
-  for _, flag in ipairs(remembered_flags) do
-    settings[flag] = settings[flag] or job.args[flag]
-  end
-  return settings
-end
-
 local function introduce(run, plan, checkpoint)
   local job, args, report = run.job, run.job.args, run.report
   local size, trained = count_parameters(job.model)
@@ -168,57 +135,13 @@ local function introduce(run, plan, checkpoint)
   end
   if not checkpoint then return end
   report:say("resuming after step %d, from %s", run.saved, checkpoint.path)
-  local settings = settings_of(job)
-  for _, flag in ipairs(remembered_flags) do
-    local before = (checkpoint.state or settings)[flag]
-    if before ~= settings[flag] then
-      report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before, settings[flag])
-    end
-  end
-end
-
--- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
-local function save_step(run, step, unreported)
-  local state = settings_of(run.job)
-  state.step, state.unreported, state.diverged = step, unreported, run.bad_steps > 0 or nil
-  run.report:sync()
-  save(run.job, state)
-  run.saved = step
-end
-
-local function how_to_go_on(run)
-  return ("step %d is saved in %s/checkpoints"):format(run.saved, run.job.args.out)
+  saving.report_changes(run, checkpoint)
 end
 
 -- It becomes a refusal, so that no second traceback is added where it is raised again.
 local function with_traceback(failure)
   if type(failure) ~= "string" then return failure end
   return (select(2, pcall(files.refuse, "%s", debug.traceback(failure, 2))))
-end
-
--- Saves the step if the ranks can, and raises the failure that followed it.
-local function rescue(run, failure, step, unreported)
-  if not run.job.args.out or step == 0 or run.bad_steps > 1 then error(failure, 0) end
-  if run.saved ~= step then
-    if not files.is_shared(failure) then error(failure, 0) end
-    local ok, problem = pcall(save_step, run, step, unreported)
-    if not ok then
-      files.refuse("%s; nor could step %d be saved: %s", tostring(failure), step, tostring(problem))
-    end
-  end
-  files.refuse(
-    "%s; %s, so mend that and add --resume to go on",
-    tostring(failure),
-    how_to_go_on(run)
-  )
-end
-
-local function refuse_diverged(run, step)
-  local format = "the run has diverged: the loss or the gradient of step %d is not finite, so nothing "
-    .. "is exported; a lower --lr may help%s"
-  local kept = run.saved
-    and ("; %s, from which --resume and more --steps go on"):format(how_to_go_on(run))
-  files.refuse(format, step, kept or "")
 end
 
 local function check_validation(run, loss)
@@ -233,15 +156,15 @@ local function conclude(run, step, unreported)
   local job, report = run.job, run.report
   local is_last = step == job.steps
   local ok, failure = xpcall(function()
-    if is_last and job.args.out and run.bad_steps == 0 then report:say("%s", export(job)) end
+    if is_last and job.args.out and run.bad_steps == 0 then report:say("%s", saving.export(job)) end
     if not unreported then return end
     unreported.val_loss = evaluate(run.recipe, job)
     report:step(unreported)
   end, with_traceback)
-  if not ok then rescue(run, failure, step, unreported) end
+  if not ok then saving.rescue(run, failure, step, unreported) end
   if not is_last then return end
   report:finish()
-  if run.bad_steps > 0 then refuse_diverged(run, step) end
+  if run.bad_steps > 0 then saving.refuse_diverged(run, step) end
   if unreported then check_validation(run, unreported.val_loss) end
 end
 
@@ -260,7 +183,7 @@ local function run_step(run, step)
   if job.optimizer.calls ~= calls then error(result, 0) end
   native.set_random_state(random)
   job.data.step = position
-  rescue(run, result, step - 1)
+  saving.rescue(run, result, step - 1)
 end
 
 local function take_step(run, step)
@@ -297,31 +220,19 @@ local function train(run, done)
   z.stop_requested() -- from here on, a signal waits for the end of the step
   for step = done + 1, steps do
     local metrics = take_step(run, step)
-    local function is_due(every) return step == steps or step % (every or steps) == 0 end
-    local unreported = job.validation and is_due(args.eval_every) and metrics or nil
-    local is_recorded, failure = true, nil
+    local is_evaluated = step == steps or args.eval_every and step % args.eval_every == 0
+    local unreported = job.validation and is_evaluated and metrics or nil
     if not unreported then
-      is_recorded, failure = pcall(run.report.step, run.report, metrics)
+      local ok, failure = pcall(run.report.step, run.report, metrics)
+      if not ok then saving.rescue(run, failure, step) end
     end
-    if not is_recorded then rescue(run, failure, step) end
     local stops = z.stop_requested() and step < steps
-    local saves = stops or (args.save_every or args.resume) and is_due(args.save_every)
-    -- One bad step may be a bad batch. After more, an older checkpoint is the better one.
-    local is_worth_saving = run.bad_steps <= 1 or not run.saved
     local gives_up = run.bad_steps >= most_bad_steps or stops and run.bad_steps > 1
-    local is_lost = gives_up or step == steps and run.bad_steps > 0
-    local is_saved, problem = true, nil
-    if args.out and is_worth_saving and (saves or is_lost) then
-      is_saved, problem = pcall(save_step, run, step, unreported)
-    end
-    -- The export is smaller than a checkpoint, so it may still fit.
-    if not is_saved and not (step == steps and files.is_shared(problem)) then error(problem, 0) end
+    local unsaved = saving.after_step(run, step, unreported, stops or gives_up)
     conclude(run, step, unreported)
-    if not is_saved then
-      files.refuse("%s; only the last checkpoint is missing", tostring(problem))
-    end
+    if unsaved then files.refuse("%s; only the last checkpoint is missing", tostring(unsaved)) end
     if stops or gives_up then run.report:finish() end
-    if gives_up then refuse_diverged(run, step) end
+    if gives_up then saving.refuse_diverged(run, step) end
     if stops then
       local outcome = args.out and "--resume goes on from here" or "without --out nothing is saved"
       run.report:say("stopped after step %d; %s", step, outcome)
