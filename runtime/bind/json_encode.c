@@ -77,12 +77,13 @@ static zl_status put_break(encoder *self, int depth) {
 
 // The last key of a table that has only positions, of which at most half are holes, or else -1.
 static int list_length(lua_State *L, int table) {
-  double last = 0, count = 0;
+  double last = 0;
+  int count = 0;
   for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1), count++) {
     const double key = lua_type(L, -2) == LUA_TNUMBER ? lua_tonumber(L, -2) : 0;
     last = key >= 1 && key == floor(key) ? fmax(last, key) : INFINITY;
   }
-  return last <= fmax(2 * count, (double)lua_objlen(L, table)) ? (int)last : -1;
+  return last <= fmax(2.0 * count, (double)lua_objlen(L, table)) ? (int)last : -1;
 }
 
 static zl_status put_value(encoder *self, lua_State *L, int depth, bool is_float);

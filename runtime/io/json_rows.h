@@ -20,4 +20,4 @@ typedef struct zl_json_rows {
 
 // Moves `*at` past the next row or part of one, which is `*part`, and empty if the block has none.
 // A block has whole characters. A failure is about `line`.
-zl_status zl_json_rows_next(zl_json_rows *rows, zl_string block, int64_t *at, zl_string *part);
+zl_status zl_json_rows_next(zl_json_rows *self, zl_string block, int64_t *at, zl_string *part);

@@ -53,9 +53,13 @@ static _Noreturn void fail(const char *word, const char *error) {
   stop(word, error);
 }
 
-// Not all of DuckDB survives a failed allocation. At worst the report is lost.
+// Not all of DuckDB survives a failed allocation.
 static void report_crash(int number) {
-  fail("damaged", strsignal(number)); // NOLINT(bugprone-signal-handler,cert-sig30-c)
+  static const char starved[] = "\0memory 0", crashed[] = "\0damaged it crashed";
+  const bool is_starved = errno == ENOMEM; // NOLINT(bugprone-signal-handler)
+  const ssize_t count = is_starved ? write(STDOUT_FILENO, starved, sizeof starved - 1)
+                                   : write(STDOUT_FILENO, crashed, sizeof crashed - 1);
+  _exit(count < 0 ? number : 0);
 }
 
 static duck_result query(const char *sql, const char *failure) {

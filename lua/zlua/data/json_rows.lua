@@ -11,7 +11,7 @@ local json_rows = {}
 ---@param sink zlua.RowSink
 function json_rows.split(blocks, by_line, place_of, sink)
   local rows, parts = native.json_rows(by_line, text.longest), {}
-  local line, index, place = 1, 0, nil
+  local line, index, place = 1, 0, nil ---@type integer, integer, any
   local function give(source)
     local row, problem = native.json_decode(source, true)
     if not row then
@@ -26,6 +26,7 @@ function json_rows.split(blocks, by_line, place_of, sink)
       local stop, start, first_line, number, size, cost, is_whole = rows:next(block, used)
       if not stop then files.refuse("%s: %s", place_of(first_line), start) end
       if not start then return end
+      ---@cast stop integer
       used, line, index = stop, first_line, number
       place = place or place_of(line, index)
       sink.weigh(place, size, cost)

@@ -71,7 +71,9 @@ local function measure(path, source, sink)
     local limit = math.max(needed, native.headroom()) - code_bytes
     local word, bytes = run(path, source, limit, sink)
     if word == "done" then return limit, bytes end
-    if limit > 2 ^ 40 then files.refuse("%s: the system has too little memory to read it", path) end
+    if limit > 1024 * MiB + 2 * bytes then -- far more than the file's own account of itself
+      files.refuse("%s is damaged, or the system has too little memory to read it", path)
+    end
     needed = code_bytes + math.max(least_limit + bytes, 2 * limit)
     offer = needed + batch_bytes
   end
