@@ -38,7 +38,7 @@ function autograd.recompute(fn, ...)
   local function body() return fn(unpack(arguments, 1, arguments.n)) end
   local carried = native.carried()
   wave.give_way(carried)
-  local may_yield = coroutine.isyieldable() and not carried.wave
+  local may_yield = execution.can_yield() and not carried.wave
   return execution.within(native.enter_segment(may_yield and without_yields(body) or body), body)
 end
 

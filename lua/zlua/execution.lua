@@ -30,7 +30,11 @@ function execution.within(mark, fn, ...) return leave(mark, pcall(fn, ...)) end
 ---@return any ...
 function execution.no_grad(fn, ...)
   check.callable(fn, "z.no_grad", "the body")
-  return leave(native.enter_no_grad(), pcall(fn, ...))
+  return leave(native.enter_no_grad(), pcall(fn --[[@as function]], ...))
 end
+
+---Whether no C function lies between here and the start of a coroutine.
+---@type fun(): boolean
+execution.can_yield = rawget(coroutine, "isyieldable") -- which LuaJIT has from Lua 5.3
 
 return execution

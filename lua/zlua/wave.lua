@@ -1,6 +1,7 @@
 -- Waves: micro-batches that take turns at each stretch of the model, so that a weight is fetched
 -- once for them all. Where they give way follows from the model alone, so all ranks agree.
 local check = require "zlua.check"
+local execution = require "zlua.execution"
 local native = require "zlua.native"
 local parts = require "zlua.nn.parts"
 
@@ -25,7 +26,7 @@ local cancellation = setmetatable({}, {
 ---@param carried zlua.Carried
 function wave.give_way(carried)
   if not carried.wave or carried.is_unbroken then return end
-  if not carried.wave.is_cancelled and coroutine.isyieldable() and native.next_stretch() then
+  if not carried.wave.is_cancelled and execution.can_yield() and native.next_stretch() then
     coroutine.yield(signal)
   end
   if carried.wave.is_cancelled then error(cancellation) end

@@ -98,7 +98,7 @@ local function count_weights(value, sizes)
   local count = 0
   for _, field in next, value do
     if type(field) == "userdata" and native.role(field) == "parameter" then
-      count = count + field:numel()
+      count = count + native.Tensor.numel(field --[[@as zlua.Tensor]])
     elseif type(field) == "table" and (not getmetatable(field) or is_module(field)) then
       count = count + count_weights(field, sizes)
     end
