@@ -18,6 +18,12 @@ function Bpe:encode(texts, packed) end
 ---@return string
 function Bpe:decode(ids, special) end
 
+---@param packed string
+---@param places integer[]
+---@return string[] pieces
+---@return string spelling
+function Bpe:cut(packed, places) end
+
 ---@return integer
 function Bpe:size() end
 

@@ -2,6 +2,7 @@
 #include "io/tokenizer.h"
 
 #include <malloc.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "bind/io.h"
@@ -134,6 +135,42 @@ static int decode(lua_State *L) {
   return 1;
 }
 
+// bpe:cut(packed, places) returns the pieces between places in what the ids spell, and that
+// spelling. A token that is partly in an even piece is put in it.
+static int cut(lua_State *L) {
+  const zl_tokenizer *tokenizer = self_argument(L, "cut");
+  const zl_string packed = text_argument(L, 2, "cut", "the ids");
+  if (!lua_istable(L, 3)) zl_type_error(L, 3, "cut", "the places", "a list");
+  const int count = (int)lua_objlen(L, 3);
+  zl_handle *owner = push_results(L, 0);
+  zl_bytes *spelling = &((results *)owner->object)->bytes;
+  lua_createtable(L, count + 1, 0);
+  int64_t at = 0, previous = 0;
+  for (int i = 1; i <= count + 1; i++) {
+    lua_rawgeti(L, 3, i);
+    const int64_t place =
+        i > count ? INT64_MAX : zl_bounded_argument(L, -1, 0, ZL_MAX_SIZE, "cut", "each place");
+    lua_pop(L, 1);
+    const int64_t first = at;
+    for (uint32_t id; at + (int64_t)sizeof id <= packed.size; at += sizeof id) {
+      const int64_t before = spelling->count;
+      if (before >= place || place <= previous) break;
+      memcpy(&id, packed.bytes + at, sizeof id);
+      ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, true, spelling));
+      if (i % 2 == 1 && spelling->count > place) {
+        spelling->count = before;
+        break;
+      }
+    }
+    previous = place;
+    lua_pushlstring(L, packed.bytes + first, at - first);
+    lua_rawseti(L, -2, i);
+  }
+  lua_pushlstring(L, zl_bytes_string(spelling).bytes, spelling->count);
+  zl_release_now(owner);
+  return 2;
+}
+
 static int size(lua_State *L) {
   lua_pushnumber(L, (double)self_argument(L, "size")->bpe.tokens.count);
   return 1;
@@ -178,6 +215,7 @@ void zl_open_tokenizer(lua_State *L) {
   zl_add_type(L, &tokenizer_type,
               (luaL_Reg[]){{"encode", encode},
                            {"decode", decode},
+                           {"cut", cut},
                            {"size", size},
                            {"byte_cost", byte_cost},
                            {"id", find_id},

@@ -14,7 +14,6 @@ local tokens = require "zlua.chat.tokens"
 ---@field package sources table<string, string> by name
 ---@field package name string
 ---@field package finders table<string, zlua.AnswerFinder> by name
----@field package cut function
 local Chats = {}
 Chats.__index = Chats
 
@@ -75,7 +74,7 @@ function Chats:lay_out(given, options)
   if not text then files.refuse("%s: %s", finder.format.name, answers) end
   if options.is_strict then messages.check_written(finder.format, chat, text, answers) end
   if is_choosy then answers = keep_learnt(answers, options.is_learnt) end
-  return { text }, function(pieces) self.cut(text, answers, pieces) end
+  return { text }, function(pieces) tokens.cut(self.tokenizer, text, answers, pieces) end
 end
 
 ---@return integer[] ids of the tokens that end the assistant's turns
@@ -87,7 +86,7 @@ function Chats:stop_ids() return finder_for(self, not self.sources.default):stop
 ---@param date integer|string|nil as `jinja.compile` takes it
 ---@return zlua.Chats
 return function(tokenizer, template, date)
-  local self = { tokenizer = tokenizer, date = date, finders = {}, cut = tokens.cutter(tokenizer) }
+  local self = { tokenizer = tokenizer, date = date, finders = {} }
   local own = tokenizers.templates(tokenizer)
   self.sources = template and { default = own[template] or template } or own
   self.name = template and not own[template] and "the chat template"

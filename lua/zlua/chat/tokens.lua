@@ -1,9 +1,8 @@
 -- Between places in a chat's text and its tokens.
 local native = require "zlua.native"
+local tokenizers = require "zlua.data.tokenizer"
 
 local tokens = {}
-
-local word_bytes = 4
 
 local function encode(tokenizer, text)
   return native.unpack_words(tokenizer:encode_packed({ text })[1])
@@ -86,36 +85,23 @@ local function move_places(tokenizer, text, places)
   end
 end
 
----Returns a function that cuts a text's packed ids into `pieces`, of which the even ones are the
----answers. A token that is partly in an answer is part of it.
+---Turns a text's packed ids, in place, into pieces of which the even ones are the answers. A token
+---that is partly in an answer is part of it.
 ---@param tokenizer zlua.Tokenizer
----@return fun(text: string, answers: zlua.Answer[], pieces: string[])
-function tokens.cutter(tokenizer)
-  local sizes = setmetatable({}, {
-    __index = function(known, id)
-      known[id] = #tokenizer:decode { id }
-      return known[id]
-    end,
-  })
-  return function(text, answers, pieces)
-    local packed, places = pieces[1], {}
-    local ids = native.unpack_words(packed)
-    for i, answer in ipairs(answers) do
-      places[2 * i - 1], places[2 * i] = answer.from, answer.to
-    end
-    if tokenizer:decode(ids) ~= text then move_places(tokenizer, text, places) end
-    local count, bytes, total = 0, 0, #ids
-    for i, place in ipairs(places) do
-      local before, is_start = count, i % 2 == 1
-      while count < total and bytes < place and (is_start or place > places[i - 1]) do
-        local after = bytes + sizes[ids[count + 1]]
-        if is_start and after > place then break end
-        count, bytes = count + 1, after
-      end
-      pieces[i] = packed:sub(before * word_bytes + 1, count * word_bytes)
-    end
-    pieces[#places + 1] = packed:sub(count * word_bytes + 1)
+---@param text string
+---@param answers zlua.Answer[]
+---@param pieces string[] with the ids as its one item
+function tokens.cut(tokenizer, text, answers, pieces)
+  local places = {}
+  for i, answer in ipairs(answers) do
+    places[2 * i - 1], places[2 * i] = answer.from, answer.to
   end
+  local parts, spelling = tokenizers.cut(tokenizer, pieces[1], places)
+  if spelling ~= text then
+    move_places(tokenizer, text, places)
+    parts = tokenizers.cut(tokenizer, pieces[1], places)
+  end
+  table.move(parts, 1, #parts, 1, pieces)
 end
 
 return tokens

@@ -314,6 +314,8 @@ return {
   file_names = file_names,
   find = find,
   templates = templates,
+  ---Cuts packed ids at places in what they spell, and gives the pieces and that spelling.
+  cut = function(tokenizer, packed, places) return parsed(tokenizer):cut(packed, places) end,
   ---Those with a role, by names such as "eos_token".
   special_tokens = function(tokenizer) return special_tokens(read_config(tokenizer)) end,
   ---Whether the files beside tokenizer.json change its ids, which 0.1.0 did not see.
