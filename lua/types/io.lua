@@ -238,6 +238,12 @@ function native.pack_words(words) end
 ---@return integer[]
 function native.unpack_words(bytes) end
 
+---@param bytes string
+---@param bounds integer[] where runs of labels start and stop, from 0
+---@return string labelled with the top bit set on those
+---@return integer highest
+function native.label_words(bytes, bounds) end
+
 ---@param index integer from 0
 ---@param count integer
 ---@param seed integer

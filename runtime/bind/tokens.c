@@ -155,6 +155,28 @@ static int unpack_words(lua_State *L) {
   return 1;
 }
 
+// label_words(bytes, bounds) sets the top bit of the words from each odd bound up to the next, from
+// 0. It also returns the highest word, as that was.
+static int label_words(lua_State *L) {
+  const char *bytes = zl_string_argument(L, 1, "label_words", "the bytes");
+  luaL_checktype(L, 2, LUA_TTABLE);
+  const int64_t count = (int64_t)(lua_objlen(L, 1) / sizeof(uint32_t));
+  uint32_t *words = lua_newuserdata(L, count * sizeof *words), highest = 0;
+  memcpy(words, bytes, count * sizeof *words);
+  for (int64_t i = 0; i < count; i++) highest = words[i] > highest ? words[i] : highest;
+  int64_t from = 0;
+  for (int i = 1, bounds = (int)lua_objlen(L, 2); i <= bounds; i++) {
+    lua_rawgeti(L, 2, i);
+    const int64_t to = zl_bounded_argument(L, -1, from, count, "label_words", "each bound");
+    lua_pop(L, 1);
+    for (; i % 2 == 0 && from < to; from++) words[from] |= UINT32_C(1) << 31;
+    from = to;
+  }
+  lua_pushlstring(L, (const char *)words, count * sizeof *words);
+  lua_pushnumber(L, highest);
+  return 2;
+}
+
 // shuffle(index, count, seed, epoch)
 static int shuffle(lua_State *L) {
   const int64_t count = zl_bounded_argument(L, 2, 1, ZL_MAX_SIZE, "shuffle", "the count");
@@ -178,6 +200,7 @@ void zl_open_tokens(lua_State *L) {
                                    {"digest_file", digest_file},
                                    {"pack_words", pack_words},
                                    {"unpack_words", unpack_words},
+                                   {"label_words", label_words},
                                    {"shuffle", shuffle},
                                    {0}});
 }

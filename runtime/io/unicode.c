@@ -57,6 +57,7 @@ zl_status zl_bytes_append(zl_bytes *bytes, zl_string more) {
 
 int32_t zl_utf8_next(zl_string text, int64_t *at) {
   if (*at >= text.size) return -1;
+  if ((uint8_t)text.bytes[*at] < 0x80) return (uint8_t)text.bytes[(*at)++];
   int32_t character = -1;
   const int64_t size =
       utf8proc_iterate((const uint8_t *)text.bytes + *at, text.size - *at, &character);

@@ -40,15 +40,17 @@ local function set(message, key, value)
 end
 
 local function drop_absent(message)
-  local keys, map = {}, message.map
-  for _, key in ipairs(message.keys) do
+  local keys, map, count = message.keys, message.map, 0
+  for i = 1, #keys do
+    local key = keys[i]
+    keys[i] = nil
     if map[key] == none or key == "tool_calls" and not values.is_true(map[key]) then
       map[key] = nil
     else
-      keys[#keys + 1] = key
+      count = count + 1
+      keys[count] = key
     end
   end
-  message.keys = keys
 end
 
 local function adapt(format, message, number)

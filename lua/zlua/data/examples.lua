@@ -6,7 +6,6 @@ local cache = require "zlua.data.cache"
 local chat = require "zlua.data.chat"
 local containers = require "zlua.data.containers"
 local files = require "zlua.io.files"
-local label_bit = require("zlua.data.batch").label_bit
 local native = require "zlua.native"
 local rows = require "zlua.data.rows"
 
@@ -46,20 +45,22 @@ local function new_writer(encoder, seq, write, write_index)
   counts.cut, counts.split, counts.dropped, counts.padded = 0, 0, 0, 0
 
   local function write_sample(bytes, answers, first, last, place)
-    local ids = native.unpack_words(bytes:sub((first - 1) * word_bytes + 1, last * word_bytes))
-    encoder:check(ids, place)
-    local labelled = 0
+    local bounds, labelled, length = {}, 0, last - first + 1
     for _, answer in ipairs(answers) do
-      for at = math.max(answer.first, first + 1), math.min(answer.last, last) do
-        ids[at - first + 1], labelled = ids[at - first + 1] + label_bit, labelled + 1
+      local from, to = math.max(answer.first - first, 1), math.min(answer.last - first + 1, length)
+      if from < to then
+        bounds[#bounds + 1], bounds[#bounds + 2], labelled = from, to, labelled + to - from
       end
     end
-    write(native.pack_words(ids))
+    local ids = bytes:sub((first - 1) * word_bytes + 1, last * word_bytes)
+    local words, highest = native.label_words(ids, bounds)
+    encoder:check({ highest }, place)
+    write(words)
     local start = counts.tokens
-    write_index(native.pack_words { start % 2 ^ 32, math.floor(start / 2 ^ 32), #ids, labelled })
-    counts.samples, counts.tokens = counts.samples + 1, start + #ids
-    counts.labelled, counts.longest = counts.labelled + labelled, math.max(counts.longest, #ids)
-    if #ids <= seq then counts.padded = counts.padded + 1 end
+    write_index(native.pack_words { start % 2 ^ 32, math.floor(start / 2 ^ 32), length, labelled })
+    counts.samples, counts.tokens = counts.samples + 1, start + length
+    counts.labelled, counts.longest = counts.labelled + labelled, math.max(counts.longest, length)
+    if length <= seq then counts.padded = counts.padded + 1 end
   end
 
   local function write_example(pieces, is_document, place)

@@ -42,10 +42,12 @@ end
 function output.marked(subject, run, scope)
   local tag, first = tags[subject], count + 1
   if not tag then return run(scope) end
+  count, parts[first] = first, ""
   local result = run(scope)
-  if count >= first then
-    limits.spend_text(#parts[first])
-    parts[first], marks = "\255" .. tag .. "\255" .. parts[first], marks + 2
+  if count == first then
+    count = first - 1
+  else
+    parts[first], marks = "\255" .. tag .. "\255", marks + 2
     output.write("\255\255")
     is_exposed = is_exposed or depth > 1
   end

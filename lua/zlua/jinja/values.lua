@@ -250,9 +250,9 @@ local function import(container, key, depth)
     end
     return setmetatable(list, List)
   end
-  local keys, map = {}, {}
-  for i, name in ipairs(json.keys(value)) do
-    keys[i], map[name] = name, import(value, name, depth)
+  local keys, map = json.keys(value), {}
+  for i = 1, #keys do
+    map[keys[i]] = import(value, keys[i], depth)
   end
   spend(16 + 4 * #keys)
   return setmetatable({ keys = keys, map = map }, Dict)
