@@ -128,7 +128,7 @@ static int decode(lua_State *L) {
     lua_rawgeti(L, 2, i);
     const int64_t id = zl_bounded_argument(L, -1, 0, ZL_MAX_SIZE, "decode", "each id");
     lua_pop(L, 1);
-    ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
+    zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
   }
   lua_pushlstring(L, zl_bytes_string(bytes).bytes, bytes->count);
   zl_release_now(owner);
@@ -156,7 +156,7 @@ static int cut(lua_State *L) {
       const int64_t before = spelling->count;
       if (before >= place || place <= previous) break;
       memcpy(&id, packed.bytes + at, sizeof id);
-      ZL_CHECK(L, zl_tokenizer_decode(tokenizer, id, true, spelling));
+      zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, true, spelling));
       if (i % 2 == 1 && spelling->count > place) {
         spelling->count = before;
         break;
