@@ -113,6 +113,12 @@ describe("a chat's labels", function()
     end
   end)
 
+  it("are found for an answer that opens the chat, after a default system message", function()
+    local template =
+      looping("{% if loop.first %}^system\nS$\n{% endif %}^{{ m.role }}\n{{ m.content }}$\n")
+    assert.equal("^system\nS$\n^assistant\n«B$»\n", shown(template, messages_of("a B")))
+  end)
+
   it("take one run of a template, however many turns there are", function()
     local messages = {}
     for i = 1, 4000 do

@@ -90,6 +90,12 @@ describe("z.data.render", function()
     refuses(doubling .. "{% endfor %}", "16 MiB")
   end)
 
+  it("takes large texts and lists that are within the limits", function()
+    local source =
+      "{{ text.split('b') | length }} {{ text[1:] | length }} {{ range(9999) | sort | last }}"
+    assert.equal("2 1000002 9998", render(source, { text = ("é"):rep(1e6) .. "abc" }))
+  end)
+
   it("stops a template that would run for too long", function()
     local loop = "{% for _ in range(99999) %}"
     local body = "{% if 0 %}{% elif 1 %}{% elif " .. ("a or "):rep(200) .. "a %}{% endif %}"

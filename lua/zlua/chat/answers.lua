@@ -56,6 +56,8 @@ end
 ---@field after_earlier string? goes from the end of any other to the next question's content
 ---@field question table? such a question
 ---@field question_text string?
+---@field answer table a made-up one
+---@field answer_text string
 ---@field borrows boolean? whether a turn ends only with the token that opens the next
 ---@field unused string[] ends of the generation prompt that an answer may lack, such as "<think>"
 
@@ -79,6 +81,7 @@ local function learn_ends(self, frame)
   local plain = #(shared:match("^.*%S") or shared)
   local ending = tokens.end_of_turn(tokenizer, shared, prompt)
   local own = ending or tokens.end_of_turn(tokenizer, last, prompt)
+  frame.answer, frame.answer_text = short.messages[#short.texts], short.texts[#short.texts]
   frame.after_last = last:sub((own or plain) + 1)
   if not earlier then return end
   ending = ending or own and tokens.end_of_turn(tokenizer, earlier, prompt)
@@ -115,6 +118,10 @@ local function start_by_prefix(self, chat, text, i)
     local used = without_suffix(prompt, unused)
     if starts(text, used) then return #used end
   end
+  -- With no message before it there may be no prompt, so it starts where any answer's content would.
+  prompt = i == 1 and render_first(self.format, chat, 0, false, self.frame.answer)
+  prompt = prompt and prompt:match("^(.*)" .. self.frame.answer_text)
+  return starts(text, prompt) and #prompt or nil
 end
 
 -- A template that rewrites earlier turns shows this one either as the last or as an earlier one.

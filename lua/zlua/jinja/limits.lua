@@ -31,13 +31,20 @@ local function renew()
   if is_too_large() and collectgarbage() and is_too_large() then
     limits.fail("it is past the limit of %d MiB of values", most_kib / 1024)
   end
-  files.make_way("the template", 2 * bytes_per_step * wanted) -- a string is built, then copied
+  files.make_way("the template", 2 * bytes_per_step * math.ceil(wanted)) -- a string is built, then copied
 end
 
 ---@param steps number
 function limits.spend(steps)
   left = left - steps
   if left < 0 then renew() end
+end
+
+---Pays for work that takes no memory.
+---@param steps number
+function limits.spend_time(steps)
+  spent = spent + steps
+  if spent > most_steps then renew() end
 end
 
 ---Pays for making or reading a string.

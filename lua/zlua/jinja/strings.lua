@@ -32,7 +32,7 @@ end
 ---@param text string
 ---@return integer
 function strings.length(text)
-  spend(#text / 4)
+  limits.spend_time(#text / 2)
   return find(text, "[\128-\191]") and #text:gsub("[\128-\191]+", "") or #text
 end
 
@@ -52,6 +52,7 @@ end
 ---@param count integer
 ---@return integer
 function strings.offset(text, count)
+  spend_text(#text)
   if not find(text, "[\128-\191]") then return math.min(count, #text) end
   spend(math.min(count, #text))
   local at = 0
@@ -80,7 +81,7 @@ local function skip(text, at, set, is_in)
   while at <= #text do
     local one = text:match("^.[\128-\191]*", at)
     if (set[one] or false) ~= is_in then break end
-    spend(2)
+    spend(6)
     at = at + #one
   end
   return at
@@ -93,7 +94,7 @@ local function skip_back(text, last, set, is_in)
       first = first - 1
     end
     if (set[sub(text, first, last)] or false) ~= is_in then break end
-    spend(2)
+    spend(6)
     last = first - 1
   end
   return last
@@ -114,7 +115,7 @@ end
 ---Pays for a search, whose worst case is the product of the lengths.
 ---@param text string
 ---@param part string
-function strings.spend_search(text, part) spend(#text / 16 * (1 + #part / 16)) end
+function strings.spend_search(text, part) limits.spend_time(#text / 16 * (1 + #part / 16)) end
 
 local function split_words(text, most)
   local parts, at = {}, skip(text, 1, strings.spaces, true)
@@ -141,6 +142,7 @@ end
 function strings.split(text, separator, most)
   if separator == "" then limits.fail("the separator is empty") end
   strings.spend_search(text, separator or "")
+  spend_text(#text)
   if not separator then return split_words(text, most) end
   local parts, count, at = {}, 0, 1
   while count ~= most do

@@ -214,7 +214,8 @@ end
 ---@return table list
 function values.sorted(items, key_of, is_reversed)
   local order, keys = {}, {}
-  spend(4 * #items * math.log(#items + 1, 2))
+  spend(4 * #items)
+  limits.spend_time(8 * #items * math.log(#items + 1, 2))
   for i = 1, #items do
     order[i], keys[i] = i, key_of(items[i])
     local number = number_of(keys[i])
