@@ -18,7 +18,7 @@ WEATHER = {
     "parameters": {
         "type": "object",
         "properties": {
-            "city": {"type": "string", "description": "Its name, as in \"Zürich\"."},
+            "city": {"type": "string", "description": 'Its name, as in "Zürich".'},
             "unit": {"type": "string", "enum": ["c", "f"], "default": "c", "description": "Unit."},
             "days": {"type": "array", "items": {"type": "integer"}, "description": "From today."},
             "near": {
@@ -32,7 +32,7 @@ WEATHER = {
     },
 }
 TOOLS = [{"type": "function", "function": WEATHER}]
-ARGUMENTS = {"city": "Zürich's \"old\"\ntown", "days": [0, 1], "near": {"km": 2.0}, "exact": None}
+ARGUMENTS = {"city": 'Zürich\'s "old"\ntown', "days": [0, 1], "near": {"km": 2.0}, "exact": None}
 
 
 def say(role: str, content: object, **fields: object) -> dict:
@@ -91,7 +91,10 @@ def make_tokenizer(sources: list[str], folder: Path) -> PreTrainedTokenizerFast:
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_file=str(small), bos_token="<bos>", eos_token="<eos>", pad_token="<pad>"
     )
-    marker = r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|</s>|</assistant>|\[/?[A-Z_]{4,}\]"
+    marker = (
+        r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>"
+    marker += r"|</s>|</assistant>|\[/?[A-Z_]{4,}\]"
+    )
     markers = sorted({found for source in sources for found in re.findall(marker, source)})
     tokenizer.add_tokens(markers, special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
@@ -111,7 +114,12 @@ def run(tokenizer: PreTrainedTokenizerFast, source: str, name: str, prompt: bool
         )
     except Exception as error:  # noqa: BLE001 - a template may raise anything
         return {**case, "error": str(error)}
-    return {**case, "text": text, "ids": encoded["input_ids"], "mask": encoded.get("assistant_masks")}
+    return {
+        **case,
+        "text": text,
+        "ids": encoded["input_ids"],
+        "mask": encoded.get("assistant_masks"),
+    }
 
 
 def main() -> None:

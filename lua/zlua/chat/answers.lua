@@ -70,9 +70,9 @@ end
 local function learn_ends(self, frame)
   local format, tokenizer = self.format, self.format.tokenizer
   local short, text = format:probe("ua")
-  if not short then refuse(self, "it fails on a plain chat, at %s", text) end
+  if not short then return refuse(self, "it fails on a plain chat, at %s", text) end
   local last = text_after(text, short.texts[#short.texts])
-    or refuse(self, "it does not write an answer as it is given")
+  if not last then return refuse(self, "it does not write an answer as it is given") end
   local long, long_text = format:probe("uau")
   local texts = long and long.texts
   local earlier = long and text_after(long_text, texts[#texts - 1], texts[#texts])

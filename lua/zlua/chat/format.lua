@@ -71,6 +71,11 @@ local function new_probe(shape, form_of)
 end
 
 -- Some templates insist on a system message.
+---@param self zlua.ChatFormat
+---@param shape string
+---@param form_of function
+---@return any probe
+---@return any text or the problem
 local function try_probe(self, shape, form_of)
   local probe = new_probe(shape, form_of)
   local text, problem = self:render(probe)

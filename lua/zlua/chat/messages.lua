@@ -132,6 +132,7 @@ function messages.check_written(format, chat, text, answers)
   if chat.tools and not format.template.names.tools then
     files.refuse('the row has "tools", which %s does not write%s', format.name, advice)
   end
+  ---@type any
   local at = answers[1] and answers[1].from + 1 or 1
   for number, message in ipairs(chat.messages) do
     local key = message.map.tool_calls and "tool_calls" or "function_call"

@@ -260,7 +260,8 @@ end
 
 -- An adapter may come with only a template, or with none.
 local function inherit(self, base)
-  local has_templates, is_whole = next(templates(self)) ~= nil, path_of(self, "tokenizer.json")
+  local has_templates, is_whole =
+    next(templates(self)) ~= nil, path_of(self, "tokenizer.json") ~= nil
   for _, name in ipairs(base.names) do
     local is_own = is_whole
     if name:find("%.jinja$") then is_own = has_templates end

@@ -20,6 +20,10 @@ local function or_else(value, default)
   return value
 end
 
+---@param functions table<string, function>
+---@param what string
+---@param name any
+---@return any
 local function find(functions, what, name)
   return functions[name] or limits.fail("there is no %s named '%s'", what, text_of(name or ""))
 end
@@ -370,6 +374,7 @@ for name, is_kept in pairs { select = true, reject = false, selectattr = true, r
     local at = name:find("attr") and 2 or 1
     local get, kept = at == 2 and getter(need_string(arguments[1])) or same, {}
     if not values.is_true(value) then return values.generator {} end
+    ---@type function
     local test = arguments[at] ~= nil and find(tests, "test", arguments[at]) or values.is_true
     local others = rest(arguments, at + 1)
     map(value, function(item)

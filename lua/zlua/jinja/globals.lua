@@ -97,7 +97,9 @@ function globals.clock(date)
       values.need_string(values.bind("strftime_now", { "format" }, arguments, named)[1])
     if type(date) == "string" then return date end
     limits.spend_text(1024 * #format) -- a field may give its own width
-    return os.date((date and "! " or " ") .. format:gsub("%%.", unknown_fields), date):sub(2)
+    local spelt =
+      os.date((date and "! " or " ") .. format:gsub("%%.", unknown_fields), date --[[@as integer?]])
+    return tostring(spelt):sub(2)
   end)
 end
 

@@ -152,7 +152,7 @@ function operators.item(value, key)
     local item = value.map[number_of(key) and type(key) == "table" and key[1] or key]
     if item ~= nil then return item end
   elseif type(key) == "number" or type(key) == "boolean" then
-    local index = number_of(key)
+    local index = number_of(key) --[[@as integer]]
     if values.is_sequence(value) and kind_of(value) ~= "generator" then
       return or_undefined(value[index < 0 and #value + index + 1 or index + 1])
     elseif type(value) == "string" then

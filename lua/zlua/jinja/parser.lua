@@ -247,6 +247,7 @@ function Parser:target()
   return { kind = "attribute", name = self:name(), { kind = "name", name = name } }
 end
 
+---@type table<string, fun(self: table): table>
 local tags = {}
 
 function Parser:statements(enders)

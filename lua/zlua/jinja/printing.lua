@@ -31,7 +31,7 @@ local special = "[%c\"'\\\192-\255][\128-\191]*"
 local function quote_for_python(text)
   local quote = text:find("'", 1, true) and not text:find('"', 1, true) and '"' or "'"
   local function escape(one)
-    if escapes[one] or one == quote then return escapes[one] or "\\" .. one end
+    if escapes[one] or one == quote then return escapes[one] or ("\\" .. one) end
     if not strings.describe(one):find("^[CZ]") then return nil end
     local code = strings.code(one)
     return (code < 256 and "\\x%02x" or code < 65536 and "\\u%04x" or "\\U%08x"):format(code)

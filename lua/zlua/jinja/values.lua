@@ -121,10 +121,9 @@ function values.length(value)
   local kind = kind_of(unmarked(value))
   if kind == "string" then return strings.length(unmarked(value)) end
   if kind == "loop" then return #value.items end
-  if kind == "dict" or kind == "undefined" or is_sequence(value) and kind ~= "generator" then
-    return #values.items(value)
-  end
-  return fail("%s has no length", values.named(value))
+  local is_sized = kind == "dict" or kind == "undefined" or is_sequence(value)
+  if not is_sized or kind == "generator" then fail("%s has no length", values.named(value)) end
+  return #values.items(value)
 end
 
 ---A value's kind, for a message.

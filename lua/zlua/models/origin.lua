@@ -35,6 +35,7 @@ local function doubtful_tokenizer(source, doubt)
   )
 end
 
+---@param source zlua.Source
 ---@return string? doubt why it is not known whether there is a tokenizer.json
 local function fetch_tokenizer(source)
   local unknown, doubts = {}, {}
