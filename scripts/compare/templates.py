@@ -93,7 +93,7 @@ def make_tokenizer(sources: list[str], folder: Path) -> PreTrainedTokenizerFast:
     )
     marker = (
         r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>"
-    marker += r"|</s>|</assistant>|\[/?[A-Z_]{4,}\]"
+        r"|</s>|</assistant>|\[/?[A-Z_]{4,}\]"
     )
     markers = sorted({found for source in sources for found in re.findall(marker, source)})
     tokenizer.add_tokens(markers, special_tokens=True)

@@ -247,7 +247,6 @@ function Parser:target()
   return { kind = "attribute", name = self:name(), { kind = "name", name = name } }
 end
 
----@type table<string, fun(self: table): table>
 local tags = {}
 
 function Parser:statements(enders)
@@ -301,67 +300,68 @@ function Parser:closed_body(ender)
   return body, used
 end
 
-tags["if"] = function(self)
+tags["if"] = function(parser)
   local node = {}
   repeat
-    local branch = { condition = self:tuple(self.disjunction), line = limits.line }
-    node[#node + 1], branch.body = branch, self:body("endif", "elif", "else")
+    local branch = { condition = parser:tuple(parser.disjunction), line = limits.line }
+    node[#node + 1], branch.body = branch, parser:body("endif", "elif", "else")
   until branch.body.ender ~= "elif"
-  node.otherwise = node[#node].body.ender == "else" and self:body("endif") or {}
+  node.otherwise = node[#node].body.ender == "else" and parser:body("endif") or {}
   return node
 end
 
-tags["for"] = function(self)
-  local node = { target = self:tuple(self.target) }
-  node.items = self:expect("in") and self:tuple(self.disjunction)
-  node.condition = self:take("if") and self:expression()
-  node.is_recursive = self:take("recursive")
-  self.loops = self.loops + 1
-  node.body = self:body("endfor", "else")
-  self.loops = self.loops - 1
-  node.otherwise = node.body.ender == "else" and self:body("endfor") or {}
+tags["for"] = function(parser)
+  local node = { target = parser:tuple(parser.target) }
+  node.items = parser:expect("in") and parser:tuple(parser.disjunction)
+  node.condition = parser:take("if") and parser:expression()
+  node.is_recursive = parser:take("recursive")
+  parser.loops = parser.loops + 1
+  node.body = parser:body("endfor", "else")
+  parser.loops = parser.loops - 1
+  node.otherwise = node.body.ender == "else" and parser:body("endfor") or {}
   return node
 end
 
-local function loop_control(self)
-  if self.loops == 0 then limits.fail("break or continue is outside a loop") end
+local function loop_control(parser)
+  if parser.loops == 0 then limits.fail("break or continue is outside a loop") end
   return {}
 end
 
 tags["break"], tags.continue = loop_control, loop_control
 
-function tags.set(self)
-  local node = { target = self:tuple(self.target) }
-  if self:take("=") then
-    node.value = self:tuple(self.expression)
+function tags.set(parser)
+  local node = { target = parser:tuple(parser.target) }
+  if parser:take("=") then
+    node.value = parser:tuple(parser.expression)
     return node
   end
   local captured = { kind = "capture" }
   node.value = captured
-  while self:take("|") do
-    node.value = self:filter(node.value)
+  while parser:take("|") do
+    node.value = parser:filter(node.value)
   end
-  captured.body = self:closed_body("endset")
+  captured.body = parser:closed_body("endset")
   return node
 end
 
-function tags.filter(self)
+function tags.filter(parser)
   local captured = { kind = "capture" }
   local node = { value = captured }
   repeat
-    node.value = self:filter(node.value)
-  until not self:take("|")
-  captured.body = self:closed_body("endfilter")
+    node.value = parser:filter(node.value)
+  until not parser:take("|")
+  captured.body = parser:closed_body("endfilter")
   return node
 end
 
-function tags.with(self)
+function tags.with(parser)
   local node = {}
-  while self:word() ~= "%}" do
-    if node[1] then self:expect(",") end
-    node[#node + 1] = { target = self:target(), value = self:expect("=") and self:expression() }
+  while parser:word() ~= "%}" do
+    if node[1] then parser:expect(",") end
+    node[#node + 1] =
+      { target = parser:target(), value = parser:expect("=") and parser:expression() }
   end
-  node.body = self:body("endwith")
+  node.body = parser:body("endwith")
   return node
 end
 
@@ -375,28 +375,28 @@ function Parser:parameters()
   return macro
 end
 
-function tags.macro(self)
-  local name = self:name()
-  local macro = self:word() == "(" and self:parameters() or self:unexpected("'('")
-  macro.body, macro.names = self:closed_body("endmacro")
+function tags.macro(parser)
+  local name = parser:name()
+  local macro = parser:word() == "(" and parser:parameters() or parser:unexpected("'('")
+  macro.body, macro.names = parser:closed_body("endmacro")
   macro.name = name
   return { target = { kind = "name", name = name }, value = macro }
 end
 
-function tags.call(self)
-  local caller, call = self:parameters(), self:expression()
+function tags.call(parser)
+  local caller, call = parser:parameters(), parser:expression()
   if call.kind ~= "call" then limits.fail("the call tag needs a call") end
-  caller.body, caller.names = self:closed_body("endcall")
+  caller.body, caller.names = parser:closed_body("endcall")
   caller.name = "caller"
   table.insert(call.arguments.named, { "caller", caller })
   return { value = call }
 end
 
-function tags.print(self) return { value = self:expression() } end
+function tags.print(parser) return { value = parser:expression() } end
 
-function tags.generation(self)
-  self.has_generation = true
-  return { body = (self:closed_body("endgeneration")) }
+function tags.generation(parser)
+  parser.has_generation = true
+  return { body = (parser:closed_body("endgeneration")) }
 end
 
 ---@param source string
