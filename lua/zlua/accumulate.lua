@@ -65,6 +65,7 @@ local function run_waves(job, rounds, width)
     local contexts, indices = {}, {}
     local last = math.min(first + width, rounds) - 1
     local ok, failure = pcall(run_wave, job, first, last, contexts, indices)
+    native.take_turn(true, true) -- ends the last stretch
     for _, context in ipairs(contexts) do
       context:finish()
     end

@@ -110,7 +110,6 @@ function wave.run(count, fn, numbers)
     end
     running = waiting
   end
-  native.take_turn(true, true)
   if state.is_cancelled then error(failure, 0) end
   return results
 end

@@ -10,7 +10,10 @@ static const double link_seconds = 1.0 / 3;
 // Looking further than this part of the capacity would push out what is needed sooner.
 enum { CAPACITY_PER_WINDOW = 4 };
 
-enum { MOST_USES = 4096, MOST_LOADS = 256, LOOKS_PER_WINDOW = 8 };
+// Nor does it see more of a long iteration than this part, or what is sent home would come back.
+enum { USES_PER_WINDOW = 8, LEAST_USES = 128, MOST_USES = 4096 };
+
+enum { MOST_LOADS = 256, LOOKS_PER_WINDOW = 8 };
 
 static bool is_overcommitted(zl_memory *memory) {
   const zl_chapter *chapter = zl_history_current(&memory->history);
@@ -60,11 +63,12 @@ static void survey_trace(zl_memory *memory, zl_chapter *chapter, survey *ahead) 
   const int64_t window = (int64_t)fmin((double)memory->stats.capacity / CAPACITY_PER_WINDOW,
                                        memory->link_rate * link_seconds);
   const int64_t count = zl_history_upcoming(chapter)->uses.count;
+  const int64_t most = zl_min(zl_max(count / USES_PER_WINDOW, LEAST_USES), MOST_USES);
   // In warm-up nothing is known, except that the next uses will want some room.
   if (count == 0) ahead->growth = window / 2;
   memory->looks++;
   while (
-      ahead->uses < zl_min(MOST_USES, count) &&
+      ahead->uses < zl_min(most, count) &&
       survey_use(memory, chapter, (chapter->shapes.cursor + ahead->uses) % count, window, ahead)) {
     ahead->uses++;
     if (ahead->loads + ahead->growth <= window / LOOKS_PER_WINDOW) ahead->served = ahead->uses;

@@ -198,7 +198,6 @@ static void take_turns(zl_scope *scope, pass *passes, int count, bool retain) {
     while (first <= last && is_over(&passes[first])) first++;
     while (first <= last && is_over(&passes[last])) last--;
   }
-  if (count > 1) zl_runtime_take_turn(scope->runtime, true, true);
 }
 
 // Undoes all that was done for the pass. The later ones have ended.
