@@ -103,7 +103,7 @@ local function accumulate(batches, fn, options)
   local width = check.integer(options.wave == nil and 1 or options.wave, caller, "wave", 1)
   local size, count = native.ProcessGroup.size(group), #batches
   local rounds = math.ceil(count / size)
-  wave.widest = math.max(wave.widest, rounds)
+  if native.is_recording() then wave.widest = math.max(wave.widest, rounds) end
   local failures = size > 1 and size == native.process_group():size() and {} or nil
   local job = { batches = batches, fn = fn, group = group, failures = failures, losses = {} }
   job.first_number = native.deal(count)

@@ -4,11 +4,12 @@ local native = require "zlua.native"
 
 local execution = {}
 
----The part of a coroutine's context that Lua keeps, from `native.carried`.
+---The part of a coroutine's context that Lua keeps, from `native.carried`. It holds them weakly.
 ---@class zlua.Carried
 ---@field outermost zlua.Module? of the module calls under way
 ---@field last_error string? that one of those has already named its module in
 ---@field wave zlua.Wave? if it runs a micro-batch of one
+---@field was_cancelled boolean? once that has raised its error here
 ---@field is_unbroken boolean? while it is in a module that is one stretch of that
 
 local function leave(mark, ok, ...)

@@ -7,7 +7,7 @@ local parts = require "zlua.nn.parts"
 
 local wave = {}
 
----The widest wave that any z.accumulate could have run, since the planner set this to 1.
+---The widest wave that training could have used, since the planner set this to 1.
 wave.widest = 1
 
 -- A module is one stretch unless it has more slabs than this, or more of the model than that.
@@ -29,7 +29,10 @@ function wave.give_way(carried)
   if not carried.wave.is_cancelled and execution.can_yield() and native.next_stretch() then
     coroutine.yield(signal)
   end
-  if carried.wave.is_cancelled then error(cancellation) end
+  if not carried.wave.is_cancelled then return end
+  if carried.was_cancelled then coroutine.yield() end -- it caught the error, so it is abandoned
+  carried.was_cancelled = true
+  error(cancellation)
 end
 
 local function is_one_stretch(module, model, sizes)

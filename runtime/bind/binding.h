@@ -37,7 +37,6 @@ typedef struct zl_binding {
   int carriers;           // and one for a weak table from coroutines to theirs: see context.h
   lua_State *main_thread; // NULL until it has a carrier
   struct zl_carrier *main_carrier;
-  uint64_t looks;
   ZL_ARRAY(zl_handle) finalized;
   int64_t unfinalized;     // handles that may yet join those
   int64_t uncollected;     // native bytes handed to Lua since its last full collection

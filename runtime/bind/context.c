@@ -7,8 +7,11 @@
 #include "tensor/random.h"
 #include "tensor/recompute.h"
 
-static void release_carrier(void *carrier) {
-  zl_context_release(((zl_carrier *)carrier)->context);
+// A finalizer may still run ops after the main coroutine's has gone, as the state closes.
+static void release_carrier(void *object) {
+  zl_carrier *carrier = object;
+  if (carrier == carrier->binding->main_carrier) carrier->binding->main_thread = NULL;
+  zl_context_release(carrier->context);
   free(carrier);
 }
 
@@ -33,19 +36,41 @@ static bool is_active(lua_State *thread) {
   return lua_status(thread) == 0 && lua_getstack(thread, 0, &frame);
 }
 
-// Lua does not say who resumed a coroutine. Of those that are waiting in a resume, it is the one
-// that ran last.
+// The coroutine that an active one is waiting for: the upvalue of coroutine.wrap's function, or
+// coroutine.resume's argument. It is NULL if the host resumed that from C.
+static lua_State *resumed_by(lua_State *thread) {
+  lua_Debug frame;
+  if (!lua_getstack(thread, 0, &frame) || !lua_checkstack(thread, 2)) return NULL;
+  const int top = lua_gettop(thread);
+  lua_getinfo(thread, "f", &frame);
+  if (!lua_getupvalue(thread, -1, 1)) lua_getlocal(thread, &frame, 1);
+  lua_State *resumed = lua_tothread(thread, -1);
+  lua_settop(thread, top);
+  return resumed;
+}
+
+static int resumes_between(lua_State *outer, const lua_State *inner) {
+  enum { UNKNOWN = 1 << 16 };
+  int count = 0;
+  for (; outer && outer != inner && count < UNKNOWN; count++) outer = resumed_by(outer);
+  return outer ? count : UNKNOWN;
+}
+
+// That of the nearest coroutine which has one, among those that are waiting in a resume.
 static zl_context *inherited(lua_State *L, const zl_binding *binding) {
-  const zl_carrier *nearest = NULL;
+  zl_context *context = &binding->runtime->outermost;
+  lua_State *nearest = NULL;
   lua_rawgeti(L, LUA_REGISTRYINDEX, binding->carriers);
   for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
     const zl_carrier *carrier = ((zl_handle *)lua_touserdata(L, -1))->object;
-    if (carrier && carrier->context && (!nearest || carrier->seen > nearest->seen) &&
-        is_active(lua_tothread(L, -2)))
-      nearest = carrier;
+    lua_State *thread = lua_tothread(L, -2);
+    if (!carrier || !carrier->context || !is_active(thread)) continue;
+    if (nearest && resumes_between(nearest, L) <= resumes_between(thread, L)) continue;
+    nearest = thread;
+    context = carrier->context;
   }
   lua_pop(L, 1);
-  return nearest ? nearest->context : &binding->runtime->outermost;
+  return context;
 }
 
 zl_context *zl_context_of(lua_State *L, zl_binding *binding) {
@@ -54,7 +79,6 @@ zl_context *zl_context_of(lua_State *L, zl_binding *binding) {
     carrier = push_carrier(L, binding);
     lua_pop(L, 2);
     if (!carrier || !carrier->context) return inherited(L, binding);
-    carrier->seen = ++binding->looks;
   }
   return carrier->context ? carrier->context : &binding->runtime->outermost;
 }
@@ -64,10 +88,15 @@ static zl_carrier *push_own_carrier(lua_State *L, zl_binding *binding) {
   if (!carrier) {
     lua_pop(L, 1);
     zl_handle *handle = zl_push_handle(L, &carrier_type);
-    lua_newtable(L);
+    lua_createtable(L, 0, 4); // weak, since a module may hold the coroutine that is inside it
+    lua_pushliteral(L, "v");
+    lua_setfield(L, -2, "__mode");
+    lua_pushvalue(L, -1);
+    lua_setmetatable(L, -2);
     lua_setfenv(L, -2);
     handle->object = carrier = zl_allocate(1, sizeof *carrier);
     if (!carrier) zl_raise_if(L, ZL_NO_MEMORY);
+    carrier->binding = binding;
     const bool is_main = lua_pushthread(L);
     lua_pushvalue(L, -2);
     lua_rawset(L, -4);
@@ -90,6 +119,13 @@ static int carried(lua_State *L) {
   return 1;
 }
 
+// With stack to spare, so that an overflow cannot come between entering and leaving.
+static zl_carrier *prepare_to_enter(lua_State *L) {
+  enum { SPARE_SLOTS = 100 };
+  luaL_checkstack(L, SPARE_SLOTS, "too many nested calls");
+  return zl_own_carrier(L, zl_enter(L));
+}
+
 // Takes over the context, unless making it failed.
 static int carry(lua_State *L, zl_carrier *carrier, zl_scope *scope, zl_context *context) {
   if (!zl_ok(scope)) zl_context_release(context);
@@ -101,7 +137,7 @@ static int carry(lua_State *L, zl_carrier *carrier, zl_scope *scope, zl_context 
 }
 
 static int enter_no_grad(lua_State *L) {
-  zl_carrier *carrier = zl_own_carrier(L, zl_enter(L));
+  zl_carrier *carrier = prepare_to_enter(L);
   zl_scope scope = zl_begin(L);
   zl_context *context = NULL;
   if (zl_check(&scope, zl_context_create(scope.runtime->context, &context)))
@@ -111,7 +147,7 @@ static int enter_no_grad(lua_State *L) {
 
 // enter_segment(the function that runs it again)
 static int enter_segment(lua_State *L) {
-  zl_carrier *carrier = zl_own_carrier(L, zl_enter(L));
+  zl_carrier *carrier = prepare_to_enter(L);
   zl_callback *replay = zl_new_callback(L, 1);
   zl_scope scope = zl_begin(L);
   return carry(L, carrier, &scope, zl_segment_begin(&scope, replay));
@@ -119,7 +155,7 @@ static int enter_segment(lua_State *L) {
 
 // enter_span(the functions for when backward enters it, and leaves it)
 static int enter_span(lua_State *L) {
-  zl_carrier *carrier = zl_own_carrier(L, zl_enter(L));
+  zl_carrier *carrier = prepare_to_enter(L);
   zl_callback *enter = zl_new_callback(L, 1);
   zl_callback *leave = zl_try_callback(L, 2);
   if (!leave) {
@@ -135,7 +171,7 @@ static zl_context *micro_batch_argument(lua_State *L, int index) {
 }
 
 static int enter_micro_batch(lua_State *L) {
-  zl_carrier *carrier = zl_own_carrier(L, zl_enter(L));
+  zl_carrier *carrier = prepare_to_enter(L);
   zl_context *context = zl_context_retain(micro_batch_argument(L, 1));
   zl_scope scope = zl_begin(L);
   return carry(L, carrier, &scope, context);
@@ -177,8 +213,10 @@ static int micro_batch(lua_State *L) {
   zl_group *group = zl_object_argument(L, 2, &zl_group_type, "z.accumulate", "group");
   const int contributors =
       (int)zl_bounded_argument(L, 3, 1, zl_group_ranks(group).size, "z.accumulate", "contributors");
-  const zl_micro_batch own = {
-      {group, contributors, lua_toboolean(L, 4)}, lua_toboolean(L, 5), 0, lua_tointeger(L, 6)};
+  const zl_micro_batch own = {.round = {group, contributors, lua_toboolean(L, 4)},
+                              .in_wave = lua_toboolean(L, 5),
+                              .index = lua_tointeger(L, 6),
+                              .born = ++zl_look(L)->runtime->clock};
   zl_handle *handle = zl_push_handle(L, &micro_batch_type);
   zl_context *context = NULL;
   zl_raise_if(L, zl_context_create(zl_look(L)->runtime->context, &context));

@@ -8,7 +8,7 @@
 typedef struct zl_carrier {
   zl_context *context; // owned; NULL while it has entered none
   int depth;           // how many it has
-  uint64_t seen;       // when it last ran an op
+  zl_binding *binding;
 } zl_carrier;
 
 zl_context *zl_context_of(lua_State *L, zl_binding *binding);

@@ -155,7 +155,7 @@ static int rank_candidates(lua_State *L) {
     push_candidate(L, candidate);
     lua_pushvalue(L, REQUEST);
     lua_call(L, 2, 1);
-    candidate->score = lua_isnil(L, -1) ? NAN : zl_number_argument(L, -1, "victim", "a score");
+    candidate->score = !lua_toboolean(L, -1) ? NAN : zl_number_argument(L, -1, "victim", "a score");
     if (candidate->score > -INFINITY) asked->candidates[asked->answer++] = candidate;
     lua_pop(L, 1);
   }

@@ -15,9 +15,8 @@
 //   owing      no replica; `owed` has an update  -> scattered (zl_update_settle)
 //
 //   clear      no `gradient`                     -> open (zl_reduce_begin)
-//   open       each pass fills one of `blocks`   -> travelling, first block first
-//   (zl_chunk_reduce),
-//                                                   or as before if a pass fails
+//   open       each pass fills one of `blocks`   -> travelling (zl_chunk_reduce), a block at a
+//                                                   time; or as before if a pass fails
 //   travelling among the group's `reduces`       -> summed (add_parts)
 //   summed     `gradient` has the sum so far     -> open again, or clear (zl_chunk_clear_gradients)
 //

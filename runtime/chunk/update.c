@@ -102,7 +102,8 @@ static bool is_for_host(const zl_runtime *runtime, const zl_update *update) {
 void zl_update_start(zl_scope *scope, zl_update **owed) {
   const zl_update *update = *owed;
   if (!update || !zl_ok(scope)) return;
-  if (update->overwrites && update->done == 0) zl_buffer_forget_contents(result_of(update));
+  if (update->overwrites && update->done == 0 && update->pieces.count > 0)
+    zl_buffer_forget_contents(result_of(update));
   if (!is_for_host(scope->runtime, update)) return;
   if (!zl_memory_is_spilling(scope->runtime->ram, ZL_KIND_OPTIMIZER)) {
     zl_update_settle(scope, owed);

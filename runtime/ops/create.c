@@ -171,10 +171,22 @@ static void copy_rule(zl_scope *scope, zl_call *call) {
   }
 }
 
+static void keep_order_of_writes(zl_scope *scope, const zl_tensor *buffer) {
+  const zl_micro_batch *micro_batch = scope->runtime->context->micro_batch;
+  if (micro_batch->in_wave && buffer->storage->written_by > micro_batch->born) {
+    zl_refuse(scope,
+              "a later micro-batch of this wave has already written %s, as when a module with "
+              "running statistics is called twice; use a wave of 1",
+              zl_tensor_label(buffer).chars);
+  }
+  buffer->storage->written_by = micro_batch->born;
+}
+
 static zl_tensor *copy_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *target = call->inputs[0];
   zl_tensor *source = call->inputs[1];
   if (zl_segment_has_written(scope->runtime, target)) return zl_alias(scope, target);
+  if (target->role == ZL_MODULE_BUFFER) keep_order_of_writes(scope, target);
   const bool is_exact = source->dtype == ZL_FLOAT32 && zl_tensor_is_whole_halves(target);
   if (source->storage == target->storage) source = zl_copy(scope, source);
   source = zl_broadcast(scope, source, target->shape);

@@ -173,14 +173,18 @@ static bool is_over(const pass *self) {
   return self->next == self->nodes.count;
 }
 
+static int64_t next_stretch(const pass *self) {
+  return is_over(self) ? -1 : self->nodes.items[self->next]->stretch;
+}
+
 static void run_stretch(zl_scope *scope, pass *self, bool retain) {
   switch_to(scope->runtime, self);
   zl_node *const *nodes = self->nodes.items;
-  const int64_t stretch = nodes[self->next]->stretch;
+  const int64_t stretch = next_stretch(self);
   const zl_micro_batch *micro_batch = self->context->micro_batch;
   zl_profile *profile = scope->runtime->backend->profile;
   const double began = micro_batch->in_wave ? zl_profile_now(profile) : 0;
-  while (!is_over(self) && nodes[self->next]->stretch == stretch && zl_ok(scope)) {
+  while (next_stretch(self) == stretch && zl_ok(scope)) {
     zl_node *node = nodes[self->next++];
     enter_spans(scope, self, node->span);
     if (zl_ok(scope)) run_node(scope, node, retain);
@@ -189,14 +193,17 @@ static void run_stretch(zl_scope *scope, pass *self, bool retain) {
   zl_profile_add_turn(profile, began, "backward", micro_batch->index, stretch);
 }
 
+// The passes keep level by their stretches' numbers, in which all ranks agree. A rank may have no
+// node in a stretch where another has one without a parameter.
 static void take_turns(zl_scope *scope, pass *passes, int count, bool retain) {
-  for (int first = 0, last = count - 1; first <= last && zl_ok(scope);) {
-    for (int i = first; i <= last && zl_ok(scope); i++) {
-      if (count > 1) zl_runtime_take_turn(scope->runtime, i == first, i == last);
-      if (!is_over(&passes[i])) run_stretch(scope, &passes[i], retain);
+  while (zl_ok(scope)) {
+    int64_t stretch = -1;
+    for (int i = 0; i < count; i++) stretch = zl_max(stretch, next_stretch(&passes[i]));
+    if (stretch < 0) return;
+    for (int i = 0; i < count && zl_ok(scope); i++) {
+      if (count > 1) zl_runtime_take_turn(scope->runtime, i == 0, i == count - 1);
+      if (next_stretch(&passes[i]) == stretch) run_stretch(scope, &passes[i], retain);
     }
-    while (first <= last && is_over(&passes[first])) first++;
-    while (first <= last && is_over(&passes[last])) last--;
   }
 }
 

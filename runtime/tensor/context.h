@@ -29,6 +29,7 @@ typedef struct zl_micro_batch {
   bool in_wave;    // with others
   int64_t stretch; // how often it has given way to them
   int64_t index;   // in z.accumulate's list, from 1
+  uint64_t born;   // on the runtime's clock
 } zl_micro_batch;
 
 // One run of a recomputed segment: see recompute.h.

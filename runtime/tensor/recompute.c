@@ -42,7 +42,8 @@ zl_context *zl_segment_begin(zl_scope *scope, zl_callback *replay) {
     zl_callback_release(replay);
     return NULL;
   }
-  *segment = (zl_segment){.references = 1, .replay = replay, .began = scope->runtime->clock};
+  *segment = (zl_segment){
+      .references = 1, .replay = replay, .began = scope->runtime->clock, .ended = UINT64_MAX};
   zl_context *context = begin_run(scope, segment, false);
   zl_segment_release(segment);
   return context;

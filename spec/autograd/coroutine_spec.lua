@@ -27,6 +27,50 @@ describe("a coroutine", function()
     assert.same({ true, false, false, true }, { inner(), z.no_grad(inner), outer(), inner() })
   end)
 
+  it("inherits from the nearest, though that one has run no op since it was resumed", function()
+    local inner = coroutine.create(function()
+      while true do
+        coroutine.yield(is_recording())
+      end
+    end)
+    local outer = coroutine.wrap(function()
+      z.no_grad(function()
+        for _ = 1, 2 do
+          coroutine.yield(select(2, coroutine.resume(inner)))
+        end
+      end)
+    end)
+    assert.is_false(outer())
+    local hooked = z.nn.Module()
+    hooked:hook {}
+    function hooked.forward() return is_recording(), outer() end
+    assert.same({ true, false }, { coroutine.wrap(function() return hooked() end)() })
+    outer()
+  end)
+
+  it("does not keep alive a module that holds it", function()
+    local alive = setmetatable({}, { __mode = "k" })
+    local function start()
+      local model = z.nn.Module()
+      function model.forward() coroutine.yield() end
+      alive[model], model.stream = true, coroutine.wrap(function() model() end)
+      model.stream()
+    end
+    start()
+    collectgarbage()
+    collectgarbage()
+    assert.is_nil(next(alive))
+  end)
+
+  it("leaves z.no_grad when its stack overflows", function()
+    local function forever() return z.no_grad(tostring, 1) .. forever() end
+    local function padded(depth) return (depth == 0 and forever() or padded(depth - 1)) .. "" end
+    for depth = 0, 12 do
+      assert.fails(function() padded(depth) end, "overflow")
+      assert.is_true(is_recording())
+    end
+  end)
+
   it("may yield inside z.recompute, while another draws numbers", function()
     local function gradients(wrap)
       z.seed(3)

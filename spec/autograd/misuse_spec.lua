@@ -64,6 +64,17 @@ describe("wrong types and wild values", function()
   )
 end)
 
+describe("a finalizer that runs as the state closes", function()
+  it("may still run ops", function()
+    local result = require("spec.support.command").lua [[
+      local z = require "zlua"
+      guard = newproxy(true)
+      getmetatable(guard).__gc = function() print(z.no_grad(z.ones, 2):sum():item()) end
+      z.nn.Linear(2, 2)(z.ones(1, 2))]]
+    assert.same({ 0, "2\n" }, { result.status, result.stdout })
+  end)
+end)
+
 describe("a finalizer that enters zlua from a coroutine", function()
   it("does not disturb the call that it interrupts", function()
     local z = require "zlua"

@@ -135,6 +135,46 @@ describe("a wave", function()
     end)
   end
 
+  it("keeps ranks level when only some have an op between two stretches", function()
+    local model = nn.Sequential(stack(4), stack(4))
+    local second = model[2]
+    function second:forward(x, scale) return nn.Sequential.forward(self, scale and x * scale or x) end
+    function model:forward(x, scale) return self[2](self[1](x), scale) end
+    z.shard(model, { strategy = "per_tensor", blocks = 2 })
+    local function total(wave)
+      return z.accumulate(
+        { { 0.5 }, {}, {}, {}, {}, {} },
+        function(batch) return model(z.ones(1, 6), batch[1]):sum() end,
+        { wave = wave }
+      )
+    end
+    assert.equal(total(1), total(2))
+  end)
+
+  it("keeps running statistics in order, or refuses", function()
+    local function mean(wave, calls)
+      local model = nn.Sequential(stack(1), nn.BatchNorm(6), stack(1), stack(1))
+      z.shard(model)
+      run(function(x) return calls == 1 and model(x) or model(x) - model(2 * x) end, 6, wave)
+      return model[2].running_mean:totable()
+    end
+    assert.same_bits(mean(1, 1), mean(6, 1))
+    assert.fails(function() mean(6, 2) end, "use a wave of 1")
+  end)
+
+  it("abandons a micro-batch that tries again after it was cancelled", function()
+    local model, tries = stack(4), 0
+    z.shard(model)
+    local function attempt(_, j)
+      if j > ranks then error("the second fails") end
+      repeat
+        tries = tries + 1
+      until pcall(model, z.ones(1, 6))
+    end
+    assert.fails(function() z.accumulate(batches(2 * ranks), attempt, { wave = 2 }) end, "second")
+    assert.equal(2, tries)
+  end)
+
   it("lets micro-batches share a part of their tape", function()
     local function gradients(wave)
       local model = stack(4)

@@ -113,7 +113,7 @@ end
 local function decide(job, needs_search, detailed)
   local ok, best = true, job.first
   if needs_search then
-    ok, best = pcall(search.best, job, job.first)
+    ok, best = pcall(search.best, job)
   end
   if not ok and job.never_evicts and native.was_over_budget() then refuse_budget(job) end
   if not ok then error(best, 0) end

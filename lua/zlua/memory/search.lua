@@ -113,12 +113,13 @@ end
 -- Returns a function that tries changes to `state.best`, and says whether they were kept.
 local function new_trier(job, state, deadline)
   local tried = { [name_of(job.first.layout)] = true }
-  return function(changes, margin)
+  return function(changes, margin, is_vital)
     for key in pairs(changes) do
       if job.fixed[key] then changes[key] = nil end
     end
     local layout = trials.with((state.best or job.first).layout, changes)
-    if tried[name_of(layout)] or state.best and native.seconds() > deadline then return false end
+    local is_late = state.best and not is_vital and native.seconds() > deadline
+    if tried[name_of(layout)] or is_late then return false end
     tried[name_of(layout)] = true
     local trial = run_within(job, layout)
     if not is_better(job, trial, state.best, margin) then return false end
@@ -128,7 +129,7 @@ local function new_trier(job, state, deadline)
 end
 
 -- A wave trades the weights' traffic for the activations', which recomputation cuts, so the two are
--- first changed together. After that, one setting changes at a time.
+-- first changed together, however long that takes. After that, one setting changes at a time.
 local function improve(job, state, consider)
   local first, widths = job.first, wave_widths(job)
   local parts = first.recomputable
@@ -136,8 +137,8 @@ local function improve(job, state, consider)
   local function is_tight() return not state.best or not avoids_disk(state.best) or job.offloads end
 
   local margin = (job.spills or job.offloads) and worthwhile or worth_memory
-  if widths[1] then consider({ wave = widths[1], recompute = 0 }, margin) end
-  if widths[1] and is_tight() then consider { wave = widths[1], recompute = parts } end
+  if widths[1] then consider({ wave = widths[1], recompute = 0 }, margin, true) end
+  if widths[1] and is_tight() then consider({ wave = widths[1], recompute = parts }, nil, true) end
   for i = 2, #widths do
     if not consider({ wave = widths[i] }, margin) and current().wave > 1 then break end
   end
@@ -166,17 +167,18 @@ function search.best(job)
   if best and job.capacity - first.stats.peak_pinned < first.bookkeeping / 2 then return best end
   local seconds = steps_of_search * (best or first).stats.seconds
   seconds = math.max(least_seconds, math.min(seconds, most_seconds))
-  if best and native.seconds() - began > seconds / 2 then return best end
+  local has_time = not best or native.seconds() - began < seconds / 2
 
   local peaks = first.stats.ram.peaks
   local state_fits = peaks.parameter + peaks.optimizer < job.capacity
   local may_recompute = first.recomputable > 0 and not job.fixed.recompute
-  if may_recompute and job.spills and state_fits and not job.offloads and not avoids_disk(best) then
+  local may_avoid_disk = may_recompute and job.spills and state_fits and not job.offloads
+  if has_time and may_avoid_disk and not avoids_disk(best) then
     local lean = least_recomputation(job)
     if is_better(job, lean, best) then best = lean end
   end
   local state = { best = best }
-  improve(job, state, new_trier(job, state, native.seconds() + seconds))
+  improve(job, state, new_trier(job, state, has_time and native.seconds() + seconds or 0))
   return state.best or error(failure, 0)
 end
 

@@ -16,7 +16,17 @@ local function comes_before(a, b)
   return tostring(a) < tostring(b)
 end
 
--- Depth first, with each table's keys sorted: the order of `pairs` differs between processes.
+-- Of the fields that may hold parts. The order of `pairs` differs between processes.
+local function sorted_keys(value)
+  local keys = {}
+  for key, field in next, value do
+    if type(field) == "table" or type(field) == "userdata" then keys[#keys + 1] = key end
+  end
+  table.sort(keys, comes_before)
+  return keys
+end
+
+-- Depth first.
 local function walk(value, name, visit, seen, unordered)
   if seen[value] then return end
   seen[value] = true
@@ -31,12 +41,7 @@ local function walk(value, name, visit, seen, unordered)
   end
   if role and visit(role, name, value) == false then return end
   if type(value) ~= "table" or (getmetatable(value) and not role) then return end
-  local keys = {}
-  for key, field in next, value do
-    if type(field) == "table" or type(field) == "userdata" then keys[#keys + 1] = key end
-  end
-  table.sort(keys, comes_before)
-  for _, key in ipairs(keys) do
+  for _, key in ipairs(sorted_keys(value)) do
     local path = (name == "" and "" or name .. ".") .. tostring(key)
     walk(value[key], path, visit, seen, unordered or not key_order[type(key)] and type(key))
   end
@@ -96,9 +101,10 @@ local function count_weights(value, sizes)
   if sizes[value] then return sizes[value] end
   sizes[value] = 0
   local count = 0
-  for _, field in next, value do
-    if type(field) == "userdata" and native.role(field) == "parameter" then
-      count = count + native.Tensor.numel(field --[[@as zlua.Tensor]])
+  for _, key in ipairs(sorted_keys(value)) do
+    local field = value[key]
+    if native.role(field) == "parameter" then
+      count = count + field:numel()
     elseif type(field) == "table" and (not getmetatable(field) or is_module(field)) then
       count = count + count_weights(field, sizes)
     end
