@@ -31,6 +31,13 @@ describe("packing", function()
     assert.is_nil((select(3, z.data.Loader(path, { seq = 6 }):micro_batches()[1]:read())))
   end)
 
+  it("is refused by a model that is not given the positions", function()
+    local model = z.models.load(cases.folder .. "model")
+    local ids, labels = cases.open("chats.jsonl", { pack = true }):micro_batches()[1]:read()
+    assert.fails(function() model(ids) end, "these examples are packed")
+    assert.fails(function() model:loss(ids:clone(), labels) end, "these examples are packed")
+  end)
+
   it("keeps every example, cut or whole, once", function()
     local path = pairs_file(200, function() return math.random(2, 40) end)
     local options = { seq = 32, tokenizer = false, shuffle = true, batch = 7 }

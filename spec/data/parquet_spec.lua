@@ -138,11 +138,29 @@ describe("Parquet", function()
       function() harness.at_most(96 * 2 ^ 20, read("image", 96)) end
     )
 
-    it("is refused with a budget that works", function()
-      for name, budget in pairs { image = 32, ["large-page"] = 96 } do
-        local offer = tonumber(read(name, budget):match("a budget of (%d+)MiB would do"))
-        harness.at_most(offer * 2 ^ 20, read(name, offer))
+    it("is refused with a budget that works, and promises none before it has measured", function()
+      for _, case in ipairs {
+        { "image", 32, "does for most Parquet files" },
+        { "large-page", 96, "holds a whole row group" },
+      } do
+        local offer = tonumber(read(case[1], case[2]):match("a budget of (%d+)MiB " .. case[3]))
+        harness.at_most(offer * 2 ^ 20, read(case[1], offer))
       end
+    end)
+
+    it("leaves the tokenizer only the room that the reader does not take", function()
+      local result = command.lua(
+        ([[
+        local z, new_encoder = require "zlua", require "zlua.data.encoder"
+        z.memory.configure { ram = 96 * 2 ^ 20 }
+        local room, encoder = require("zlua.native").headroom(), new_encoder(nil, nil, 256)
+        local cost = require("zlua.data.containers").make_way({ %q }, 0, { text = true })
+        encoder:leave_room(cost)
+        print(cost > 2 ^ 25 and cost + 2 * encoder.batch_bytes * encoder.byte_cost <= room)]]):format(
+          fixture("image")
+        )
+      )
+      assert.equal("true\n", result.stdout)
     end)
   end)
 end)

@@ -140,6 +140,37 @@ describe("a row", function()
     )
   end)
 
+  it("is a chat if a plain prompt has a system beside it, and the others are counted", function()
+    local row = '{"prompt": "a", "completion": "b", "system": "%s"}\n'
+    local data = open(row:format("c") .. row:format(""))
+    local chat = turn("system", "c") .. turn("user", "a") .. answer("b")
+    assert.same({ chat, "<s>a«b</s>»" }, cases.shown(data))
+    assert.matches("1 with a plain prompt", data:describe())
+  end)
+
+  it("has no second meaning for a column that is renamed", function()
+    assert.same(
+      { turn("user", "a") .. answer("b") },
+      shown('{"input": "a", "output": "b"}', { columns = { instruction = "input" } })
+    )
+    local columns = { prompt = "text", completion = "label" }
+    assert.same(
+      { "<s>a«False</s>»", "<s>«b</s>»" },
+      shown('{"text": "a", "label": "False"}\n{"text": "b"}', { columns = columns })
+    )
+  end)
+
+  it("is learnt if its answer's label is 0, which the run says", function()
+    local row = '{"prompt": "a", "completion": "b", "label": %d}'
+    assert.matches('"label" is 0, not false, are learnt', open(row:format(0)):describe())
+    assert.is_nil(open(row:format(1)):describe():find('"label"'))
+  end)
+
+  it("is read from a file named .jsonlines", function()
+    local path = support.file("a.jsonlines", '{"text": "a"}')
+    assert.same({ "<s>«a</s>»" }, cases.shown(cases.open(path)))
+  end)
+
   it("is left out and counted if its label is false, but not for a class number", function()
     local data = cases.open("misread/label-false.jsonl")
     assert.same(
@@ -209,7 +240,6 @@ describe("a row", function()
       '{"instruction": "a", "output": "b", "history": ["c"]}',
       '"history" must be a list of pairs',
     },
-    { '{"prompt": "a", "completion": "b", "system": "c"}', '"system" needs a chat' },
     { '{"input_ids": [1, 2.5]}', '"input_ids" has 2.5, which is not a token id' },
     { '{"input_ids": [1, null]}', '"input_ids" has null' },
     { '{"input_ids": [1, 264]}', "a token has id 264" },

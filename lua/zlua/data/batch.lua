@@ -8,6 +8,10 @@ local most_listed = 2 ^ 15 -- tokens in Lua's tables at once, which are outside 
 
 local batch = { label_bit = label_bit, ignored = ignored }
 
+---The ids and labels of packed samples, which a model refuses without their positions.
+---@type table<zlua.Tensor, true>
+batch.is_packed = setmetatable({}, { __mode = "k" })
+
 -- An example's last token is only a label, so the next example takes its place. Each token of
 -- padding is an example of its own, which costs attention nothing.
 local function lay_out(examples, width)
@@ -54,6 +58,9 @@ function batch.read(source, chosen, seq)
   end
   for i, tensors in ipairs(results) do
     results[i] = #tensors == 1 and tensors[1] or z.cat(tensors)
+  end
+  if source.is_packed then
+    batch.is_packed[results[1]], batch.is_packed[results[2]] = true, true
   end
   return results[1], results[2], results[3]
 end

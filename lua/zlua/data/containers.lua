@@ -12,6 +12,7 @@ local containers = {}
 
 local kinds = {
   jsonl = "jsonl",
+  jsonlines = "jsonl",
   ndjson = "jsonl",
   json = "json",
   csv = "csv",
@@ -67,6 +68,7 @@ end
 ---@param paths string[]
 ---@param byte_cost integer the memory that the caller takes for each byte of a row
 ---@param wanted table<string, true>? as for `each_row`
+---@return integer cost the most that reading takes
 function containers.make_way(paths, byte_cost, wanted)
   local worst_place, worst = "", 0
   for _, path in ipairs(paths) do
@@ -82,6 +84,7 @@ function containers.make_way(paths, byte_cost, wanted)
     end
   end
   files.make_way(worst_place, worst)
+  return worst
 end
 
 ---Calls `fn` with each row, as an object of zlua.json, and its place, such as "chats.jsonl:12".

@@ -68,6 +68,13 @@ local function slice(list, first, count)
   return part
 end
 
+---Sizes the batches by the budget's room, less what a reader will take, in this process or another.
+---@param bytes integer
+function Encoder:leave_room(bytes)
+  local affordable = (native.headroom() - bytes) / 2 / self.byte_cost
+  self.batch_bytes = math.max(least_batch, math.min(affordable, most_batch))
+end
+
 ---Finishes all that was added.
 function Encoder:flush()
   local texts, jobs, first = self.texts, self.jobs, 1
@@ -120,7 +127,6 @@ return function(tokenizer, eos, vocab_size)
     encoder.settings.is_amended = tokenizers.is_amended(tokenizer) or nil
   end
   encoder.byte_cost = tokenizers.byte_cost(tokenizer)
-  local affordable = native.headroom() / 2 / encoder.byte_cost
-  encoder.batch_bytes = math.max(least_batch, math.min(affordable, most_batch))
-  return setmetatable(encoder, Encoder)
+  setmetatable(encoder, Encoder):leave_room(0)
+  return encoder
 end

@@ -9,7 +9,7 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 local rows = require "zlua.data.rows"
 
-local revision = 2 -- raise it when the same rows give other tokens
+local revision = 3 -- raise it when the same rows give other tokens
 local word_bytes, entry_words = 4, 4
 
 local examples = {}
@@ -157,7 +157,7 @@ end
 
 local function convert(source, options, encoder, split, write, write_index)
   local wanted = rows.wanted(options.columns)
-  containers.make_way(source.paths, encoder.byte_cost, wanted)
+  encoder:leave_room(containers.make_way(source.paths, encoder.byte_cost, wanted))
   local is_chosen = new_chooser(source, split, wanted)
   local write_example, counts = new_writer(encoder, options.seq, write, write_index)
   local seen, render = {}, new_renderer(encoder, options.chat_template)
@@ -166,6 +166,8 @@ local function convert(source, options, encoder, split, write, write_index)
     local example, passed_over = read(row)
     counts.passed_over = counts.passed_over or passed_over
     counts.has_chats = counts.has_chats or example.form == "chat" or nil
+    counts.has_label_0 = counts.has_label_0 or example.has_label_0 or nil
+    if example.form == "pair" then counts.pairs = (counts.pairs or 0) + 1 end
     if example.form == "rejected" then counts.rejected = (counts.rejected or 0) + 1 end
     return example, render(example)
   end
@@ -201,6 +203,10 @@ local function describe(counts, filling)
     counts.rejected and (' (%d whose "label" is false)'):format(counts.rejected) or "",
     filling
   )
+  if counts.has_label_0 then line = line .. ' (rows whose "label" is 0, not false, are learnt)' end
+  if counts.has_chats and counts.pairs then
+    line = ("%s (%d with a plain prompt, outside the chat template)"):format(line, counts.pairs)
+  end
   if not counts.passed_over then return line end
   local format = '%s (from "text"; --columns text= would read "%s")'
   return format:format(line, counts.passed_over)

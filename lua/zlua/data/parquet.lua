@@ -8,7 +8,8 @@ local text = require "zlua.data.text"
 local MiB = 2 ^ 20
 -- What the reader has resident beyond the limit that it is given, and the least limit that works.
 local code_bytes, least_limit = 28 * MiB, 22 * MiB
-local batch_bytes = 16 * MiB -- of this process, which tokenizes while the reader is running
+local usual_pages = 24 * MiB
+local batch_bytes = 16 * MiB -- the least for this process, which tokenizes while the reader runs
 
 local parquet = {}
 
@@ -60,22 +61,26 @@ local function run(path, source, limit, sink)
   return word, tonumber(rest)
 end
 
+-- Only the reader can tell what a file takes, so until it has, a refusal promises nothing.
+local function make_way(path, needed, offer, meaning)
+  local fits, problem = native.make_way(needed, offer)
+  if not fits then files.refuse("%s: %s", path, (tostring(problem):gsub("would do$", meaning))) end
+end
+
 -- The reader gets all the room there is. Returns that limit, and what it really took.
 local function measure(path, source, sink)
   local needed = code_bytes + least_limit
-  local offer = needed
-    + batch_bytes
-    + math.min(16 * files.need(native.path_usage(source)), 256 * MiB)
+  make_way(path, needed, needed + usual_pages + batch_bytes, "does for most Parquet files")
   while true do
-    files.make_way(path, needed, offer)
     local limit = math.max(needed, native.headroom()) - code_bytes
     local word, bytes = run(path, source, limit, sink)
     if word == "done" then return limit, bytes end
     if limit > 1024 * MiB + 2 * bytes then -- far more than the file's own account of itself
       files.refuse("%s is damaged, or the system has too little memory to read it", path)
     end
-    needed = code_bytes + math.max(least_limit + bytes, 2 * limit)
-    offer = needed + batch_bytes
+    local for_group = least_limit + bytes
+    needed = code_bytes + (for_group > limit and for_group or 2 * limit)
+    make_way(path, needed, needed + batch_bytes, "holds a whole row group, and less may do")
   end
 end
 

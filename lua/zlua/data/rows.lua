@@ -15,6 +15,7 @@ local rows = {}
 ---@field texts string[]? a pair's or a document's context, and what is learnt
 ---@field ids integer[]?
 ---@field is_label boolean[]? by id; nil if the row does not say
+---@field has_label_0 boolean? which may be a class, or may have been meant as false
 
 ---@alias zlua.Field fun(name: string): any a row's value, or nil for null
 
@@ -182,13 +183,7 @@ local function read_pair(field)
   -- A plain prompt may well ask for such JSON.
   local completion = (prompt or type(field("completion")) == "table")
     and messages_in(field, "completion")
-  if not prompt and not completion then
-    if optional_text(field, "system") then
-      files.refuse(
-        '"system" needs a chat, and "prompt" and "completion" are plain text; make it one with '
-          .. "--columns instruction=prompt,output=completion, or ignore it with --columns system="
-      )
-    end
+  if not (prompt or completion or optional_text(field, "system")) then
     return { form = "pair", texts = { text_of(field, "prompt"), text_of(field, "completion") } }
   end
   return new_chat(field, function(chat)
@@ -313,7 +308,11 @@ local falsehoods = { [false] = true, ["false"] = true, False = true, FALSE = tru
 ---@param seen table<string, true> gets those of `columns` that a row had
 ---@return fun(row: table): zlua.Example, string? the second is a column that "text" was preferred to
 function rows.reader(columns, seen)
-  local row
+  local row, layout
+  local is_taken = {} -- so that with instruction=input, "input" is not the input as well
+  for _, theirs in pairs(columns) do
+    is_taken[theirs] = true
+  end
   local function is_renamed(name)
     if not columns[name] or row[columns[name]] == nil then return false end
     seen[name] = true
@@ -321,18 +320,23 @@ function rows.reader(columns, seen)
   end
   local function field(name)
     if columns[name] == "" then return nil end
-    return present(row[is_renamed(name) and columns[name] or name])
+    if is_renamed(name) then return present(row[columns[name]]) end
+    if layout and is_taken[name] and name ~= layout[1] and name ~= layout[2] then return nil end
+    return present(row[name])
   end
   return function(given)
-    row = given
+    row, layout = given, nil
     for name in pairs(columns) do
       is_renamed(name)
     end
-    local layout, other = layout_of(field, is_renamed)
+    local other
+    layout, other = layout_of(field, is_renamed)
     if not layout then refuse_layout(row) end
     ---@cast layout table
     if falsehoods[field("label")] then return { form = "rejected" } end
-    return layout.read(field), other and other[1]
+    local example = layout.read(field)
+    example.has_label_0 = example.form ~= "document" and tonumber(field("label") or "") == 0
+    return example, other and other[1]
   end
 end
 

@@ -1,6 +1,7 @@
 -- What the built-in models share: a stack of blocks between token ids and a head.
 local autograd = require "zlua.autograd"
 local check = require "zlua.check"
+local is_packed = require("zlua.data.batch").is_packed
 local nn = require "zlua.nn"
 local z = require "zlua.tensor"
 
@@ -73,7 +74,17 @@ end
 local LanguageModel = nn.Module:extend("LanguageModel")
 parts.LanguageModel = LanguageModel
 
+local function check_unpacked(name, tensor)
+  if not is_packed[tensor] then return end
+  check.fail(
+    "%s: these examples are packed, and would see each other; give the third result of "
+      .. "micro_batch:read() as model:loss(ids, labels, { positions = positions })",
+    name
+  )
+end
+
 local function check_positions(name, positions, ids)
+  if positions == nil then return check_unpacked(name, ids) end
   local shape = table.concat(check.tensor(positions, name, "positions"):shape(), ", ")
   local expected = table.concat(ids:shape(), ", ")
   if shape ~= expected then
@@ -93,7 +104,7 @@ function LanguageModel:forward(ids, head, cache, packed)
     check.fail(format, name, self.positions - seen, table.concat(ids:shape(), ", "))
   end
   head = check.callable(head or z.linear, name, "the head (labels go to model:loss)")
-  if packed ~= nil then check_positions(name, packed, ids) end
+  check_positions(name, packed, ids)
   local x, weight = self:features(ids, packed or z.arange(seen, seen + ids:size(2)), cache, packed)
   if cache then cache.length = seen + ids:size(2) end
   return head(x, weight)
@@ -107,6 +118,7 @@ end
 ---@return zlua.Tensor
 function LanguageModel:loss(ids, labels, options)
   options = check.options(options, "loss", "reduction", "ignore_index", "positions")
+  if options.positions == nil then check_unpacked("loss", labels) end
   local of_head = { reduction = options.reduction, ignore_index = options.ignore_index }
   local function head(x, weight) return z.linear_cross_entropy(x, weight, labels, of_head) end
   return self(ids, head, nil, options.positions)
