@@ -50,7 +50,7 @@ local function read_template(path)
   file:close()
   if not text then z.trainer.refuse("%s: %s", path, reason or "it is empty") end
   if text:find("%z") then z.trainer.refuse("%s is not UTF-8 text", path) end
-  return (text:gsub("^\239\187\191", ""))
+  return text
 end
 
 local prompt = {}

@@ -113,6 +113,61 @@ describe("a chat's labels", function()
     end
   end)
 
+  it("leave out what a template writes beside an answer in some chats only", function()
+    local reminder = "{% if messages[0].role == 'system' %}!{% endif %}"
+    local template = looping("^{{ m.role }}\n" .. reminder .. "{{ m.content }}$")
+    assert.equal(
+      "^system\n!S$^user\n!A$^assistant\n!«B$»",
+      shown(
+        template:gsub("%^assistant\n", function(opening) return opening .. reminder end),
+        messages_of("s S", "u A", "a B")
+      )
+    )
+    template = looping("^{{ m.role }}\n{{ m.content }}${{ 'Sure?' if m.content == 'D' }}")
+    assert.fails(function() shown(template, talk) end, "more after the token that ends message 4")
+  end)
+
+  it(
+    "are the same for a template with CRLF and a byte-order mark",
+    function()
+      assert.equal(labelled_talk, shown("\u{FEFF}" .. chatml:gsub("\n", "\r\n") .. "\r\n", talk))
+    end
+  )
+
+  it("leave out a generation prompt that is written in the last turn of the loop", function()
+    local template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+      .. "{% if loop.last and add_generation_prompt %}<|im_start|>assistant\n{% endif %}{% endfor %}"
+    local ids, labelled =
+      chat.encode(tokenizer, talk, { template = template, generation_prompt = true })
+    local learnt = {}
+    for i, id in ipairs(ids) do
+      learnt[#learnt + 1] = labelled[i] and id or nil
+    end
+    assert.equal("B<|im_end|>D<|im_end|>", tokenizer:decode(learnt))
+  end)
+
+  it("have one allowance of steps for all the runs of a chat", function()
+    local search = "{% set a = 'a' * 99999 %}{{ 1 if a ~ 'b' in a }}" -- dear to charge, cheap to do
+    local reason = "past the limit of 268435456 steps for one chat"
+    assert.fails(function() shown(search .. chatml, talk) end, reason)
+  end)
+
+  it("pass over many blank turns", function()
+    local blanks = "{% for _ in range(2000) %}{% for m in messages[:1] %} {% endfor %}{% endfor %}"
+    assert.equal(labelled_talk .. (" "):rep(2000), shown(chatml .. blanks, talk))
+  end)
+
+  it("are found for a script's messages that have fields of their own", function()
+    local options = { template = chatml }
+    local question = setmetatable({ content = "A" }, { __index = { role = "user" } })
+    local answer = { "first", role = "assistant", content = "B", score = print, thinking = true }
+    answer.thread = { answer }
+    assert.same(
+      { chat.encode(tokenizer, messages_of("u A", "a B"), options) },
+      { chat.encode(tokenizer, { question, answer }, options) }
+    )
+  end)
+
   it("are found for an answer that opens the chat, after a default system message", function()
     local template =
       looping("{% if loop.first %}^system\nS$\n{% endif %}^{{ m.role }}\n{{ m.content }}$\n")

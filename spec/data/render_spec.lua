@@ -20,6 +20,27 @@ describe("z.data.render", function()
     end)
   end
 
+  it("agrees with Jinja on loops that are cut short, safe text and wide spaces", function()
+    for source, text in pairs {
+      ["{% set n = namespace(a=0) %}{% for i in [1, 2, 3] if n.a < 2 %}{% set n.a = n.a + 1 %}{{ i }}{% endfor %}"] = "12",
+      ["{% for i in [1, 2, 3] if i != 2 %}{{ loop.nextitem }}{{ loop.last }}{{ loop.revindex }}{% endfor %}"] = "3False2True1",
+      ["{% for i in [1, 2] %}{% continue %}{% else %}E{% endfor %}"] = "E",
+      ["{{ ('a' | safe | trim) + '<' }}{{ ('bc' | safe)[0] + '<' }}"] = "a&lt;b&lt;",
+      ["{{\u{A0}'a'\u{3000}| upper\u{A0}}}"] = "A",
+      ["{{ '{:2}|{!s:2}|'.format(true, 1) }}"] = " 1|1 |",
+    } do
+      assert.equal(text, render(source))
+    end
+  end)
+
+  it("refuses what it would write otherwise than Jinja", function()
+    refuses("{% set g = [1] | select %}{{ g | list }}{{ g | list }}", "is used twice; add | list")
+    refuses("{{ ('{}' | safe).format('<') }}", "not supported after safe")
+    refuses("{{ '%s' | safe | format('<') }}", "not supported after safe")
+    refuses("{{ '%.3d' % 1 }}", "not supported for an integer")
+    refuses("{{ '{:<05d}'.format(1) }}", "not supported")
+  end)
+
   it("takes plain tables, whose keys are sorted", function()
     local variables = { a = { y = 1.5, x = { 2, z.json.null } }, empty = {} }
     assert.equal('{"x": [2, null], "y": 1.5} []', render("{{ a | tojson }} {{ empty }}", variables))
@@ -100,6 +121,15 @@ describe("z.data.render", function()
     local loop = "{% for _ in range(99999) %}"
     local body = "{% if 0 %}{% elif 1 %}{% elif " .. ("a or "):rep(200) .. "a %}{% endif %}"
     refuses(loop:rep(3) .. body .. ("{% endfor %}"):rep(3), "past the limit of 67108864 steps")
+  end)
+
+  it("stops a template that makes garbage just under the limit of memory", function()
+    local result = command.lua([[
+      require("zlua").data.render "{% set n = namespace(a=[]) %}{% for i in range(253) %}\z
+        {% set n.a = [n.a, 'a' * 1048000 ~ i] %}{% endfor %}\z
+        {% for i in range(9999) %}{% set garbage = 'b' * 40000 ~ i %}{% endfor %}"
+    ]])
+    assert.matches("past the limit of 67108864 steps", result.stderr)
   end)
 
   it("keeps to a budget", function()

@@ -101,6 +101,11 @@ describe("a model tuned on chats", function()
     assert.same({ 257, 259 }, stop_ids(out))
   end)
 
+  it("has the text of a template that was chosen by its name", function()
+    local out = tuned(cases.folder .. "model", "default")
+    assert.equal(read("model/chat_template.jinja"), scratch.read(out .. "/chat_template.jinja"))
+  end)
+
   it("is warned of when no token ends a turn", function()
     local path = scratch.folder { ["t"] = read("model/chat_template.jinja"):gsub("<|im_%a+|>", "#") }
       .. "/t"

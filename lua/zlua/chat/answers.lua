@@ -53,6 +53,7 @@ end
 ---What a template writes around an answer.
 ---@class zlua.Frame
 ---@field after_last string follows the end of an answer that ends the chat
+---@field endings string[] the tokens that end a plain answer, as the last or as an earlier one
 ---@field after_earlier string? goes from the end of any other to the next question's content
 ---@field question table? such a question
 ---@field question_text string?
@@ -83,9 +84,11 @@ local function learn_ends(self, frame)
   local own = ending or tokens.end_of_turn(tokenizer, last, prompt)
   frame.answer, frame.answer_text = short.messages[#short.texts], short.texts[#short.texts]
   frame.after_last = last:sub((own or plain) + 1)
+  frame.endings = { own and last:sub(1, own) }
   if not earlier then return end
   ending = ending or own and tokens.end_of_turn(tokenizer, earlier, prompt)
   frame.after_earlier, frame.borrows = earlier:sub((ending or plain) + 1), not own
+  if own and ending then table.insert(frame.endings, earlier:sub(1, ending)) end
   frame.question, frame.question_text = long.messages[#texts], texts[#texts]
 end
 
@@ -98,7 +101,9 @@ local function each_answer(self, shapes, visit)
   end
 end
 
-local plain_shapes, tool_shapes = { "ua", "uaua" }, { "ua", "uaua", "uc", "ucta" }
+local plain_shapes = { "ua", "uaua" }
+local edge_shapes =
+  { plain = { "ua", "uaua", "sua" }, tools = { "ua", "uaua", "sua", "uc", "ucta" } }
 
 local function learn_starts(self, frame)
   each_answer(self, plain_shapes, function(probe, text, i)
@@ -148,7 +153,7 @@ local function trace_turns(format, chat)
   local text, stretches = format:trace(chat, watched)
   if not text then return nil, stretches end
   for _, stretch in ipairs(stretches or {}) do
-    if (text:find("%S", stretch.from + 1) or math.huge) <= stretch.to then
+    if text:sub(stretch.from + 1, stretch.to):find("%S") then
       turns[stretch.tag] = turns[stretch.tag] == nil and stretch
     end
   end
@@ -234,10 +239,18 @@ local function edges_for(self, chat)
     if message.map.tool_calls or message.map.role == "tool" then kind = "tools" end
   end
   self.frame = self.frame or learn_frame(self)
-  if self.edges[kind] == nil then
-    self.edges[kind] = learn_edges(self, kind == "tools" and tool_shapes or plain_shapes)
-  end
+  if self.edges[kind] == nil then self.edges[kind] = learn_edges(self, edge_shapes[kind]) end
   return self.edges[kind]
+end
+
+-- Made-up chats cannot show all that a template may write after the end of a turn.
+local function overruns(frame, chat, text, answer)
+  if chat.messages[answer.message].map.tool_calls then return false end
+  local said = text:sub(answer.from + 1, answer.to)
+  for _, ending in ipairs(frame.endings) do
+    if said:sub(-#ending) == ending then return false end
+  end
+  return holds_any(said, frame.endings)
 end
 
 local function derive(self, chat)
@@ -247,7 +260,9 @@ local function derive(self, chat)
   for i, message in ipairs(chat.messages) do
     if is_answer(message) then
       if edges == nil then edges = edges_for(self, chat) end
-      answers[#answers + 1] = edges and by_loop(edges, text, turns[i]) or { message = i }
+      local answer = edges and by_loop(edges, text, turns[i])
+      answers[#answers + 1] = answer and not overruns(self.frame, chat, text, answer) and answer
+        or { message = i }
       slow[#slow + 1] = not answers[#answers].from and #answers or nil
     end
   end
@@ -262,6 +277,9 @@ local function derive(self, chat)
     local i = answers[at].message
     answers[at] = by_prefixes(self, chat, text, i)
       or refuse(self, "later messages change what it writes up to the end of message %d", i)
+    if overruns(self.frame, chat, text, answers[at]) then
+      refuse(self, "it writes more after the token that ends message %d", i)
+    end
   end
   for at, answer in ipairs(answers) do
     local following = answers[at + 1]

@@ -1,6 +1,7 @@
 -- A chat template with its tokenizer: runs it as transformers' apply_chat_template does.
 local files = require "zlua.io.files"
 local jinja = require "zlua.jinja"
+local limits = require "zlua.jinja.limits"
 local tokenizers = require "zlua.data.tokenizer"
 local values = require "zlua.jinja.values"
 
@@ -9,6 +10,7 @@ local values = require "zlua.jinja.values"
 ---@field source string
 ---@field template zlua.Template
 ---@field name string for messages
+---@field steps number that its runs have taken for the current chat
 ---@field package variables table<string, any>
 ---@field package takes table<string, boolean> by role and form of content
 local Format = {}
@@ -27,20 +29,33 @@ local function variables_of(self, chat)
   return variables
 end
 
+local function charged(self, text, other)
+  self.steps = self.steps + limits.spent()
+  if self.steps > limits.chat_steps then
+    files.refuse("%s: it is past the limit of %d steps for one chat", self.name, limits.chat_steps)
+  end
+  return text, other
+end
+
 ---@param chat zlua.Chat
 ---@return string? text
 ---@return string? problem
-function Format:render(chat) return self.template:render(variables_of(self, chat)) end
+function Format:render(chat) return charged(self, self.template:render(variables_of(self, chat))) end
 
 ---@param chat zlua.Chat
 ---@param watched table<any, integer>
 ---@return string? text
 ---@return any stretches as `Template:trace` gives them
-function Format:trace(chat, watched) return self.template:trace(variables_of(self, chat), watched) end
+function Format:trace(chat, watched)
+  return charged(self, self.template:trace(variables_of(self, chat), watched))
+end
 
 local function imported(variables) return (files.need(jinja.import(variables))) end
 
-local function content_as(form, text)
+---@param form "string"|"parts"
+---@param text string
+---@return any content
+function Format.content(form, text)
   return form == "string" and text or imported({ parts = { { type = "text", text = text } } }).parts
 end
 
@@ -64,7 +79,7 @@ local function new_probe(shape, form_of)
   end
   local probe = imported { messages = messages, tools = tools }
   for _, message in ipairs(probe.messages) do
-    message.map.content = content_as(form_of(message.map.role), message.map.content)
+    message.map.content = Format.content(form_of(message.map.role), message.map.content)
   end
   probe.texts = texts
   return probe
@@ -126,11 +141,6 @@ function Format:probe(shape)
   return try_probe(self, shape, function(role) return self:form_for(role, "string") end)
 end
 
----@param form "string"|"parts"
----@param text string
----@return any content
-function Format.content(form, text) return content_as(form, text) end
-
 ---@param tokenizer zlua.Tokenizer
 ---@param source string
 ---@param name string
@@ -142,6 +152,6 @@ return function(tokenizer, source, name, date)
   local variables = imported(tokenizers.special_tokens(tokenizer))
   variables.documents, variables.date_string = values.none, type(date) == "string" and date or nil
   local format = { tokenizer = tokenizer, source = source, template = template, name = name }
-  format.variables, format.takes = variables, {}
+  format.variables, format.takes, format.steps = variables, {}, 0
   return setmetatable(format, Format)
 end

@@ -30,6 +30,7 @@ local function finder_for(self, has_tools)
   end
   self.finders[key] = self.finders[key]
     or new_finder(new_format(self.tokenizer, source, self.name, self.date))
+  self.finders[key].format.steps = 0
   return self.finders[key]
 end
 

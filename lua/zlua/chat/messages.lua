@@ -53,6 +53,8 @@ local function drop_absent(message)
   end
 end
 
+local function if_text(value) return type(value) == "string" and value or nil end
+
 local function adapt(format, message, number)
   if kind_of(message) ~= "dict" then
     files.refuse("message %d must be an object with a role and a content", number)
@@ -60,7 +62,9 @@ local function adapt(format, message, number)
   drop_absent(message)
   local fields = message.map
   check_role(format, fields.role, number)
-  local reasoning = fields.reasoning_content or fields.thinking or fields.reasoning
+  local reasoning = fields.reasoning_content
+    or if_text(fields.thinking)
+    or if_text(fields.reasoning)
   if reasoning and type(reasoning) ~= "string" then
     files.refuse("message %d has reasoning that is not a string", number)
   elseif reasoning then
@@ -98,6 +102,37 @@ function messages.read(format, given, tools)
     if kind_of(tool) ~= "dict" then files.refuse('"tools" must be a list of objects') end
   end
   return chat
+end
+
+local function is_data(value)
+  local ok, imported = pcall(jinja.import, { value = value })
+  return ok and imported ~= nil
+end
+
+local usual_keys = { "role", "content", "reasoning_content", "tool_calls" }
+
+---A script's messages may be objects of its own, with fields that no template could be given.
+---@param given any
+---@return any messages without those fields
+function messages.as_data(given)
+  if type(given) ~= "table" then return given end
+  local list = table.move(given, 1, table.maxn(given), 1, {})
+  for number, message in pairs(list) do
+    if
+      type(message) == "table"
+      and not (rawget(message, "role") and #message == 0 and is_data(message))
+    then
+      local copy = {}
+      for key, value in pairs(message) do
+        if type(key) == "string" and is_data(value) then copy[key] = value end
+      end
+      for _, key in ipairs(usual_keys) do
+        copy[key] = message[key]
+      end
+      list[number] = copy
+    end
+  end
+  return list
 end
 
 ---Gives an empty content to each call of a tool that has none, for a template that needs one.

@@ -4,6 +4,8 @@ local tokenizers = require "zlua.data.tokenizer"
 
 local tokens = {}
 
+local most_ending = 8 -- tokens
+
 local function encode(tokenizer, text)
   return native.unpack_words(tokenizer:encode_packed({ text })[1])
 end
@@ -41,7 +43,11 @@ function tokens.end_of_turn(tokenizer, text, prompt)
     for first, id in ipairs(ids) do
       if qualifies(tokenizer, id) then
         local last = first
-        while tokenizer:decode { ids[last] } ~= eos and ends_too(ids[last + 1]) do
+        while
+          last - first + 1 < most_ending
+          and tokenizer:decode { ids[last] } ~= eos
+          and ends_too(ids[last + 1])
+        do
           last = last + 1
         end
         return end_of(tokenizer, text, ids, last)

@@ -3,13 +3,16 @@
 local check = require "zlua.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local tokenizers = require "zlua.data.tokenizer"
 
 local chat = {}
 
 local fixed_date = 1721952000 -- 26 Jul 2024, so that a data set is the same every day
 
+local function without_bom(template) return template and (template:gsub("^\239\187\191", "")) end
+
 local function open(tokenizer, template, date)
-  return require("zlua.chat")(tokenizer, template, date)
+  return require("zlua.chat")(tokenizer, without_bom(template), date)
 end
 
 ---Returns a function from a chat to the texts to tokenize, and a function that turns their packed
@@ -25,16 +28,17 @@ function chat.prepare(tokenizer, options)
 end
 
 ---@class zlua.Tuning
----@field template string? if it is not the tokenizer's own
+---@field template string? its text, if one was given or named
 ---@field stop_ids integer[] that end the assistant's turns
 
 ---Notes on a tokenizer that its model is trained on chats, which an export then says.
 ---@param tokenizer zlua.Tokenizer
 ---@param template string?
 function chat.note_tuning(tokenizer, template)
-  if tokenizer.tuning and tokenizer.tuning.template == template then return end
+  local text = template and tokenizers.templates(tokenizer)[template] or without_bom(template)
+  if tokenizer.tuning and tokenizer.tuning.template == text then return end
   local ids, is_learnt = open(tokenizer, template, fixed_date):stop_ids()
-  tokenizer.tuning = { template = template, stop_ids = ids }
+  tokenizer.tuning = { template = text, stop_ids = ids }
   if not is_learnt and native.process_group():rank() == 0 then
     native.notify(
       "the chat template does not end a chat's last answer with a special token of the tokenizer's, "
@@ -68,6 +72,7 @@ function chat.encode(tokenizer, messages, options)
     last = { chats = open(tokenizer, template, date), template = template, date = date }
     tokenizer.last_chats = last
   end
+  messages = require("zlua.chat.messages").as_data(messages)
   local texts, finish =
     last.chats:lay_out(messages, { tools = options.tools, generation_prompt = prompts })
   local pieces, labelled = tokenizer:encode_packed(texts), {}

@@ -431,32 +431,44 @@ statements["for"] = function(node)
   local condition = node.condition and expression(node.condition)
   local steps, run, otherwise = nodes - before + 4, body(node.body), body(node.otherwise)
 
+  -- Gives the items, and a function that counts them once there are so many, or all. The condition is
+  -- tested no sooner than that, as the body may change what it reads.
   local function chosen(around, all)
-    local items, scope = {}, inside(around)
-    for i = 1, #all do
-      spend(steps)
-      assign(scope, all[i])
-      if is_true(condition(scope)) then items[#items + 1] = all[i] end
+    if not condition then
+      return all, function() return #all end
     end
-    return items
+    local items, scope, at = {}, inside(around), 0
+    return items,
+      function(wanted)
+        while #items < wanted and at < #all do
+          spend(steps)
+          at = at + 1
+          assign(scope, all[at])
+          if is_true(condition(scope)) then items[#items + 1] = all[at] end
+        end
+        return #items
+      end
   end
 
   local function run_loop(around, iterable, depth)
-    local items = condition and chosen(around, values.items(iterable)) or values.items(iterable)
-    if #items == 0 then return otherwise(inside(around)) end
+    local items, count = chosen(around, values.items(iterable))
     local loop, fallback =
-      values.loop { items = items, index = 0, depth = depth }, { __index = around }
+      values.loop { items = items, count = count, index = 0, depth = depth }, { __index = around }
     loop.call = node.is_recursive
       and function(arguments)
         return output.capture(function() run_loop(around, arguments[1] or false, depth + 1) end)
       end
-    for i = 1, #items do
-      local scope, item = setmetatable({ loop = loop }, fallback), items[i]
+    local has_finished_one = false
+    while count(loop.index + 1) > loop.index do
+      loop.index = loop.index + 1
+      local scope, item = setmetatable({ loop = loop }, fallback), items[loop.index]
       spend(steps)
-      loop.index = i
       assign(scope, item)
-      if output.marked(item, run, scope) == "break" then break end
+      local jump = output.marked(item, run, scope)
+      if jump == "break" then break end
+      has_finished_one = has_finished_one or not jump
     end
+    if not has_finished_one then return otherwise(inside(around)) end
   end
   nodes = nodes + 8
   return function(scope) return run_loop(scope, source(scope), 1) end

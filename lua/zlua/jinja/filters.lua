@@ -52,11 +52,7 @@ define(
   end
 )
 
-define(
-  "string",
-  "",
-  function(value) return values.kind(value) == "markup" and value or text_of(value) end
-)
+define("string", "", text_of)
 define("safe", "", function(value) return values.markup(text_of(value)) end)
 define("escape e", "", function(value) return values.markup(printing.escaped(value)) end)
 define(
@@ -106,7 +102,15 @@ define("wordcount", "", function(value)
   return #strings.split(spaced, nil, -1)
 end)
 
+for name in ("lower upper capitalize trim center indent truncate string"):gmatch("%S+") do
+  local filter = filters[name]
+  filters[name] = function(value, ...) return values.marked_like(value, filter(value, ...)) end
+end
+
 function filters.format(value, arguments, named)
+  if values.kind(value) == "markup" then
+    limits.fail("format is not supported after safe or escape")
+  end
   return printing.percent(text_of(value), named or values.tuple(arguments))
 end
 

@@ -10,8 +10,13 @@ local C, Cc, Cp, Cs, P, R, S = lpeg.C, lpeg.Cc, lpeg.Cp, lpeg.Cs, lpeg.P, lpeg.R
 ---@field value any
 ---@field line integer
 
-local space = S(" \t\n\v\f") ^ 0
-local digit, letter, hex = R("09"), R("az", "AZ", "\128\255") + "_", R("09", "af", "AF")
+local one_space = P(false)
+for spelling in pairs(strings.spaces) do
+  one_space = one_space + spelling
+end
+local space = one_space ^ 0
+local digit, hex = R("09"), R("09", "af", "AF")
+local letter = R("az", "AZ", "\128\255") + "_" - one_space
 local digits = digit * (P("_") ^ -1 * digit) ^ 0
 local exponent = S("eE") * S("+-") ^ -1 * digits
 
@@ -100,9 +105,7 @@ return function(source)
   end
 
   local function close(sign, stop)
-    while sign == "-" and strings.spaces[source:match("^.[\128-\191]*", stop) or ""] do
-      stop = source:match("^.[\128-\191]*()", stop)
-    end
+    if sign == "-" then stop = after_space:match(source, stop) end
     move(sign == "" and source:byte(stop) == 10 and stop + 1 or stop)
   end
 

@@ -9,11 +9,13 @@ local limits = {
   depth = 100, -- of calls, and of values inside values
   text = 2 ^ 24, -- bytes of any string, and of the output
   items = 2 ^ 20, -- of any list
+  chat_steps = 2 ^ 28, -- of all the runs for one chat
   range = 100000, -- as in Jinja's sandbox
   line = 0, -- that is being parsed or run
 }
 
 local most_steps, most_kib, instalment, bytes_per_step = 2 ^ 26, 2 ^ 18, 2 ^ 14, 16
+local collection_steps = 2 ^ 21
 local spent, left, first_kib = 0, 0, 0
 
 local Failure = {}
@@ -28,8 +30,12 @@ local function renew()
   local wanted = instalment - left
   spent, left = spent + wanted, instalment
   if spent > most_steps then limits.fail("it is past the limit of %d steps", most_steps) end
-  if is_too_large() and collectgarbage() and is_too_large() then
-    limits.fail("it is past the limit of %d MiB of values", most_kib / 1024)
+  if is_too_large() then
+    spent = spent + collection_steps -- or one that stays just under the limit would collect without end
+    collectgarbage()
+    if is_too_large() then
+      limits.fail("it is past the limit of %d MiB of values", most_kib / 1024)
+    end
   end
   files.make_way("the template", 2 * bytes_per_step * math.ceil(wanted)) -- a string is built, then copied
 end
@@ -39,6 +45,9 @@ function limits.spend(steps)
   left = left - steps
   if left < 0 then renew() end
 end
+
+---@return number steps of the last run
+function limits.spent() return spent + instalment - left end
 
 ---Pays for work that takes no memory.
 ---@param steps number

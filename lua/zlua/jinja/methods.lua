@@ -8,7 +8,7 @@ local need_integer, need_string = values.need_integer, values.need_string
 
 ---By kind, then by name. Each takes its subject, a list of arguments, and a dict of named ones.
 ---@type table<string, table<string, function>>
-local methods = { string = {}, list = {}, dict = {}, loop = {} }
+local methods = { string = {}, markup = {}, list = {}, dict = {}, loop = {} }
 methods.tuple = methods.list
 
 local define = values.definer(methods.string)
@@ -187,6 +187,20 @@ define(
   function(text) return count_of(text, "Lu") > 0 and count_of(text, "L[lt]") == 0 end
 )
 methods.string.format = printing.braces
+
+-- On safe text, these would escape their arguments, or give lists of safe texts.
+local escaping =
+  " format join replace center ljust rjust split rsplit splitlines partition rpartition "
+
+for name, method in pairs(methods.string) do
+  methods.markup[name] = function(safe, ...)
+    if escaping:find(" " .. name .. " ", 1, true) then
+      limits.fail("the method %s is not supported after safe or escape", name)
+    end
+    local result = method(safe[1], ...)
+    return type(result) == "string" and values.markup(result) or result
+  end
+end
 
 define = values.definer(methods.list)
 

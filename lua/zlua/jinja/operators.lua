@@ -100,15 +100,17 @@ local function or_undefined(value) return value == nil and undefined or value en
 local loop_fields = {
   index = function(loop) return loop.index end,
   index0 = function(loop) return loop.index - 1 end,
-  revindex = function(loop) return #loop.items - loop.index + 1 end,
-  revindex0 = function(loop) return #loop.items - loop.index end,
+  revindex = function(loop) return loop.count(math.huge) - loop.index + 1 end,
+  revindex0 = function(loop) return loop.count(math.huge) - loop.index end,
   first = function(loop) return loop.index == 1 end,
-  last = function(loop) return loop.index == #loop.items end,
-  length = function(loop) return #loop.items end,
+  last = function(loop) return loop.index == loop.count(loop.index + 1) end,
+  length = function(loop) return loop.count(math.huge) end,
   depth = function(loop) return loop.depth end,
   depth0 = function(loop) return loop.depth - 1 end,
   previtem = function(loop) return or_undefined(loop.items[loop.index - 1]) end,
-  nextitem = function(loop) return or_undefined(loop.items[loop.index + 1]) end,
+  nextitem = function(loop)
+    return loop.count(loop.index + 1) and or_undefined(loop.items[loop.index + 1])
+  end,
 }
 
 -- The sandbox hides the methods that change a dict, and so they hide its items of those names.
@@ -124,7 +126,6 @@ function operators.is_plain(name) return not (hidden[name] or methods.dict[name]
 ---@param name string
 ---@return any
 function operators.attribute(value, name)
-  value = values.unmarked(value)
   local kind = kind_of(value)
   if kind == "loop" and loop_fields[name] then return loop_fields[name](value) end
   local method = methods[kind] and methods[kind][name]
@@ -147,7 +148,7 @@ end
 ---@param key any
 ---@return any
 function operators.item(value, key)
-  value, key = values.unmarked(value), values.unmarked(key)
+  key = values.unmarked(key)
   if getmetatable(value) == Dict then
     local item = value.map[number_of(key) and type(key) == "table" and key[1] or key]
     if item ~= nil then return item end
@@ -155,11 +156,11 @@ function operators.item(value, key)
     local index = number_of(key) --[[@as integer]]
     if values.is_sequence(value) and kind_of(value) ~= "generator" then
       return or_undefined(value[index < 0 and #value + index + 1 or index + 1])
-    elseif type(value) == "string" then
-      local length = strings.length(value)
+    elseif type(values.unmarked(value)) == "string" then
+      local length = values.length(value)
       index = index < 0 and index + length or index
       if index < 0 or index >= length then return undefined end
-      return value:match("^.[\128-\191]*", strings.offset(value, index) + 1)
+      return operators.slice(value, index, index + 1, 1)
     end
   end
   if value == undefined then limits.fail("an undefined value has no items") end
@@ -174,7 +175,10 @@ end
 ---@param step any
 ---@return any
 function operators.slice(value, start, stop, step)
-  value, step = values.unmarked(value), values.need_integer(step, 1)
+  if kind_of(value) == "markup" then
+    return values.markup(operators.slice(value[1], start, stop, step))
+  end
+  step = values.need_integer(step, 1)
   local is_text = type(value) == "string"
   if not (is_text or is_list(value) or kind_of(value) == "view") then
     limits.fail("cannot slice %s", values.named(value))

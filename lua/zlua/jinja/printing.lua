@@ -204,7 +204,9 @@ local function field(value, flags, width, precision, letter, side, fill)
     end
   else
     local number = values.need_number(value)
-    if letter:find("[di]") then
+    if letter:find("[dixXo]") and precision ~= "" then
+      limits.fail("a format's precision is not supported for an integer")
+    elseif letter:find("[di]") then
       number, letter, precision = values.integer((math.modf(number))), "f", ".0"
     elseif
       not (letter:find("[eEfgG]") or letter:find("[xXo]") and values.need_integer(value) >= 0)
@@ -276,17 +278,21 @@ function printing.braces(format, arguments, named)
     local key, conversion, rest = (inside or "?"):sub(1, 200):match("^([%w_]*)(!?[rs]?):?(.*)")
     local fill, side, spec = rest:match("^(.?[\128-\191]*)([<>^])(.*)")
     local flags, width, precision, letter = (spec or rest):match("^([+ ]?0?)(%d*)(%.?%d*)(%a?)$")
-    if not letter or #inside > 200 then
+    if not letter or #inside > 200 or side and flags:find("0") then
       limits.fail("the format {%.40s} is not supported", inside or "")
     end
     used = used + (key == "" and 1 or 0)
     local value = arguments[key == "" and used or key:find("^%d+$") and tonumber(key) + 1 or 0]
     if value == nil and named then value = named.map[key] end
-    value = conversion == "!r" and printing.repr(given(value)) or given(value)
-    local is_number = values.number(value) and type(value) ~= "boolean"
+    value = given(value)
+    if conversion ~= "" then
+      value = (conversion == "!r" and printing.repr or printing.text)(value)
+    end
+    if type(value) == "boolean" and rest ~= "" then value = values.number(value) end
+    local is_number = values.number(value)
     if letter == "" then
-      letter = is_number and flags .. precision ~= "" and (type(value) == "number" and "d" or "?")
-        or "s"
+      local is_plain = flags == "" and (precision == "" or not is_number)
+      letter = is_plain and "s" or type(value) == "number" and "d" or "?"
     end
     side, fill = side or is_number and ">" or "<", fill ~= "" and fill or " "
     return field(value, flags, width, precision, letter, side, fill), after

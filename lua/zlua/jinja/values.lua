@@ -74,6 +74,13 @@ local function unmarked(value) return getmetatable(value) == Markup and value[1]
 values.unmarked = unmarked
 
 ---@param value any
+---@param text string made from it
+---@return any text which is safe if the value was
+function values.marked_like(value, text)
+  return getmetatable(value) == Markup and values.markup(text) or text
+end
+
+---@param value any
 ---@return any key for a Lua table
 function values.key(value)
   if type(value) ~= "table" or value == none or value == undefined then return value end
@@ -108,6 +115,13 @@ end
 ---@param value any
 ---@return any[]
 function values.items(value)
+  if getmetatable(value) == Generator then
+    -- Python would give what the first use had left, which is seldom what was meant.
+    if value.is_used then
+      fail("the result of a filter such as map or select is used twice; add | list")
+    end
+    value.is_used = true
+  end
   if is_sequence(value) then return value end
   if getmetatable(value) == Dict then return value.keys end
   if value == undefined then return {} end
@@ -120,7 +134,7 @@ end
 function values.length(value)
   local kind = kind_of(unmarked(value))
   if kind == "string" then return strings.length(unmarked(value)) end
-  if kind == "loop" then return #value.items end
+  if kind == "loop" then return value.count(math.huge) end
   local is_sized = kind == "dict" or kind == "undefined" or is_sequence(value)
   if not is_sized or kind == "generator" then fail("%s has no length", values.named(value)) end
   return #values.items(value)
@@ -149,6 +163,7 @@ local function equal(a, b, depth)
   if type(a) ~= "table" or kind ~= getmetatable(b) or not (kind.is_sequence or kind == Dict) then
     return false
   end
+  if kind == Generator then return false end
   local items = values.items(a)
   if #items ~= #values.items(b) then return false end
   depth = limits.deeper(depth or 0)
