@@ -181,7 +181,8 @@ static int enter_micro_batch(lua_State *L) {
 static int leave(lua_State *L) {
   zl_binding *binding = zl_look(L);
   zl_carrier *carrier = zl_own_carrier(L, binding);
-  for (const lua_Integer mark = luaL_checkinteger(L, 1); carrier->depth > zl_max(mark, 0);) {
+  const lua_Integer mark = luaL_checkinteger(L, 1);
+  while (carrier->context && carrier->depth > mark) {
     zl_context *left = carrier->context;
     carrier->context = --carrier->depth > 0 ? zl_context_retain(left->outer) : NULL;
     zl_segment_end(binding->runtime, left);

@@ -329,7 +329,7 @@ static void clear_gradients(zl_scope *scope, zl_optimizer *optimizer) {
     if (zl_parameter_of(tensor)) zl_parameter_of(tensor)->has_gradient = false;
   }
   const bool defer = zl_memory_is_spilling(scope->runtime->memory, ZL_KIND_OPTIMIZER);
-  if (optimizer->chunks.items)
+  if (optimizer->chunks.count > 1)
     qsort(optimizer->chunks.items, optimizer->chunks.count, sizeof(chunk_state),
           first_needed_first);
   const int64_t mark = zl_scope_mark(scope);

@@ -1,5 +1,6 @@
 #include "chunk/reduce.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "backend/exact_sum.h"
@@ -32,7 +33,9 @@ static zl_tensor *values_of(zl_scope *scope, const zl_chunk *chunk, zl_block *bl
 static zl_place acquire_block(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
   (void)access;
   const zl_member *member = &owner(source)->members[slab];
-  const zl_tensor *values = values_of(scope, member->chunk, *link_to_block(member->chunk));
+  zl_block *block = *link_to_block(member->chunk);
+  assert(block);
+  const zl_tensor *values = values_of(scope, member->chunk, block);
   if (!zl_ok(scope)) return (zl_place){0};
   return (zl_place){values->storage->buffer, member->offset * zl_dtype_size(ZL_FLOAT32)};
 }
@@ -234,6 +237,7 @@ void zl_reduce_done(zl_source *source, zl_scope *scope, int64_t slab, bool writt
   zl_member *member = &((zl_parameter *)source)->members[slab];
   zl_chunk *chunk = member->chunk;
   zl_block *block = *link_to_block(chunk);
+  assert(block);
   block->written[member->index] = written;
   block->expected--;
   if (!chunk->group->scheduler) return;
