@@ -95,8 +95,8 @@ static zl_carrier *push_own_carrier(lua_State *L, zl_binding *binding) {
     lua_setmetatable(L, -2);
     lua_setfenv(L, -2);
     handle->object = carrier = zl_allocate(1, sizeof *carrier);
-    if (!carrier) zl_raise_if(L, ZL_NO_MEMORY);
-    carrier->binding = binding;
+    if (carrier) carrier->binding = binding;
+    zl_raise_if(L, carrier ? ZL_OK : ZL_NO_MEMORY);
     const bool is_main = lua_pushthread(L);
     lua_pushvalue(L, -2);
     lua_rawset(L, -4);
