@@ -226,12 +226,13 @@
 ---@field use fun(tensors: zlua.Tensor[], writes: boolean[], body: function, ...: any): ...: any
 ---@field tier fun(tensor: zlua.Tensor): zlua.Tier?
 ---@field evict fun(tensor: zlua.Tensor, to_disk: boolean?)
+---@field least_reserve fun(resident: integer?): integer
+---@field set_gpu_budget fun(budget: integer|string)
+---dry.c
 ---@field placeholder fun(bytes: integer, kind: zlua.Kind, name: string, temporary: boolean?): zlua.Tensor
 ---@field discard fun(placeholder: zlua.Tensor)
 ---@field spend fun(seconds: number)
 ---@field dry_run fun(ranks: integer, rates: zlua.Rates, waits_for_host: boolean?, body: function, ...: any): ...: any
----@field least_reserve fun(resident: integer?): integer
----@field set_gpu_budget fun(budget: integer|string)
 ---@field was_over_budget fun(): boolean whether the runtime's last error, since a dry run began, was that
 ---@field is_dry fun(): boolean
 ---chunk.c

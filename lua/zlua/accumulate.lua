@@ -45,10 +45,10 @@ local function run_wave(job, first, last, contexts, indices)
     )
   end
   local began = native.profile_now()
-  local losses = wave.run(#contexts, function(i)
+  local losses = wave.run(indices, function(i)
     local mark = native.enter_micro_batch(contexts[i])
     return execution.within(mark, checked_loss, job.fn, job.batches[indices[i]], indices[i])
-  end, indices)
+  end)
   profile_pass(began, "forward", indices)
   if native.is_recording() then
     began = native.profile_now()

@@ -74,21 +74,20 @@ local function start(state, fn, index)
   return fn(index)
 end
 
----Calls `fn(1)` to `fn(count)`, taking turns. After an error, it unwinds them all and raises that.
+---Calls `fn(1)` to `fn(#numbers)`, taking turns. After an error, it unwinds them all and raises that.
 ---@generic T
----@param count integer
----@param fn fun(index: integer): T
 ---@param numbers integer[] of the micro-batches, for a profile
+---@param fn fun(index: integer): T
 ---@return T[]
-function wave.run(count, fn, numbers)
-  if count == 1 then return { fn(1) } end
+function wave.run(numbers, fn)
+  if #numbers == 1 then return { fn(1) } end
   local state, results, running = { sizes = setmetatable({}, { __mode = "k" }) }, {}, {}
   local failure
   local function cancel(problem)
     if not state.is_cancelled then failure = problem end
     state.is_cancelled = true
   end
-  for index = 1, count do
+  for index = 1, #numbers do
     running[index] = { index = index, thread = coroutine.create(start), stretch = 0 }
   end
   while running[1] do

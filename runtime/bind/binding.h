@@ -122,6 +122,7 @@ void zl_open_autograd(lua_State *L);
 void zl_open_runtime(lua_State *L);
 void zl_open_dist(lua_State *L);
 void zl_open_memory(lua_State *L);
+void zl_open_dry(lua_State *L);
 void zl_open_spec(lua_State *L);
 void zl_open_chunk(lua_State *L);
 void zl_open_parameter(lua_State *L);

@@ -79,9 +79,7 @@ static void survey_trace(zl_memory *memory, zl_chapter *chapter, survey *ahead) 
 static zl_status renew_outlook(zl_memory *memory, zl_chapter *chapter) {
   zl_outlook *outlook = &memory->outlook;
   zl_policy *policy = memory->policy;
-  survey ahead;
-  ahead.count = 0;
-  ahead.loads = ahead.net = ahead.growth = ahead.uses = ahead.served = 0;
+  survey ahead = {0};
   survey_trace(memory, chapter, &ahead);
   outlook->next = outlook->loads.count = 0;
   outlook->horizon = memory->history.now + ahead.uses;
