@@ -135,7 +135,11 @@ describe("under a budget", function()
       assert.same_bits(expected, actual)
       at_most(hit_rates[7], 2 / 3)
       at_most(2, misses[5]) -- it finds most in RAM, so it has too few loads for a rate
-      assert.is_true(hit_rates[5] > 0)
+    end)
+
+    it("leaves step 5 its prefetches, in a budget where it has weights to load", function()
+      z.memory.configure { ram = 12 * matrix, reserve = 0 }
+      at_most(select(2, train(true))[5], 2 / 3)
     end)
 
     it("leaves step 6 its prefetches too", function()
