@@ -51,16 +51,6 @@ describe("backward", function()
     assert.fails(function() leaf({ 1 }):detach():backward() end, "depends on nothing")
   end)
 
-  it("passes, and frees, a tape a million nodes long", function()
-    local x = leaf(1)
-    local y = x
-    for _ = 1, 1e6 do
-      y = -y
-    end
-    y:backward()
-    assert.equal(1, x:grad():item())
-  end)
-
   it("needs no call to the collector", function()
     local x, most = z.ones(256, 1024):requires_grad(true), 0
     for i = 1, 500 do

@@ -66,11 +66,14 @@ end)
 
 describe("a finalizer that runs as the state closes", function()
   it("may still run ops", function()
-    local result = require("spec.support.command").lua [[
+    local script = [[
       local z = require "zlua"
       guard = newproxy(true)
       getmetatable(guard).__gc = function() print(z.no_grad(z.ones, 2):sum():item()) end
       z.nn.Linear(2, 2)(z.ones(1, 2))]]
+    -- What it makes is never finalized, which is not what this looks for.
+    local env = { LSAN_OPTIONS = "detect_leaks=0" }
+    local result = require("spec.support.command").lua(script, { env = env })
     assert.same({ 0, "2\n" }, { result.status, result.stdout })
   end)
 end)
