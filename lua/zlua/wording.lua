@@ -47,4 +47,15 @@ function wording.some(texts, show)
   return table.concat(shown, ", ") .. (rest > 0 and (" and %d more"):format(rest) or "")
 end
 
+---@param a string
+---@param b string
+---@return string the bytes that both start with
+function wording.common_start(a, b)
+  local length = 0
+  while length < #a and a:byte(length + 1) == b:byte(length + 1) do
+    length = length + 1
+  end
+  return a:sub(1, length)
+end
+
 return wording

@@ -2,10 +2,6 @@
 #include "base/process.h"
 #include "memory/manager.h"
 
-static int64_t trim(const zl_memory *memory, int64_t limit) {
-  return memory->allocator->trim(memory->allocator, limit);
-}
-
 zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserve) {
   const bool measures = reserve == ZL_MEASURED_RESERVE;
   if (measures) reserve = zl_reserve_measure_least(memory) + zl_reserve_allowance(memory);
@@ -25,7 +21,7 @@ zl_status zl_memory_set_budget(zl_memory *memory, int64_t budget, int64_t reserv
   zl_reserve_apply(memory, budget, reserve);
   const zl_status status = zl_make_room(memory, 0);
   if (status == ZL_OK) {
-    trim(memory, memory->stats.capacity);
+    zl_trim(memory, memory->stats.capacity);
   } else {
     memory->measures_reserve = measured_before;
     zl_reserve_apply(memory, before.budget, before.reserve);
@@ -53,7 +49,7 @@ zl_status zl_memory_make_way(zl_memory *memory, int64_t bytes, int64_t most) {
     bool evicted = false;
     if (lack <= zl_memory_held(memory) - memory->pinned) {
       ZL_TRY(zl_evict_more(memory, lack, &evicted));
-      kept = trim(memory, 0);
+      kept = zl_trim(memory, 0);
     }
     if (evicted) continue;
     return zl_fail(ZL_INVALID,

@@ -137,6 +137,10 @@ static inline bool zl_has_absent(const zl_memory *memory) {
   return found;
 }
 
+static inline int64_t zl_trim(const zl_memory *memory, int64_t limit) {
+  return memory->allocator->trim(memory->allocator, limit);
+}
+
 static inline int64_t zl_free_bytes(zl_memory *memory) {
   return memory->stats.capacity - zl_compute_tier(memory)->used;
 }

@@ -7,12 +7,8 @@
 
 static const double seconds_between_measures = 0.01;
 
-static int64_t trim(const zl_memory *memory, int64_t limit) {
-  return memory->allocator->trim(memory->allocator, limit);
-}
-
 int64_t zl_memory_held(const zl_memory *memory) {
-  return trim(memory, ZL_MAX_SIZE);
+  return zl_trim(memory, ZL_MAX_SIZE);
 }
 
 // The process, less the buffers, plus what it may add before the next measure: stacks and library
@@ -38,7 +34,7 @@ void zl_reserve_apply(zl_memory *memory, int64_t budget, int64_t reserve) {
   memory->stats.budget = budget;
   memory->stats.reserve = reserve;
   memory->stats.capacity = budget - reserve;
-  trim(memory, memory->stats.capacity);
+  zl_trim(memory, memory->stats.capacity);
 }
 
 // The reserve only grows: mapped pages that are not yet touched make a measure too low. So the
@@ -75,7 +71,7 @@ int64_t zl_memory_least_reserve(const zl_memory *memory, int64_t resident) {
 
 int64_t zl_reserve_measure_least(const zl_memory *memory) {
   malloc_trim(0);
-  trim(memory, 0);
+  zl_trim(memory, 0);
   return measure_process(memory);
 }
 

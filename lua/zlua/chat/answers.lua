@@ -7,6 +7,7 @@
 local files = require "zlua.io.files"
 local jinja = require "zlua.jinja"
 local tokens = require "zlua.chat.tokens"
+local wording = require "zlua.wording"
 
 local most_by_prefixes = 256
 
@@ -28,14 +29,6 @@ local function starts(text, prefix) return prefix and text:sub(1, #prefix) == pr
 
 local function without_suffix(text, suffix)
   return text and text:sub(#text - #suffix + 1) == suffix and text:sub(1, #text - #suffix) or nil
-end
-
-local function common_prefix(a, b)
-  local size = 0
-  while size < #a and a:byte(size + 1) == b:byte(size + 1) do
-    size = size + 1
-  end
-  return a:sub(1, size)
 end
 
 local function refuse(self, reason, ...)
@@ -78,7 +71,7 @@ local function learn_ends(self, frame)
   local texts = long and long.texts
   local earlier = long and text_after(long_text, texts[#texts - 1], texts[#texts])
   local prompt = text:sub(1, #text - #last)
-  local shared = common_prefix(last, earlier or last)
+  local shared = wording.common_start(last, earlier or last)
   local plain = #(shared:match("^.*%S") or shared)
   local ending = tokens.end_of_turn(tokenizer, shared, prompt)
   local own = ending or tokens.end_of_turn(tokenizer, last, prompt)
@@ -109,7 +102,7 @@ local function learn_starts(self, frame)
   each_answer(self, plain_shapes, function(probe, text, i)
     local prompt = render_first(self.format, probe, i - 1, true) or ""
     -- Markers that only begin alike have nothing in common.
-    local used = common_prefix(prompt, text):gsub("<[^<>%s]*$", "")
+    local used = wording.common_start(prompt, text):gsub("<[^<>%s]*$", "")
     if not starts(text, prompt) and used:find(probe.texts[i - 1], 1, true) then
       table.insert(frame.unused, prompt:sub(#used + 1))
     end

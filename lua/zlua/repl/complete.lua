@@ -1,14 +1,7 @@
 -- What Tab does: globals, fields after a dot, and methods after a colon.
 local columns = require "zlua.columns"
 local members = require "zlua.repl.members"
-
-local function common_start(a, b)
-  local length = 0
-  while length < #a and a:byte(length + 1) == b:byte(length + 1) do
-    length = length + 1
-  end
-  return a:sub(1, length)
-end
+local wording = require "zlua.wording"
 
 local function listing(names)
   local widest = 0
@@ -57,7 +50,7 @@ local function complete(before)
   end
   if not names[1] then return "\n" end
   table.sort(names)
-  local insertion = common_start(names[1], names[#names]):sub(#stem + 1)
+  local insertion = wording.common_start(names[1], names[#names]):sub(#stem + 1)
   return insertion .. "\n" .. (insertion == "" and names[2] and listing(names) or "")
 end
 
