@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(BLOCK)
 
 template <typename Format>
 __global__ void __launch_bounds__(BLOCK)
-    loss_backward(array dlogits, logit_tile tile, const loss_stats *stats, const float *dloss) {
+    loss_backward(array dlogits, logit_tile tile, const loss_stats *stats, const float *dloss,
+                  float uncap) {
   for (int64_t row = blockIdx.x; row < tile.rows; row += gridDim.x) {
     bool counts = tile.labels[row] != tile.ignore;
     int64_t start = row * tile.classes, label = tile.labels[row] - tile.first;
@@ -118,6 +119,12 @@ __global__ void __launch_bounds__(BLOCK)
         uint64_t place = label - from - at;
         if (place < PACK) { // one pack of a row, which spares the others these comparisons
           values = each([&](int i) { return values.at[i] - ((int)place == i ? weight : 0); });
+        }
+        if (uncap > 0) {
+          values = each([&](int i) {
+            float ratio = logits.at[i] * uncap;
+            return values.at[i] * (1 - ratio * ratio);
+          });
         }
         Format::put(dlogits, start + from + at, values, size);
       };
@@ -158,10 +165,12 @@ void run_loss(const zl_cuda_context &context, const zl_launch &work) {
 void run_loss_backward(const zl_cuda_context &context, const zl_launch &work) {
   logit_tile tile = tile_of(work, 3);
   array dlogits = array_of(work.views[0]);
+  float uncap = work.settings.softcap > 0 ? (float)(1 / work.settings.softcap) : 0;
   bool is_whole = tile.classes % PACK == 0 && are_whole(dlogits.dtype, {dlogits, tile.logits});
   with_format(dlogits.dtype, is_whole, [&](auto format) {
     launch_blocks(context, loss_backward<decltype(format)>, tile.rows, threads_for(tile), dlogits,
-                  tile, (const loss_stats *)work.views[2].data, (const float *)work.views[4].data);
+                  tile, (const loss_stats *)work.views[2].data, (const float *)work.views[4].data,
+                  uncap);
   });
 }
 

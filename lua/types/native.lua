@@ -240,6 +240,13 @@
 ---@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean?, update: "gpu"|"cpu"|nil }?): zlua.ChunkGroup
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
+---@field route fun(choices: zlua.Tensor, experts: integer): zlua.Tensor, zlua.Tensor, integer[]
+---@field fellow_users fun(parameter: zlua.Tensor): zlua.ProcessGroup?
+---@field withhold fun(parameters: zlua.Tensor[], withheld: boolean)
+---@field give_zero_gradients fun(parameters: zlua.Tensor[])
+---@field fork_draws fun(): integer
+---@field take_fork fun(mark: integer, number: integer?)
+---@field is_stand_in fun(): boolean
 ---@field clear_hints fun(fetcher: zlua.Fetcher)
 ---@field state fun(parameter: zlua.Tensor): zlua.State
 ---@field gather fun(parameter: zlua.Tensor)

@@ -75,7 +75,7 @@
 ---@field linear fun(x: zlua.Tensor, weight: zlua.Tensor, bias: zlua.Tensor?): zlua.Tensor
 ---@field layer_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, bias: zlua.Tensor?, eps: number?): zlua.Tensor
 ---@field rms_norm fun(x: zlua.Tensor, weight: zlua.Tensor?, eps: number?): zlua.Tensor
----@field rope fun(x: zlua.Tensor, cos: zlua.Tensor, sin: zlua.Tensor): zlua.Tensor
+---@field rope fun(x: zlua.Tensor, cos: zlua.Tensor, sin: zlua.Tensor, options: { width: integer? }?): zlua.Tensor
 ---@field swiglu fun(gate: zlua.Tensor, up: zlua.Tensor): zlua.Tensor
 ---@field attention fun(query: zlua.Tensor, key: zlua.Tensor, value: zlua.Tensor, options: { causal: boolean?, scale: number?, dropout: number?, window: integer?, softcap: number?, positions: zlua.Tensor? }?): zlua.Tensor
 
@@ -85,7 +85,7 @@
 ---@field copy_ fun(target: zlua.Tensor, source: zlua.Operand): zlua.Tensor
 ---@field argtopk fun(x: zlua.Tensor, k: integer, dim: integer?, largest: boolean?, nan_first: boolean?): zlua.Tensor
 ---@field cross_entropy fun(logits: zlua.Tensor, labels: zlua.Tensor, options: { ignore_index: integer? }?): zlua.Tensor
----@field linear_cross_entropy fun(x: zlua.Tensor, weight: zlua.Tensor, labels: zlua.Tensor, options: { ignore_index: integer? }?): zlua.Tensor
+---@field linear_cross_entropy fun(x: zlua.Tensor, weight: zlua.Tensor, labels: zlua.Tensor, options: { ignore_index: integer?, softcap: number? }?): zlua.Tensor
 
 ---@class zlua: zlua.FunctionOps
 ---@field tensor fun(values: table|number|boolean, options: zlua.DtypeOption?): zlua.Tensor

@@ -27,6 +27,37 @@ local function without_yields(body)
   end
 end
 
+---One run of a recomputed function.
+---@class zlua.SegmentRun
+---@field results any[] of the first run's calls of `autograd.once`
+---@field repeated integer? how many of those a later run has taken
+---@field outer zlua.SegmentRun?
+
+local function leave_run(carried, run, ok, ...)
+  carried.run = run.outer
+  if not ok then error(..., 0) end
+  return ...
+end
+
+---Calls `fn(...)`, unless this is a recomputation, which gets the result that it first had.
+---@generic T
+---@param fn fun(...): T
+---@param ... any
+---@return T
+function autograd.once(fn, ...)
+  local innermost = native.carried().run
+  local replay = innermost
+  while replay and not replay.repeated do
+    replay = replay.outer
+  end
+  if replay then replay.repeated = replay.repeated + 1 end
+  local result, run = replay and replay.results[replay.repeated] or fn(...), innermost
+  while run and run ~= replay do
+    run.results[#run.results + 1], run = result, run.outer
+  end
+  return result
+end
+
 ---Calls `fn(...)` without keeping its activations, and calls it again when backward needs them.
 ---@param fn function|zlua.Module
 ---@param ... any
@@ -34,8 +65,13 @@ end
 function autograd.recompute(fn, ...)
   check.callable(fn, "z.recompute", "the body")
   if not native.is_recording() then return fn(...) end
-  local arguments = pack(...)
-  local function body() return fn(unpack(arguments, 1, arguments.n)) end
+  local arguments, results, repeated = pack(...), {}, nil
+  local function body()
+    local carried = native.carried()
+    local run = { results = results, repeated = repeated, outer = carried.run }
+    carried.run, repeated = run, 0
+    return leave_run(carried, run, pcall(fn --[[@as function]], unpack(arguments, 1, arguments.n)))
+  end
   local carried = native.carried()
   wave.give_way(carried)
   local may_yield = execution.can_yield() and not carried.wave

@@ -9,6 +9,7 @@ local execution = {}
 ---@field outermost zlua.Module? of the module calls under way
 ---@field last_error string? that one of those has already named its module in
 ---@field wave zlua.Wave? if it runs a micro-batch of one
+---@field run zlua.SegmentRun? of the innermost `z.recompute`
 ---@field was_cancelled boolean? once that has raised its error here
 ---@field is_unbroken boolean? while it is in a module that is one stretch of that
 

@@ -2,6 +2,7 @@
 local check = require "zlua.check"
 local chunk = require "zlua.chunk"
 local context = require "zlua.context"
+local experts = require "zlua.nn.experts"
 local layout = require "zlua.chunk.layout"
 local layouts = require "zlua.dist.layouts"
 local loaded = require "zlua.io.loaded"
@@ -143,7 +144,7 @@ function shard.shard(model, options)
   context.review(model, "z.shard")
   local parameters = unsharded_parameters(model)
   local halves = find_halves(parameters, precision)
-  local pieces = layout.pieces(parameters, halves, wave.stretches(model))
+  local pieces = layout.pieces(parameters, halves, wave.stretches(model), experts.owners(model))
   size = strategy == "per_tensor" and 0
     or size
     or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))

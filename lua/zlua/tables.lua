@@ -28,4 +28,18 @@ function tables.sorted_keys(...)
   return keys
 end
 
+---A new table with the keys of both, and the second's values where they share one.
+---@param first table
+---@param second table
+---@return table
+function tables.merged(first, second)
+  local both = {}
+  for _, source in ipairs { first, second } do
+    for key, value in pairs(source) do
+      both[key] = value
+    end
+  end
+  return both
+end
+
 return tables

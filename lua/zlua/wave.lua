@@ -51,6 +51,26 @@ function wave.enter(carried, module)
   return is_one_stretch(module, carried.outermost, sizes)
 end
 
+-- How often a call of the module gives way, if the modules inside it are each called once.
+local function count_turns(module, model, sizes)
+  if parts.count_weights(module, sizes) == 0 then return 0 end
+  local turns = 1
+  for _, inner in ipairs(is_one_stretch(module, model, sizes) and {} or parts.children(module)) do
+    turns = turns + count_turns(inner, model, sizes)
+  end
+  return turns
+end
+
+---Gives way as a call of the module would, to keep level with micro-batches that do call it.
+---@param carried zlua.Carried
+---@param module zlua.Module
+function wave.pass_over(carried, module)
+  if not carried.wave or carried.is_unbroken then return end
+  for _ = 1, count_turns(module, carried.outermost, carried.wave.sizes) do
+    wave.give_way(carried)
+  end
+end
+
 ---The stretch that each parameter will be used in, if the model's modules are called as they nest.
 ---@param model zlua.Module
 ---@return table<zlua.Tensor, zlua.Module>

@@ -120,9 +120,11 @@ typedef enum zl_kernel {
   // Cross-entropy over tiles of classes. logits [N, V] holds the classes from `first` on; labels
   // [N] is int64; stats [N, 3] has each row's maximum, its sum of exp(logit - maximum), and the
   // label's logit. A row labelled `ignore` has a loss and a gradient of exactly 0.
-  ZL_KERNEL_LOSS_SCAN,     // stats <- logits, labels; with `accumulate`, merged with earlier tiles
-  ZL_KERNEL_LOSS,          // loss [N] <- stats, labels
-  ZL_KERNEL_LOSS_BACKWARD, // dlogits <- logits, stats, labels, dloss [N]; dlogits may be logits
+  ZL_KERNEL_LOSS_SCAN, // stats <- logits, labels; with `accumulate`, merged with earlier tiles
+  ZL_KERNEL_LOSS,      // loss [N] <- stats, labels
+  // dlogits <- logits, stats, labels, dloss [N]; dlogits may be logits. Unless `softcap` is 0, the
+  // logits have been capped as attention's scores are, and dlogits is for what they were before.
+  ZL_KERNEL_LOSS_BACKWARD,
 
   // Per element. total [n] <- parts [P, n], whose rows have any stride. With a `value` of 1, the
   // parts

@@ -102,6 +102,7 @@ struct zl_chunk {
   int64_t hints;      // modules that would like it kept
   uint64_t first_use; // by an op, on the runtime's clock
   int64_t wanted_in;  // the stretch of a wave in which a later micro-batch will use it too
+  bool withheld;      // from prefetching, as an expert's is until it has been chosen
   bool releasable;    // as the scheduler was last told
 
   zl_block *blocks;    // of the passes that have reached it since its last reduce, in their order

@@ -92,9 +92,15 @@ void zl_fetcher_access(zl_scope *scope, zl_chunk *chunk) {
 
 static void prefetch(zl_scope *scope, zl_chunk_group *group) {
   int64_t ids[ZL_LOOKAHEAD];
-  int count = zl_trace_upcoming(&group->trace, ids, ZL_LOOKAHEAD);
+  const int upcoming = zl_trace_upcoming(&group->trace, ids, ZL_LOOKAHEAD);
+  int count = 0;
   bool missing = false;
-  for (int i = 0; i < count; i++) missing |= !group->chunks.items[ids[i] - 1]->replica;
+  for (int i = 0; i < upcoming; i++) {
+    const zl_chunk *chunk = group->chunks.items[ids[i] - 1];
+    if (chunk->withheld) continue;
+    ids[count++] = ids[i];
+    missing |= !chunk->replica;
+  }
   if (!missing || !zl_ok(scope) ||
       !zl_check(scope, group->scheduler->prefetch(group->scheduler, ids, &count)))
     return;
@@ -170,6 +176,15 @@ void zl_fetcher_hint(zl_scope *scope, zl_parameter *parameter, bool wanted) {
   if (!wanted) return;
   note_turn(chunk);
   gather_if_room(scope, chunk, 0);
+}
+
+void zl_fetcher_withhold(const zl_parameter *parameter, bool withheld) {
+  for (int64_t slab = 0; slab < parameter->slab_count; slab++) {
+    zl_chunk *chunk = parameter->members[slab].chunk;
+    if (!chunk) continue;
+    chunk->withheld = withheld;
+    zl_buffer_withhold(chunk->weights->storage->buffer, withheld);
+  }
 }
 
 static void set_kept(zl_scope *scope, zl_parameter *parameter, bool kept) {

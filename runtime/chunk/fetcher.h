@@ -16,6 +16,9 @@ void zl_fetcher_release(zl_source *source, zl_scope *scope, int64_t slab, zl_acc
 void zl_fetcher_hint(zl_scope *scope, zl_parameter *parameter, bool wanted);
 void zl_fetcher_clear_hints(zl_scope *scope, zl_chunk_group *group);
 
+// While a parameter is withheld, its chunks are gathered and loaded only for a use.
+void zl_fetcher_withhold(const zl_parameter *parameter, bool withheld);
+
 // Gathers a parameter and keeps it whatever happens, or lets it go.
 void zl_fetcher_keep(zl_scope *scope, zl_parameter *parameter, bool kept);
 

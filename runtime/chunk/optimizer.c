@@ -252,16 +252,16 @@ static void plan_slab(zl_scope *scope, zl_optimizer *optimizer, const zl_member 
   zl_chunk *chunk = member->chunk;
   chunk_state *own = &optimizer->chunks.items[chunk->mark];
   const zl_range extent = zl_chunk_extent(chunk, ZL_STAGE_OF_STATE);
-  if (!chunk->gradient) return;
   if (!own->update) {
     zl_update_settle(scope, &chunk->owed);
     if (extent.count == chunk->size) zl_chunk_refresh_gradient(scope, chunk);
     zl_master_ensure(scope, chunk);
     zl_master_invalidate(chunk);
     zl_tensor *weights = zl_chunk_view(scope, chunk, chunk->weights, extent);
-    own->update =
-        begin_update(scope, optimizer, chunk, &own->state, chunk->master ? chunk->master : weights,
-                     zl_chunk_view(scope, chunk, chunk->gradient, extent));
+    zl_tensor *gradient =
+        chunk->gradient ? zl_chunk_view(scope, chunk, chunk->gradient, extent) : NULL;
+    own->update = begin_update(scope, optimizer, chunk, &own->state,
+                               chunk->master ? chunk->master : weights, gradient);
     if (!own->update) return;
     if (chunk->master) own->update->rounded = zl_tensor_retain(weights);
     own->update->streams = chunk->group->streams_updates;

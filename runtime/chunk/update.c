@@ -27,7 +27,8 @@ static bool is_same_rule(const zl_update_rule *a, const zl_update_rule *b) {
 
 // Those of its arrays that have pages are all cut alike.
 static const zl_tensor *pages_of(const zl_update *update) {
-  return update->state ? update->state : update->rounded ? update->weights : update->gradient;
+  if (update->state) return update->state;
+  return update->rounded || !update->gradient ? update->weights : update->gradient;
 }
 
 static bool share_a_page(const zl_update *update, const zl_update_piece *piece, int64_t element) {
@@ -67,7 +68,8 @@ static int views_of(zl_scope *scope, const zl_update *update, zl_range range, zl
       update->rounded ? zl_slice(scope, update->rounded, 0, range.first, range.count) : NULL;
   for (int i = 0; i < moments; i++)
     views[count++] = update->state ? zl_moment_of(scope, update->state, i, moments, range) : NULL;
-  views[count++] = zl_slice(scope, update->gradient, 0, range.first, range.count);
+  views[count++] =
+      update->gradient ? zl_slice(scope, update->gradient, 0, range.first, range.count) : NULL;
   return count;
 }
 
@@ -110,8 +112,8 @@ void zl_update_start(zl_scope *scope, zl_update **owed) {
     return;
   }
   zl_buffer_withhold(result_of(update), true);
-  const zl_range all = {0, zl_tensor_count(update->gradient)};
-  for (zl_range page = {0}; zl_next_page(update->gradient, all, &page);)
+  const zl_range all = {0, zl_tensor_count(update->weights)};
+  for (zl_range page = {0}; update->gradient && zl_next_page(update->gradient, all, &page);)
     zl_check(scope, zl_buffer_evict(zl_buffer_at(update->gradient, page.first)));
 }
 
@@ -130,7 +132,10 @@ static void run_page(zl_scope *scope, zl_update *update) {
   const int64_t mark = zl_scope_mark(scope);
   while (update->done < update->pieces.count && zl_ok(scope) &&
          share_a_page(update, &pieces[update->done], first.first)) {
-    views_of(scope, update, pieces[update->done].range, views);
+    const zl_range range = pieces[update->done].range;
+    views_of(scope, update, range, views);
+    if (!update->gradient)
+      views[count - 1] = zl_filled(scope, ZL_FLOAT32, ZL_SHAPE(range.count), 0);
     zl_run(scope, update->kernel, &(zl_settings){.update = pieces[update->done].rule}, views,
            count);
     update->done += zl_ok(scope);

@@ -11,7 +11,7 @@ typedef struct zl_update_piece {
 
 typedef struct zl_update {
   zl_kernel kernel;
-  zl_tensor *weights, *gradient; // vectors of one length
+  zl_tensor *weights, *gradient; // vectors of one length; no gradient stands for zeros
   zl_tensor *state;              // see zl_moment_of; or NULL
   zl_tensor *rounded;            // if set, `weights` is a master, and this gets its values
   bool overwrites;               // all that matters of the buffer of `rounded`

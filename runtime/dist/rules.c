@@ -202,15 +202,21 @@ static void describe_tile(tiled_call *call, const zl_spec *spec) {
   call->attributes.tile_start = zl_tile_start(spec, 0, zl_group_ranks(spec->group).rank);
 }
 
+// Any of the query, key and value that is whole is cut as the others are.
 static zl_tensor *attention(zl_scope *scope, tiled_call *call) {
   for (int i = 0; i < 3; i++) {
     const zl_tensor *input = call->inputs[i];
-    if (!is_cut_along(call, input, 1) || input->spec.sections > 1 || input->spec.uneven)
+    if (zl_tensor_is_tiled(input) &&
+        (!is_cut_along(call, input, 1) || input->spec.sections > 1 || input->spec.uneven))
       return refuse(scope, call,
                     "the query, key and value must all be sharded evenly by heads, and one is not");
   }
   if (zl_tensor_is_tiled(call->inputs[3]))
     return refuse(scope, call, "the positions must be whole");
+  for (int i = 0; i < 3 && zl_ok(scope); i++) {
+    if (!zl_tensor_is_tiled(call->inputs[i]))
+      call->inputs[i] = zl_redistribute(scope, call->inputs[i], call->spec);
+  }
   describe_tile(call, &call->spec);
   return run_as(scope, call, call->spec);
 }

@@ -1,6 +1,5 @@
 // Ops on [batch, heads, positions, width]: scaled dot-product attention, in memory linear in
 // positions, and the rotary embedding of its queries and keys.
-#include <float.h>
 #include <math.h>
 
 #include "ops/ops.h"
@@ -11,7 +10,7 @@ enum { BATCH, HEADS, POSITIONS, WIDTH };
 
 // What the options are when they are left out.
 #define NO_WINDOW ZL_MAX_SIZE
-#define NO_SOFTCAP INFINITY
+#define WHOLE_WIDTH ZL_MAX_SIZE
 
 // Kernels rely on each query's first key being no earlier than that of the query before. Positions
 // come from the host or from arange, as a rule, so a device is seldom waited for here.
@@ -52,12 +51,7 @@ static void check_mask_and_cap(zl_scope *scope, zl_call *call) {
   zl_tensor *positions = call->inputs[3];
   if (options->window < 1)
     zl_refuse(scope, "window must be at least 1, not %lld", (long long)options->window);
-  if (!(options->softcap > 0)) {
-    zl_refuse(scope, "softcap must be above 0, not %g", options->softcap);
-  } else if (options->softcap != NO_SOFTCAP &&
-             (options->softcap < FLT_MIN || options->softcap > FLT_MAX)) {
-    zl_refuse(scope, "a softcap of %g is outside the range of float32", options->softcap);
-  }
+  zl_resolve_softcap(scope, &options->softcap);
   if (!options->causal && (positions || options->window != NO_WINDOW))
     zl_refuse(scope, "%s causal = true", positions ? "positions need" : "a window needs");
   if (!positions || !zl_ok(scope)) return;
@@ -122,7 +116,7 @@ static void run(zl_scope *scope, const zl_call *call, zl_kernel kernel, zl_tenso
   zl_settings settings = {.causal = options->causal,
                           .window = options->window < keys ? options->window : 0,
                           .scale = options->scale,
-                          .softcap = options->softcap == NO_SOFTCAP ? 0 : options->softcap,
+                          .softcap = options->softcap,
                           .dropout = options->dropout,
                           .draw = options->draw};
   if (options->whole_size == 0 || options->dropout == 0) {
@@ -199,7 +193,7 @@ static const zl_op attention = {
      {"scale", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(scale), NAN},
      {"dropout", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(dropout), 0},
      {"window", ZL_ARG_INTEGER, ZL_NAMED, ZL_FIELD(window), NO_WINDOW},
-     {"softcap", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(softcap), NO_SOFTCAP},
+     ZL_SOFTCAP,
      {.name = "positions", .type = ZL_ARG_TENSOR, .use = ZL_NAMED}},
     rule,
     forward,
@@ -213,12 +207,19 @@ static void rope_rule(zl_scope *scope, zl_call *call) {
   zl_require_rank(scope, call->inputs[0], 4, 4, names[0]);
   if (!zl_ok(scope)) return;
   const int64_t *size = call->shape.size;
-  if (size[WIDTH] % 2 != 0)
+  int64_t *width = &call->attributes.length;
+  if (*width == WHOLE_WIDTH) {
+    *width = size[WIDTH];
+  } else if (*width < 2 || *width > size[WIDTH] || *width % 2 != 0) {
+    zl_refuse(scope, "width must be an even number from 2 to %lld, not %lld",
+              (long long)size[WIDTH], (long long)*width);
+  }
+  if (*width % 2 != 0)
     zl_refuse(scope, "the input's last dim must be even, but its shape is %s",
               zl_shape_text(&call->shape).chars);
   const zl_shape table = call->inputs[1]->shape.rank == 3
-                             ? ZL_SHAPE(size[BATCH], size[POSITIONS], size[WIDTH] / 2)
-                             : ZL_SHAPE(size[POSITIONS], size[WIDTH] / 2);
+                             ? ZL_SHAPE(size[BATCH], size[POSITIONS], *width / 2)
+                             : ZL_SHAPE(size[POSITIONS], *width / 2);
   for (int i = 1; i < 3; i++) {
     zl_require_dtype(scope, call->inputs[i], ZL_FLOAT32, names[i]);
     zl_require_shape(scope, call->inputs[i], table, names[i]);
@@ -230,9 +231,14 @@ static void rope_rule(zl_scope *scope, zl_call *call) {
 static zl_tensor *turned(zl_scope *scope, const zl_call *call, zl_tensor *x, zl_tensor *cosines,
                          zl_tensor *sines, bool inverse) {
   zl_tensor *out = empty_by_position(scope, call->dtype, &call->shape);
-  ZL_RUN(scope, ZL_KERNEL_ROPE, &(zl_settings){.inverse = inverse}, out,
-         x->stride[WIDTH] == 1 ? x : zl_copy(scope, x), zl_packed(scope, cosines),
-         zl_packed(scope, sines));
+  const int64_t width = call->attributes.length, rest = call->shape.size[WIDTH] - width;
+  if (x->stride[WIDTH] != 1) x = zl_copy(scope, x);
+  ZL_RUN(scope, ZL_KERNEL_ROPE, &(zl_settings){.inverse = inverse},
+         zl_slice(scope, out, WIDTH, 0, width), zl_slice(scope, x, WIDTH, 0, width),
+         zl_packed(scope, cosines), zl_packed(scope, sines));
+  if (rest > 0)
+    zl_store(scope, zl_slice(scope, out, WIDTH, width, rest),
+             zl_slice(scope, x, WIDTH, width, rest), false);
   return out;
 }
 
@@ -248,7 +254,10 @@ static void rope_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradi
 }
 
 static const zl_op rope = {"rope",
-                           {ZL_INPUT, ZL_TENSOR("cos"), ZL_TENSOR("sin")},
+                           {ZL_INPUT,
+                            ZL_TENSOR("cos"),
+                            ZL_TENSOR("sin"),
+                            {"width", ZL_ARG_INTEGER, ZL_NAMED, ZL_FIELD(length), WHOLE_WIDTH}},
                            rope_rule,
                            rope_forward,
                            .backward = rope_backward,

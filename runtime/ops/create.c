@@ -68,7 +68,9 @@ static zl_tensor *initialize(zl_scope *scope, const zl_call *call) {
 static zl_tensor *arange_forward(zl_scope *scope, const zl_call *call) {
   zl_tensor *range = initialize(scope, call);
   if (range && call->attributes.value == 0 && call->attributes.increment == 1) {
-    range->storage->counts_up_at = range->storage->version = ++scope->runtime->clock;
+    zl_storage *storage = range->storage;
+    storage->counts_up_at = storage->bounded_at = storage->version = ++scope->runtime->clock;
+    storage->bound = storage->count;
   }
   return range;
 }

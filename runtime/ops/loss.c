@@ -23,7 +23,8 @@ static zl_tensor *empty_stats(zl_scope *scope, int64_t rows) {
 static zl_settings tile_settings(const zl_call *call, int64_t first_class) {
   return (zl_settings){.first = call->attributes.tile_start + first_class,
                        .accumulate = first_class > 0,
-                       .ignore = call->attributes.ignore};
+                       .ignore = call->attributes.ignore,
+                       .softcap = call->attributes.softcap};
 }
 
 static void cross_entropy_rule(zl_scope *scope, zl_call *call) {
@@ -151,8 +152,21 @@ static zl_tensor *empty_results(zl_scope *scope, const labelled *rows, int64_t w
 
 static void head_rule(zl_scope *scope, zl_call *call) {
   zl_linear_rule(scope, call);
+  zl_resolve_softcap(scope, &call->attributes.softcap);
   if (zl_ok(scope)) zl_check(scope, zl_shape_check(&call->shape));
   labels_rule(scope, call, call->inputs[2]);
+}
+
+static zl_tensor *logits_of(zl_scope *scope, zl_tensor *x, zl_tensor *weight, double softcap) {
+  if (!zl_ok(scope)) return NULL;
+  zl_tensor *logits = zl_empty(scope, x->dtype, ZL_SHAPE(x->shape.size[0], weight->shape.size[0]));
+  zl_multiply_into(scope, logits, x, zl_swap_dims(scope, weight, 0, 1), NULL,
+                   softcap > 0 ? 1 / softcap : 1, false);
+  if (softcap == 0 || !zl_ok(scope)) return logits;
+  ZL_RUN(scope, ZL_KERNEL_TANH, NULL, logits, logits);
+  ZL_RUN(scope, ZL_KERNEL_MUL, NULL, logits, logits,
+         zl_broadcast(scope, zl_number(scope, softcap), logits->shape));
+  return logits;
 }
 
 static void scan_slab(zl_scope *scope, const zl_call *call, zl_tensor *stats, zl_tensor *x,
@@ -161,9 +175,8 @@ static void scan_slab(zl_scope *scope, const zl_call *call, zl_tensor *stats, zl
   const int64_t mark = zl_scope_mark(scope);
   for (tile at = {0}; slab && next_tile(scope, slab->shape.size[0], x->shape.size[0], &at);) {
     const zl_settings settings = tile_settings(call, first_class + at.classes.first);
-    zl_tensor *logits = zl_empty(scope, x->dtype, ZL_SHAPE(at.rows.count, at.classes.count));
-    zl_multiply_into(scope, logits, rows_of(scope, x, at.rows),
-                     zl_swap_dims(scope, rows_of(scope, slab, at.classes), 0, 1), NULL, 1, false);
+    zl_tensor *logits = logits_of(scope, rows_of(scope, x, at.rows),
+                                  rows_of(scope, slab, at.classes), settings.softcap);
     ZL_RUN(scope, ZL_KERNEL_LOSS_SCAN, &settings, rows_of(scope, stats, at.rows), logits,
            rows_of(scope, labels, at.rows));
     zl_save(scope, call->node, logits);
@@ -260,7 +273,7 @@ static void head_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradi
 
 static const zl_op linear_cross_entropy = {
     "linear_cross_entropy",
-    {ZL_INPUT, ZL_TENSOR("weight"), ZL_TENSOR("labels"), IGNORE_INDEX},
+    {ZL_INPUT, ZL_TENSOR("weight"), ZL_TENSOR("labels"), IGNORE_INDEX, ZL_SOFTCAP},
     head_rule,
     head_forward,
     .backward = head_backward,

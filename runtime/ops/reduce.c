@@ -162,7 +162,12 @@ static void argtopk_rule(zl_scope *scope, zl_call *call) {
 static zl_tensor *argtopk_forward(zl_scope *scope, const zl_call *call) {
   const zl_attributes *order = &call->attributes;
   const zl_settings settings = {.largest = order->largest, .nan_first = order->nan_first};
-  return along(scope, ZL_KERNEL_ARGSORT, &settings, call->inputs[0], order->dim, order->length);
+  zl_tensor *indices =
+      along(scope, ZL_KERNEL_ARGSORT, &settings, call->inputs[0], order->dim, order->length);
+  if (!zl_ok(scope)) return NULL;
+  indices->storage->bounded_at = indices->storage->version;
+  indices->storage->bound = call->inputs[0]->shape.size[order->dim];
+  return indices;
 }
 
 // topk, sort, max and their like are this and a gather.

@@ -1,5 +1,7 @@
 #include "ops/rules.h"
 
+#include <float.h>
+
 void zl_require_dtype(zl_scope *scope, const zl_tensor *tensor, zl_dtype dtype, const char *what) {
   if (!tensor || tensor->dtype == dtype) return;
   zl_refuse(scope, "%s must be %s, not %s; convert it with :to(\"%s\")", what, zl_dtype_name(dtype),
@@ -102,4 +104,14 @@ zl_shape zl_shape_with(zl_scope *scope, zl_shape shape, int64_t size) {
 zl_shape zl_shape_around(const zl_shape *shape, int64_t dim) {
   return ZL_SHAPE(zl_shape_product(shape, 0, (int)dim), shape->size[dim],
                   zl_shape_product(shape, (int)dim + 1, shape->rank));
+}
+
+void zl_resolve_softcap(zl_scope *scope, double *softcap) {
+  if (*softcap == INFINITY) {
+    *softcap = 0;
+  } else if (!(*softcap > 0)) {
+    zl_refuse(scope, "softcap must be above 0, not %g", *softcap);
+  } else if (*softcap < FLT_MIN || *softcap > FLT_MAX) {
+    zl_refuse(scope, "a softcap of %g is outside the range of float32", *softcap);
+  }
 }

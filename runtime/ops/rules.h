@@ -1,6 +1,8 @@
 // Checks that shape rules share. Each fails the scope with what was wrong.
 #pragma once
 
+#include <math.h>
+
 #include "tensor/op.h"
 
 // `what` names the argument. A NULL tensor passes.
@@ -31,3 +33,8 @@ zl_shape zl_shape_with(zl_scope *scope, zl_shape shape, int64_t size);
 
 // [before, along, after] for a dim.
 zl_shape zl_shape_around(const zl_shape *shape, int64_t dim);
+
+#define ZL_SOFTCAP \
+  { "softcap", ZL_ARG_NUMBER, ZL_NAMED, ZL_FIELD(softcap), INFINITY }
+// Checks that option, and makes it 0 if there is no cap, as kernels take it.
+void zl_resolve_softcap(zl_scope *scope, double *softcap);

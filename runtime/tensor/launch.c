@@ -13,12 +13,19 @@ static int64_t first_slab(const zl_tensor *tensor) {
 static int64_t last_slab(const zl_tensor *tensor) {
   int64_t last = tensor->offset;
   for (int dim = 0; dim < tensor->shape.rank; dim++)
-    last += (tensor->shape.size[dim] - 1) * tensor->stride[dim];
-  return last / tensor->storage->source->slab_elements;
+    last += zl_max(tensor->shape.size[dim] - 1, 0) * tensor->stride[dim];
+  return zl_min(last, tensor->storage->count - 1) / tensor->storage->source->slab_elements;
 }
 
 static bool has_elements(const zl_operand *operand) {
   return operand->tensor && zl_tensor_count(operand->tensor) > 0;
+}
+
+// A view of a parameter that has no rows on this rank is used all the same, as it is on the others.
+static bool is_used(const zl_operand *operand) {
+  const zl_source *source = operand->tensor ? operand->tensor->storage->source : NULL;
+  return has_elements(operand) || (source && source->methods->gradient_begin &&
+                                   operand->tensor->offset < operand->tensor->storage->count);
 }
 
 // One slab at a time, so that only one has to be gathered.
@@ -78,10 +85,10 @@ static void release_slabs(zl_scope *scope, zl_operand *operands, int count) {
 
 bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pins, int count) {
   for (int i = 0; i < count && zl_ok(scope); i++) {
-    if (has_elements(&operands[i])) admit(scope, &operands[i]);
+    if (is_used(&operands[i])) admit(scope, &operands[i]);
   }
   for (int i = 0; i < count && zl_ok(scope); i++) {
-    const zl_place place = has_elements(&operands[i]) ? locate(scope, &operands[i]) : (zl_place){0};
+    const zl_place place = is_used(&operands[i]) ? locate(scope, &operands[i]) : (zl_place){0};
     if (place.buffer && !zl_memory_has(scope->runtime->memory, place.buffer)) {
       zl_refuse(scope, "%s",
                 scope->runtime->backend->dry
@@ -326,12 +333,12 @@ static const int64_t *find_stray(const zl_view *view, int dim, const int64_t *fi
   return NULL;
 }
 
-// Indices come from the host or from arange, as a rule, so a device is seldom waited for here.
+// Indices come from the host, arange or a sort, as a rule, so a device is seldom waited for here.
 void zl_check_indices(zl_scope *scope, zl_tensor *indices, int64_t limit, const int64_t *except,
                       const char *what) {
   if (!zl_ok(scope)) return;
   const zl_storage *storage = indices->storage;
-  if (storage->counts_up_at == storage->version && storage->version > 0 && storage->count <= limit)
+  if (storage->bounded_at == storage->version && storage->version > 0 && storage->bound <= limit)
     return;
   zl_operand operand = {.tensor = indices};
   zl_pin pin;

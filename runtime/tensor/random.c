@@ -44,6 +44,12 @@ void zl_random_rejoin(const zl_context *context) {
   outer->ordinal = ordinal;
 }
 
+void zl_random_take_fork(zl_random *random, uint64_t mark, uint64_t number) {
+  enum { UNUSED_BITS = 12 }; // so that a Lua number holds it
+  const uint64_t key[] = {mark, number};
+  random->ordinal = number ? XXH3_64bits(key, sizeof key) >> UNUSED_BITS : mark + 1;
+}
+
 void zl_random_next_step(zl_random *random) {
   random->step++;
   random->ordinal = random->dealt = 0;

@@ -19,4 +19,8 @@ void zl_random_branch(zl_context *context, uint64_t micro_batch);
 // Once it is over, a seed that was set in it goes on outside.
 void zl_random_rejoin(const zl_context *context);
 
+// Starts a series of draws that only the ordinal `mark` and `number` decide. With a number of 0,
+// goes on after that ordinal.
+void zl_random_take_fork(zl_random *random, uint64_t mark, uint64_t number);
+
 void zl_random_next_step(zl_random *random);

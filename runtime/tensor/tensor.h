@@ -56,8 +56,10 @@ typedef struct zl_storage {
   int64_t count;
   uint64_t born, version; // on the runtime's clock; the version is the time of the last write
   uint64_t counts_up_at;  // a version at which it held 0, 1, 2, ...
-  uint64_t written_by;    // of a module's buffer: the birth of the last micro-batch that wrote it
-  char *name;             // for messages, or NULL
+  uint64_t bounded_at;    // and one at which all its elements were from 0 to below `bound`
+  int64_t bound;
+  uint64_t written_by; // of a module's buffer: the birth of the last micro-batch that wrote it
+  char *name;          // for messages, or NULL
   // A float32 parameter whose values are all halves may be kept so in its chunk. `dtype` is then
   // that half, its views stay float32, and each use widens a slab.
   bool narrowed;

@@ -26,7 +26,9 @@ local fixture = "spec/fixtures/gpt2"
 z.seed(1)
 local model = z.init(
   { device = "meta" },
-  function() return z.models.load(fixture, { dropout = 0.1, recompute = options.recompute }) end
+  function()
+    return z.models.load(options.model or fixture, { dropout = 0.1, recompute = options.recompute })
+  end
 )
 z.shard(model, {
   stage = options.stage,

@@ -217,6 +217,18 @@ device.describe("training on two GPUs", function()
     assert.same({ 1, 1, 1 }, { steps[2].waits, steps[3].waits, steps[4].waits })
   end)
 
+  it(
+    "waits once more for each layer of experts, recomputed or not, and has one GPU's bits",
+    function()
+      local job = { precision = "bf16", model = "spec/fixtures/decoders/mixtral", steps = 2 }
+      local expected = train(job)
+      job.recompute = true
+      local result = train(job, 2)
+      assert.same_bits(numbers(expected), numbers(result))
+      if device.emulator then assert.equal(1 + 2, result.steps[2].waits) end
+    end
+  )
+
   it("lets NCCL sum the gradients, with a rank idle in the last round", function()
     local ordered = train { precision = "fp32", batch = 5 }
     local unordered = train({ precision = "fp32", batch = 5, ordered = false }, 2)

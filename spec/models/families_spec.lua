@@ -7,7 +7,12 @@ after_each(fixtures.release)
 
 local stored_dtypes = { qwen2 = "bfloat16", qwen3 = "float16" }
 
-for _, case in ipairs(fixtures.all) do
+local cases = { unpack(fixtures.all) }
+for _, case in ipairs(z.dist.size() < 3 and fixtures.decoders or {}) do
+  cases[#cases + 1], stored_dtypes[case.name] = case, "bfloat16"
+end
+
+for _, case in ipairs(cases) do
   -- GPT-2 has three heads, and the others two key-value heads. No vocabulary or MLP divides by 3.
   local tp = z.dist.size() == (case.name:find("gpt2") and 3 or 2) and z.dist.size() or 1
   local expected = case.expected
@@ -39,6 +44,8 @@ for _, case in ipairs(fixtures.all) do
       assert.close(model(fixtures.ids()), z.models.load(folder):eval()(fixtures.ids()), 1e-5)
     end)
 
+    if z.dist.size() > 1 and case.folder:find("/decoders/") then return end -- the rest is as in Llama
+
     it("stays near them in bf16", function()
       local model, group = build { precision = "bf16" }
       assert.close(expected.steps[1], fixtures.trainer(model, group)(), 0.1)
@@ -52,7 +59,13 @@ for _, case in ipairs(fixtures.all) do
       else
         z.models.export(build(), folder, { dtype = stored_dtypes[case.name], file_size = "5KiB" })
       end
-      assert.same(fixtures.contents(case.adapter or case.folder), fixtures.contents(folder))
+      local text_model = {}
+      for name, tensor in pairs(fixtures.contents(case.adapter or case.folder)) do
+        if case.name ~= "gemma3" or name:find("language_model") then
+          text_model[name:gsub("^language_model%.", "")] = tensor
+        end
+      end
+      assert.same(text_model, fixtures.contents(folder))
     end)
   end)
 end

@@ -20,13 +20,28 @@ for _, name in ipairs { "gpt2", "llama", "qwen2", "qwen3" } do
   end
 end
 
+fixtures.decoders = {}
+for name in
+  ([[mistral qwen2-yarn gemma2 gemma3_text gemma3 phi3 phi3-longrope smollm3 olmo2 granite mixtral
+  qwen3_moe]]):gmatch("%S+")
+do
+  local case = { name = name, folder = root .. "decoders/" .. name }
+  case.expected, case.router_loss =
+    files.read_json(case.folder .. "/expected.json"), name == "mixtral" and 0.5 or nil
+  fixtures.decoders[#fixtures.decoders + 1], fixtures[name] = case, case
+end
+
 -- Every case has the same ones.
 function fixtures.ids() return z.tensor(fixtures.gpt2.expected.ids, { dtype = "int64" }) end
 
 -- A sharded model. The options are tp, blocks, precision, lora, dropout and recompute.
 function fixtures.build(case, options)
   options = options or {}
-  local loading = { dropout = options.dropout or 0, recompute = options.recompute }
+  local loading = {
+    dropout = options.dropout or 0,
+    recompute = options.recompute,
+    router_loss = case.router_loss,
+  }
   local model = z.init(
     { device = "meta" },
     function() return z.models.load(case.folder, loading) end

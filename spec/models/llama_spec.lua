@@ -37,12 +37,11 @@ describe("a Llama's config.json", function()
   end
 
   for _, case in ipairs {
-    { "model_type", "mistral", "has only gpt2, llama, qwen2, qwen3" },
+    { "model_type", "mamba", "has only gpt2, llama, qwen2, qwen3" },
     { "architectures", { "Qwen3ForSequenceClassification" } },
     { "is_causal", false },
     { "hidden_act", "gelu" },
-    { "use_sliding_window", true },
-    { "layer_types", { "full_attention", "sliding_attention" } },
+    { "layer_types", { "full_attention", "linear_attention" } },
     { "quantization_config", { bits = 4 } },
     { "num_key_value_heads", 3, "must divide num_attention_heads" },
     { "head_dim", 7 },
@@ -51,7 +50,7 @@ describe("a Llama's config.json", function()
     { "partial_rotary_factor", 0.5 },
     { "rope_scaling", "linear" },
     { "rope_scaling", { type = "dynamic", factor = 2 }, 'rope_type is "dynamic"' },
-    { "rope_parameters", { rope_type = "yarn", factor = 2 }, 'rope_type is "yarn"' },
+    { "rope_parameters", { rope_type = "longrope" }, "needs a short_factor" },
     { "rope_parameters", { rope_type = "llama3", factor = 2 }, "needs a low_freq_factor" },
     { "rope_parameters", { rope_theta = 0 }, "rope_theta is 0" },
     { "rope_parameters", { full_attention = { rope_theta = 5 } }, "full_attention is" },

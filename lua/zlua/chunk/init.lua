@@ -1,6 +1,7 @@
 -- The parts of ZeRO, which z.shard wires together and users may wire by hand.
 local check = require "zlua.check"
 local columns = require "zlua.columns"
+local experts = require "zlua.nn.experts"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local schedulers = require "zlua.chunk.schedulers"
@@ -83,6 +84,7 @@ function Fetcher:attach(model)
     local parameters = modules.own_parameters(module)
     if parameters[1] then modules.Module.hook(module, hints_for(self, parameters)) end
   end
+  experts.withhold(model)
   -- An error or an early return leaves hints behind.
   modules.Module.hook(model, { post_iteration = function() native.clear_hints(self) end })
 end

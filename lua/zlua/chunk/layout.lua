@@ -19,14 +19,16 @@ local least_stretch = 2 ^ 20 -- bytes; smaller ones are packed as they come
 ---@param parameters zlua.Tensor[]
 ---@param halves table<zlua.Tensor, string>? the half that a float32 parameter will be kept as
 ---@param stretches table<zlua.Tensor, any>? which each belongs to
+---@param experts table<zlua.Tensor, any>? likewise; each has chunks of its own, to be fetched alone
 ---@return zlua.Piece[]
-function layout.pieces(parameters, halves, stretches)
+function layout.pieces(parameters, halves, stretches, experts)
   local pieces, open = {}, {}
   for _, parameter in ipairs(parameters) do
     local count, elements, alignment = native.slabs(parameter)
     -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
     local half = halves and halves[parameter]
     local family = parameter:dtype() .. (half or "") .. tostring(parameter:requires_grad())
+    if experts and experts[parameter] then family = ("%s %p"):format(family, experts[parameter]) end
     local element_size = half and 2 or parameter:element_size()
     local owner = stretches and stretches[parameter]
     if not open[family] or open[family].owner ~= owner then

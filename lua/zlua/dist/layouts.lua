@@ -119,10 +119,14 @@ end
 -- Each module that the layout names, in the model's order, with its entry.
 local function match(model, layout)
   local patterns, used, matches, names = string_keys(layout, "each pattern"), {}, {}, {}
+  local lua_patterns = {}
+  for i, pattern in ipairs(patterns) do
+    lua_patterns[i] = as_lua_pattern(pattern)
+  end
   for name, module in model:named_modules() do
     local found
-    for _, pattern in ipairs(patterns) do
-      if name:find(as_lua_pattern(pattern)) then
+    for i, pattern in ipairs(patterns) do
+      if name:find(lua_patterns[i]) then
         if found then
           check.fail("z.dist.distribute: %s matches both '%s' and '%s'", name, found, pattern)
         end

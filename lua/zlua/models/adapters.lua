@@ -1,6 +1,7 @@
 -- z.lora, and adapters in PEFT's format.
 local check = require "zlua.check"
 local companions = require "zlua.models.companions"
+local config_file = require "zlua.models.config_file"
 local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
@@ -46,7 +47,8 @@ local function stored_as(model, name)
   local family = families.of(model)
   if not family then return name, false end
   local weight_name, transposed = family.stored_as(name .. ".weight")
-  return family.prefix .. weight_name:gsub("%.weight$", ""), transposed
+  local prefix = (origins.of(model).wrapper or family).prefix
+  return prefix .. weight_name:gsub("%.weight$", ""), transposed
 end
 
 local function tensor_name(model, name, matrix)
@@ -135,7 +137,11 @@ local function saved(model, options)
     files.refuse("the adapters in %s have their own targets", options.adapter)
   end
   local unused, chosen = {}, {}
+  local wrapper = origins.of(model).wrapper
   for _, stored in ipairs(listed) do
+    local inner = wrapper
+      and config_file.unwrap_name((stored.name:gsub("^base_model%.model%.", "")), wrapper)
+    if inner then stored.name = "base_model.model." .. inner:gsub("^model%.", wrapper.prefix) end
     unused[stored.name] = stored
   end
   local function take(adapter, matrix, shape)
@@ -207,7 +213,8 @@ local function describe(model, names)
   for _, name in ipairs(names) do
     local target
     target, transposed = stored_as(model, name)
-    target = is_partial[ending(name)] and target or ending(name)
+    -- A vision tower has layers with the same endings.
+    target = (is_partial[ending(name)] or origins.of(model).wrapper) and target or ending(name)
     if not targets[target] then
       targets[#targets + 1], targets[target] = target, true
     end

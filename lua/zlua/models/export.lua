@@ -2,6 +2,7 @@
 local adapters = require "zlua.models.adapters"
 local check = require "zlua.check"
 local companions = require "zlua.models.companions"
+local config_file = require "zlua.models.config_file"
 local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
@@ -18,7 +19,7 @@ local weights = require "zlua.models.weights"
 
 local caller = "z.models.export"
 local element_sizes = { float32 = 4, bfloat16 = 2, float16 = 2 }
-local longest_json = 2 ^ 20 -- that loading reads
+local longest_config = 2 ^ 20 -- that loading reads
 
 -- Each has the name of its file, which is started when the one before would grow too large.
 local function list_items(model, family, dtype, file_size)
@@ -95,7 +96,7 @@ local function structure(model)
 end
 
 local function check_loadable(model, family, text)
-  local config = family.configure(files.need(native.json_decode(text)), "the model's config")
+  local config = family.configure(config_file.decode(text), "the model's config")
   local random_state = native.random_state()
   local needed, found = structure(native.with_meta(true, family.Model, config)), structure(model)
   native.set_random_state(random_state)
@@ -149,9 +150,10 @@ return function(model, folder, options)
   end
   local config = describe(model, family, dtype)
   check_loadable(model, family, config)
-  if #config > longest_json or index and #index > longest_json then
-    local what = #config > longest_json and "config" or "index; give a larger file_size"
-    files.refuse("%s: the folder could not be loaded, with over 1 MiB of %s", caller, what)
+  if #config > longest_config or index and #index > weights.longest_index then
+    local what = #config > longest_config and "1 MiB of config"
+      or "16 MiB of index; give a larger file_size"
+    files.refuse("%s: the folder could not be loaded, with over %s", caller, what)
   end
   sources.forget()
   publish(folder, function(staged)

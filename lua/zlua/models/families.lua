@@ -1,5 +1,6 @@
 -- The kinds of model that can be loaded and exported.
 local check = require "zlua.check"
+local from_description = require "zlua.models.decoder_format"
 local is_module = require("zlua.nn.module").is_module
 
 ---@class zlua.Family
@@ -17,7 +18,7 @@ local is_module = require("zlua.nn.module").is_module
 ---@field tied { head: string, embedding: string } stored names
 
 ---@type zlua.Family[]
-local all = { require "zlua.models.gpt2_format", unpack((require "zlua.models.llama_format")) }
+local all = { (require "zlua.models.gpt2_format") }
 
 local families = {}
 
@@ -67,6 +68,36 @@ function families.names()
   end
   table.sort(presets)
   return table.concat(types, ", "), table.concat(presets, ", ")
+end
+
+---Adds a family of the decoder, which `z.models.load` and `--model` then take.
+---@param description zlua.Description
+function families.register(description)
+  local family = from_description(description)
+  if families.of_type(family.model_type) then
+    check.fail("z.models.register: there is already a family called %s", family.model_type)
+  end
+  for name, values in pairs(family.presets) do
+    local is_new = type(name) == "string"
+      and type(values) == "table"
+      and not families.of_preset(name)
+    check.that(
+      is_new,
+      name,
+      "z.models.register",
+      "each preset",
+      "a new name for a table of settings"
+    )
+  end
+  all[#all + 1] = family
+end
+
+for name in
+  ("llama qwen2 qwen3 qwen3_moe mistral mixtral gemma2 gemma3_text phi3 smollm3 olmo2 granite"):gmatch(
+    "%S+"
+  )
+do
+  families.register((require("zlua.models.described." .. name)))
 end
 
 return families

@@ -4,6 +4,7 @@ local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local inference = require "zlua.nn.inference"
 local native = require "zlua.native"
+local parts = require "zlua.models.language_model"
 local shard = require "zlua.shard"
 local z = require "zlua.tensor"
 
@@ -13,6 +14,7 @@ local longest_pass = 512 -- tokens of the prompt, which bounds the activations
 ---Each attention layer's keys and values so far.
 ---@class zlua.Cache
 ---@field length integer the positions that it holds
+---@field total integer those of the whole text so far, which may come in several passes
 ---@field package capacity integer
 ---@field package layers table<zlua.Module, zlua.Tensor[]>
 local Cache = {}
@@ -60,7 +62,7 @@ local function pick(logits, options, index)
 end
 
 local function last_logits(model, ids, cache)
-  local function head(x, weight) return z.linear(x:select(2, -1), weight) end
+  local function head(x, weight) return parts.logits(model, x:select(2, -1), weight) end
   return model(z.tensor({ ids }, { dtype = "int64" }), head, cache)[1]:to("float32")
 end
 
@@ -122,17 +124,21 @@ return function(model, prompt, options)
   local cache =
     setmetatable({ length = 0, capacity = #prompt + chosen.tokens - 1, layers = {} }, Cache)
   local made, going = {}, chosen.tokens > 0
+  cache.total = #prompt
   local function add(id)
-    made[#made + 1] = id
+    made[#made + 1], cache.total = id, cache.total + 1
+    -- LongRoPE turns a long text otherwise, from its first token on.
+    if cache.total - 1 == model.longest_short then cache.length = 0 end
     if chosen.on_token then chosen.on_token(id) end
   end
   while dist.all_reduce(going and 1 or 0) > 0 do
-    local ids = { made[#made] or 0 }
-    if going and cache.length < #prompt then
-      ids = { unpack(prompt, cache.length + 1, math.min(cache.length + longest_pass, #prompt)) }
+    local ids = { 0 }
+    for i = 1, going and math.min(longest_pass, cache.total - cache.length) or 0 do
+      local position = cache.length + i
+      ids[i] = position > #prompt and made[position - #prompt] or prompt[position]
     end
     local logits = inference(caller, model, last_logits, model, ids, going and cache or nil)
-    if going and cache.length >= #prompt then
+    if going and cache.length == cache.total then
       local id = pick(logits, chosen, #made)
       if not chosen.stops[id] then add(id) end
       -- Later tokens need no more memory than the second, so a dry run only repeats that.

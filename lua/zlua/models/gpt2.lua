@@ -87,7 +87,7 @@ end
 ---@return zlua.Tensor head
 function GPT2:features(ids, positions, ...)
   local x = self.dropout(self.wte(ids) + self.wpe(positions))
-  return self.ln_f(parts.run_blocks(self.h, x, ...)), self.wte.weight
+  return self.ln_f((parts.run_blocks(self.h, x, ...))), self.wte.weight
 end
 
 return GPT2

@@ -5,6 +5,7 @@ local models = {
   export = require "zlua.models.export",
   export_adapter = require("zlua.models.adapters").export,
   generate = require "zlua.models.generate",
+  register = families.register,
 }
 
 ---How `z.dist.distribute` should split one of the built-in models.

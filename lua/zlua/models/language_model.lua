@@ -2,6 +2,7 @@
 local autograd = require "zlua.autograd"
 local check = require "zlua.check"
 local is_packed = require("zlua.data.batch").is_packed
+local mixture = require "zlua.models.mixture"
 local nn = require "zlua.nn"
 local z = require "zlua.tensor"
 
@@ -42,7 +43,7 @@ function parts.split_heads(x, width)
 end
 
 ---Causal attention on [batch, heads, positions, width], after whatever the cache holds.
----@param layer zlua.Module with an `attention_dropout`
+---@param layer zlua.Module with an `attention_dropout`, and any `window`, `score_scale` and `score_cap`
 ---@param q zlua.Tensor
 ---@param k zlua.Tensor
 ---@param v zlua.Tensor
@@ -54,7 +55,14 @@ function parts.attend(layer, q, k, v, cache, packed)
     k, v = cache:extend(layer, k, v)
   end
   local dropout = layer.training and layer.attention_dropout or 0
-  local y = z.attention(q, k, v, { causal = true, dropout = dropout, positions = packed })
+  local y = z.attention(q, k, v, {
+    causal = true,
+    dropout = dropout,
+    positions = packed,
+    window = layer.window,
+    scale = layer.score_scale,
+    softcap = layer.score_cap,
+  })
   return y:transpose(2, 3):reshape(y:size(1), y:size(3), y:size(2) * y:size(4))
 end
 
@@ -62,15 +70,31 @@ end
 ---@param x zlua.Tensor
 ---@param ... any what each block takes after x
 ---@return zlua.Tensor
+---@return zlua.Routing[] routings of the blocks that have experts
 function parts.run_blocks(blocks, x, ...)
+  local routings = {}
   for _, block in ipairs(blocks) do
-    x = block.recompute and autograd.recompute(block, x, ...) or block(x, ...)
+    if block.recompute then
+      x, routings[#routings + 1] = autograd.recompute(block, x, ...)
+    else
+      x, routings[#routings + 1] = block(x, ...)
+    end
   end
-  return x
+  return x, routings
+end
+
+---@param model zlua.Module
+---@param x zlua.Tensor
+---@param weight zlua.Tensor the head's
+---@return zlua.Tensor
+function parts.logits(model, x, weight)
+  local logits, cap = z.linear(x, weight), model.logit_cap
+  return cap and (logits / cap):tanh() * cap or logits
 end
 
 ---A subclass has `vocab_size`, `positions`, and `features(ids, positions, cache, packed)`, which
----returns the last hidden state and the head's weight. Its last two arguments are for `attend`.
+---returns the last hidden state, the head's weight and any routings. Its last two arguments are
+---for `attend`.
 local LanguageModel = nn.Module:extend("LanguageModel")
 parts.LanguageModel = LanguageModel
 
@@ -93,7 +117,7 @@ local function check_positions(name, positions, ids)
 end
 
 ---@param ids zlua.Tensor int64 [batch, positions]
----@param head? fun(x: zlua.Tensor, weight: zlua.Tensor): zlua.Tensor
+---@param head? fun(x: zlua.Tensor, weight: zlua.Tensor, routings: zlua.Routing[]?): zlua.Tensor
 ---@param cache zlua.Cache? of the tokens before these
 ---@param packed zlua.Tensor? each id's position in its example, where examples share a sequence
 ---@return zlua.Tensor logits [batch, positions, vocabulary], or what `head` makes instead
@@ -103,14 +127,17 @@ function LanguageModel:forward(ids, head, cache, packed)
     local format = "%s: the ids must be [batch, positions] with at most %d positions, not [%s]"
     check.fail(format, name, self.positions - seen, table.concat(ids:shape(), ", "))
   end
-  head = check.callable(head or z.linear, name, "the head (labels go to model:loss)")
+  if head then check.callable(head, name, "the head (labels go to model:loss)") end
   check_positions(name, packed, ids)
-  local x, weight = self:features(ids, packed or z.arange(seen, seen + ids:size(2)), cache, packed)
+  local x, weight, routings =
+    self:features(ids, packed or z.arange(seen, seen + ids:size(2)), cache, packed)
   if cache then cache.length = seen + ids:size(2) end
-  return head(x, weight)
+  if not head then return parts.logits(self, x, weight) end
+  return head(x, weight, self.router_loss and routings)
 end
 
----The cross-entropy of the logits, which are never held whole.
+---The cross-entropy of the logits, which are never held whole. In training, each labelled token
+---also bears `router_loss` times the balancing loss of a mixture of experts.
 ---@param ids zlua.Tensor
 ---@param labels zlua.Tensor the token that follows each id
 ---@param options { reduction: string?, ignore_index: integer?, positions: zlua.Tensor? }? as for
@@ -119,8 +146,17 @@ end
 function LanguageModel:loss(ids, labels, options)
   options = check.options(options, "loss", "reduction", "ignore_index", "positions")
   if options.positions == nil then check_unpacked("loss", labels) end
-  local of_head = { reduction = options.reduction, ignore_index = options.ignore_index }
-  local function head(x, weight) return z.linear_cross_entropy(x, weight, labels, of_head) end
+  local of_head =
+    { reduction = options.reduction, ignore_index = options.ignore_index, softcap = self.logit_cap }
+  local function head(x, weight, routings)
+    local loss = z.linear_cross_entropy(x, weight, labels, of_head)
+    if not (routings and self.training) then return loss end
+    local is_label = labels:ne(options.ignore_index or -100)
+    local balance = mixture.balance(self, routings, is_label)
+    if not balance then return loss end
+    if options.reduction == "none" then return loss + balance * is_label end
+    return loss + (options.reduction == "sum" and balance * is_label:sum() or balance)
+  end
   return self(ids, head, nil, options.positions)
 end
 

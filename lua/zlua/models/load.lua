@@ -1,6 +1,7 @@
 -- Making a model from a preset or a Hugging Face folder. It is always built as meta, so that no
 -- weight is drawn only to be replaced, and no more of a file is read than a rank keeps.
 local check = require "zlua.check"
+local config_file = require "zlua.models.config_file"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
@@ -26,24 +27,31 @@ local function describe(name)
     )
   end
   local path = source:need("config.json")
-  local values = files.read_json(path)
+  local values, text, wrapper = config_file.read(path)
   family = families.of_type(values.model_type)
   if not family then
     local shown = native.json_encode(values.model_type)
-    files.refuse("%s: model_type is %.60s, and zlua has only %s", path, shown, types)
+    files.refuse(
+      "%s: model_type is %.60s, and zlua has only %s; z.models.register adds others",
+      path,
+      shown,
+      types
+    )
   end
   settings.read(values, { { "quantization_config", settings.absent } }, path)
   return family, --[[@as zlua.Family]]
     values,
     path,
-    source
+    source,
+    text,
+    wrapper
 end
 
 -- A bare stack of blocks will do, since transformers too would give it a tied head.
 local function check_architecture(given, config, origin)
   local own, name = config.architectures[1], type(given) == "table" and given[1] or nil
   local folded = tostring(name):lower()
-  if name and folded ~= own:lower() and folded ~= config.model_type .. "model" then
+  if name and folded ~= own:lower() and folded ~= config.model_type:gsub("_", "") .. "model" then
     files.refuse("%s: architectures has %.60s, and zlua has only %s", origin, tostring(name), own)
   end
 end
@@ -59,7 +67,7 @@ end
 ---A preset with random weights, or a model from a Hugging Face folder or the Hub. Inside
 ---`z.init { device = "meta" }` it has no values until `z.shard` gives each rank its own.
 ---@param name string
----@param options { dropout: number?, recompute: boolean|integer|nil, weights: boolean? }?
+---@param options { dropout: number?, recompute: boolean|integer|nil, weights: boolean?, router_loss: number? }?
 ---@return zlua.Module
 return function(name, options)
   local caller = "z.models.load"
@@ -70,7 +78,7 @@ return function(name, options)
     "the model",
     "a preset, a folder or a name on the Hub"
   )
-  options = check.options(options, caller, "dropout", "recompute", "weights")
+  options = check.options(options, caller, "dropout", "recompute", "weights", "router_loss")
   local recompute = options.recompute == true and 2 ^ 52 or options.recompute or 0
   check.that(
     type(recompute) == "number" and recompute >= 0,
@@ -79,19 +87,26 @@ return function(name, options)
     "recompute",
     "true, false or a number of blocks"
   )
-  local family, values, origin, source = describe(name)
+  local family, values, origin, source, text, wrapper = describe(name)
   local config = family.configure(values, origin)
   check_architecture(values.architectures, config, origin)
   for _, key in ipairs(options.dropout and family.dropouts or {}) do
     config[key] = check.number(options.dropout, caller, "dropout", 0, 1)
   end
   local model = native.with_meta(true, family.Model, config)
+  if check.number(options.router_loss or 0, caller, "router_loss", 0) > 0 then
+    if not model.router_loss then
+      files.refuse("%s has no experts for a router loss to balance", name)
+    end
+    model.router_loss = options.router_loss
+  end
   if source and check.boolean(options.weights, caller, "weights", true) then
-    native.with_meta(true, weights.attach, model, family, source)
+    native.with_meta(true, weights.attach, model, family, source, wrapper)
   elseif native.is_dry() then
     assume_stored_dtype(model, values.dtype or values.torch_dtype)
   end
   model._origin = origins.read(source, family.configure(values, origin))
+  model._origin.config_text, model._origin.wrapper = text, wrapper
   model._origin.dropout = options.dropout
   model._origin.stop_ids = origins.read_stop_ids(source, config.eos_token_id)
   model.stop_ids = origins.join_ids(model._origin.stop_ids, {})

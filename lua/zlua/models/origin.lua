@@ -12,6 +12,7 @@ local origins = {}
 ---@field config table the settings, before any option changed them
 ---@field dropout number? the option
 ---@field config_text string?
+---@field wrapper zlua.Wrapper? if it is the text model of a multimodal one
 ---@field fingerprint string? of the weights' files: empty for a preset, nil if none were read
 ---@field repository zlua.Repository?
 ---@field tokenizer zlua.Tokenizer?
@@ -114,7 +115,6 @@ function origins.read(source, config)
   origin.repository, origin.tokenizer = source.repository, find_tokenizer(source)
   if native.is_dry() then return origin end -- its exports write nothing
   local generation = source:fetch(origins.generation_name) and origins.generation_name
-  origin.config_text = files.read_text(source:need("config.json"), 2 ^ 20)
   origin.tokenizer_files = origin.tokenizer and origins.keep_tokenizer(origin.tokenizer)
   origin.other_files = kept.keep(source.folder, { generation })
   return origin

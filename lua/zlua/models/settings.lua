@@ -63,20 +63,50 @@ function settings.one_of(...)
   end
 end
 
+---@param test zlua.SettingTest
+---@return zlua.SettingTest
+function settings.list_of(test)
+  return function(value)
+    if type(value) ~= "table" or #value == 0 and next(value) then return "a list" end
+    for _, entry in ipairs(value) do
+      if test(entry) then return test(entry) .. " for each entry" end
+    end
+  end
+end
+
+local nulls_of = setmetatable({}, { __mode = "k" })
+
+---Notes which of the keys that `values` lacks were null.
 ---@param values table
----@param rules { [1]: string, [2]: zlua.SettingTest, [3]: any }[] a key, its test and its default
+---@param nulls table<string, boolean>
+---@return table values
+function settings.with_nulls(values, nulls)
+  nulls_of[values] = nulls
+  return values
+end
+
+---@class zlua.SettingRule
+---@field [1] string the key
+---@field [2] zlua.SettingTest
+---@field [3] any the default
+---@field nullable boolean? a null then stands for none, and not for the default
+---@field alias string? another key for it
+
+---@param values table
+---@param rules zlua.SettingRule[]
 ---@param origin string for messages
 ---@return table config with the rules' keys only
 function settings.read(values, rules, origin)
-  local config = {}
+  local config, nulls = {}, nulls_of[values] or {}
   for _, rule in ipairs(rules) do
     local key, value = rule[1], values[rule[1]]
+    if value == nil and rule.alias then value = values[rule.alias] end
     local expected = value ~= nil and rule[2](value)
     if expected then
       local shown = native.json_encode(value) or type(value)
       files.refuse("%s: %s is %.60s, and zlua needs %s", origin, key, shown, expected)
     end
-    if value == nil then value = rule[3] end
+    if value == nil and not (rule.nullable and nulls[key]) then value = rule[3] end
     config[key] = value
   end
   return config

@@ -1,5 +1,6 @@
 -- Giving a meta model the weights in a folder's safetensors files. Nothing is read until a rank
 -- fills its shards.
+local config_file = require "zlua.models.config_file"
 local context = require "zlua.context"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
@@ -8,6 +9,8 @@ local safetensors = require "zlua.io.safetensors"
 
 local weights = { single_name = "model.safetensors", index_name = "model.safetensors.index.json" }
 
+weights.longest_index = 2 ^ 24 -- bytes, for a line for each matrix of each expert
+
 local function is_inside(name)
   return type(name) == "string"
     and name:find("^[^/%z][^%z]*$")
@@ -15,7 +18,7 @@ local function is_inside(name)
 end
 
 local function list_indexed(source, path)
-  local map, names, counts = files.read_json(path).weight_map, {}, {}
+  local map, names, counts = files.read_json(path, weights.longest_index).weight_map, {}, {}
   if type(map) ~= "table" or #map > 0 then files.refuse("%s has no weight_map", path) end
   for tensor, name in pairs(map) do
     if not is_inside(name) then
@@ -51,6 +54,15 @@ local function list_source(source)
   end
   single = source:need(weights.single_name)
   return safetensors.list(single), single
+end
+
+local function unwrapped(listed, wrapper)
+  local own = {}
+  for _, stored in ipairs(listed) do
+    stored.name = config_file.unwrap_name(stored.name, wrapper)
+    own[#own + 1] = stored.name and stored
+  end
+  return own
 end
 
 -- By name without the family's prefix, with a tied pair as one.
@@ -91,7 +103,8 @@ end
 ---@param model zlua.Module
 ---@param family zlua.Family
 ---@param source zlua.Source
-function weights.attach(model, family, source)
+---@param wrapper zlua.Wrapper?
+function weights.attach(model, family, source, wrapper)
   local listed, origin = list_source(source)
   model.weight_files = {}
   for _, stored in ipairs(listed) do
@@ -99,6 +112,7 @@ function weights.attach(model, family, source)
       table.insert(model.weight_files, stored.path)
     end
   end
+  if wrapper then listed = unwrapped(listed, wrapper) end
   local unused = by_name(listed, family, model.config.tie_word_embeddings, origin)
   for name, old in model:named_parameters() do
     local stored_name, transposed = family.stored_as(name)

@@ -6,6 +6,7 @@ local nn = {
   Module = require("zlua.nn.module").Module,
   Parameter = require("zlua.context").Parameter,
   Buffer = native.buffer,
+  Experts = require("zlua.nn.experts").Experts,
 }
 
 for name, class in pairs(require "zlua.nn.layers") do

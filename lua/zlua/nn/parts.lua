@@ -62,17 +62,24 @@ local function find(module, role)
   return values, names
 end
 
+local function find_own(module, role)
+  local values = {}
+  walk(module, "", function(found, _, value)
+    if found == role and value ~= module then values[#values + 1] = value end
+    return value == module
+  end, {})
+  return values
+end
+
 ---The parameters in a module's fields and plain tables, without those of the modules inside it.
 ---@param module zlua.Module
 ---@return zlua.Tensor[]
-local function own_parameters(module)
-  local parameters = {}
-  walk(module, "", function(role, _, value)
-    if role == "parameter" then parameters[#parameters + 1] = value end
-    return value == module
-  end, {})
-  return parameters
-end
+local function own_parameters(module) return find_own(module, "parameter") end
+
+---Likewise, its modules.
+---@param module zlua.Module
+---@return zlua.Module[]
+local function children(module) return find_own(module, "module") end
 
 local function search(value, matches, seen)
   seen[value] = true
@@ -114,6 +121,7 @@ local function count_weights(value, sizes)
 end
 
 return {
+  children = children,
   classes = classes,
   count_weights = count_weights,
   find = find,

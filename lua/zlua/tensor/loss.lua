@@ -14,11 +14,11 @@ local function checked(reduction)
 end
 
 local label_options = arguments.optional(0, "reduction", "ignore_index")
+local head_options = arguments.optional(0, "reduction", "ignore_index", "softcap")
 
-local function label_loss(options, labels, per_label)
-  local reduction, ignored = label_options(options)
+local function label_loss(labels, per_label, reduction, ignored, softcap)
   reduction, ignored = checked(reduction), ignored or -100
-  local losses = per_label { ignore_index = ignored }
+  local losses = per_label { ignore_index = ignored, softcap = softcap }
   if reduction == "none" then return losses end
   return reduction == "sum" and losses:sum() or losses:sum() / labels:ne(ignored):sum()
 end
@@ -28,25 +28,19 @@ end
 ---@param options zlua.LabelOptions?
 ---@return zlua.Tensor
 function functions.cross_entropy(logits, labels, options)
-  return label_loss(
-    options,
-    labels,
-    function(ignore) return ops.cross_entropy(logits, labels, ignore) end
-  )
+  local function per_label(settings) return ops.cross_entropy(logits, labels, settings) end
+  return label_loss(labels, per_label, label_options(options))
 end
 
 ---The cross-entropy of `z.linear(x, weight)`, whose logits are never held in one piece.
 ---@param x zlua.Tensor [..., width]
 ---@param weight zlua.Tensor [classes, width]
 ---@param labels zlua.Tensor
----@param options zlua.LabelOptions?
+---@param options zlua.LabelOptions|{ softcap: number? }|nil a cap c makes a logit c tanh(logit / c)
 ---@return zlua.Tensor
 function functions.linear_cross_entropy(x, weight, labels, options)
-  return label_loss(
-    options,
-    labels,
-    function(ignore) return ops.linear_cross_entropy(x, weight, labels, ignore) end
-  )
+  local function per_label(settings) return ops.linear_cross_entropy(x, weight, labels, settings) end
+  return label_loss(labels, per_label, head_options(options))
 end
 
 local reduction_option = arguments.optional(0, "reduction")

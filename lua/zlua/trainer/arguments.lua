@@ -76,6 +76,7 @@ local function add_flags(parser)
   parser:number("--weight-decay", "AdamW's decay, for matrices only.", 0.1)
   parser:number("--clip", "The largest gradient norm; 0 is off.", 1)
   parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
+  parser:number("--router-loss", "The weight of a mixture of experts' balancing loss.", 0)
   parser:integer("--seed", "For the weights, the order of samples, and dropout.", 0)
   parser:flag("--no-shuffle", "Take the samples in order.")
   parser

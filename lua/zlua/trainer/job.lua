@@ -1,6 +1,7 @@
 -- Building a training job from its flags: the model, the data, the optimizer and their plan.
 local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
+local mixture = require "zlua.models.mixture"
 local output = require "zlua.trainer.output"
 local wording = require "zlua.wording"
 local z = require "zlua"
@@ -17,6 +18,7 @@ local building = {}
 ---@field group zlua.ProcessGroup the ranks that take different samples
 ---@field wave integer for `z.accumulate`
 ---@field steps integer
+---@field has_experts boolean
 ---@field tuning zlua.Tuning? if the data has chats
 ---@field schedule fun(step: integer): number the learning rate
 
@@ -34,8 +36,12 @@ end
 
 local function load_model(args, recompute)
   z.seed(args.seed)
-  local options =
-    { dropout = args.dropout, recompute = recompute, weights = not (args.plan or args.show_data) }
+  local options = {
+    dropout = args.dropout,
+    recompute = recompute,
+    router_loss = args.router_loss,
+    weights = not (args.plan or args.show_data),
+  }
   local model = z.init(
     { device = "meta" },
     function() return z.models.load(args.model, options) end
@@ -97,6 +103,7 @@ function building.open(recipe, args)
   job.validation = held_out and open_data(recipe, job, held_out, "validation")
   if args.show_data then return job, nil, 0, {} end
   job.tuning = model.tokenizer and rawget(model.tokenizer, "tuning")
+  job.has_experts = model.router_loss ~= nil
   job.model, job.steps = nil, job.data.steps or args.steps or 400
   local rates = { lr = args.lr, warmup = args.warmup }
   if args.schedule == "cosine" then rates.steps = math.max(job.steps, 1) end
@@ -153,6 +160,7 @@ function building.lay_out(opened, layout, checkpoint)
     update = layout.update,
   })
   job.optimizer = make_optimizer(job.model, args)
+  mixture.watch(job.model)
   if checkpoint and not args.plan then
     checkpoint:restore { model = job.model, optimizer = job.optimizer }
   end

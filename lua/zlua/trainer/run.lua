@@ -2,6 +2,7 @@
 local building = require "zlua.trainer.job"
 local check = require "zlua.check"
 local files = require "zlua.io.files"
+local mixture = require "zlua.models.mixture"
 local most_skips = require "zlua.optim.most_skips"
 local native = require "zlua.native"
 local parse = require "zlua.trainer.arguments"
@@ -208,6 +209,7 @@ local function take_step(run, step)
     seconds = seconds,
     tokens_per_second = result.tokens / seconds,
   }
+  metrics.expert_load, metrics.idle_experts = mixture.take_load(job.model, job.group)
   for _, key in ipairs(own) do
     metrics[key] = result[key]
   end
@@ -279,7 +281,9 @@ return function(recipe)
     resumed = args.resume and done or nil,
     profile = args.profile,
     settings = args,
-    metrics = recipe.metrics,
+    metrics = opened.has_experts
+        and { "expert_load", "idle_experts", unpack(recipe.metrics or {}) }
+      or recipe.metrics,
   }
   local run = {
     recipe = recipe,

@@ -4,7 +4,8 @@ local z = require "zlua"
 
 local saving = {}
 
-local remembered_flags = { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout" }
+local remembered_flags =
+  { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout", "router_loss" }
 
 ---@param job zlua.TrainingJob
 ---@param state table?
@@ -49,7 +50,7 @@ function saving.report_changes(run, checkpoint)
   local settings = settings_of(run.job)
   for _, flag in ipairs(remembered_flags) do
     local before = (checkpoint.state or settings)[flag]
-    if before ~= settings[flag] then
+    if before ~= nil and before ~= settings[flag] then
       run.report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before, settings[flag])
     end
   end

@@ -139,6 +139,7 @@ static void loss_backward_rows(const void *job, int64_t first, int64_t end) {
   const loss_stats *stats = launch->views[2].data;
   const int64_t *labels = launch->views[3].data;
   const float *dloss = launch->views[4].data;
+  const float uncap = launch->settings.softcap > 0 ? (float)(1 / launch->settings.softcap) : 0;
   int64_t classes = launch->views[1].shape.size[1];
   for (int64_t row = first; row < end; row++) {
     float *dlogits = (float *)launch->views[0].data + row * classes;
@@ -148,12 +149,16 @@ static void loss_backward_rows(const void *job, int64_t first, int64_t end) {
       continue;
     }
     float maximum = stats[row].maximum, scale = dloss[row] / stats[row].sum;
-    for (int64_t i = 0; i < classes; i += LANES) {
-      floats term = exponential(load_left(logits + i, classes - i) - maximum);
-      store_left(dlogits + i, term * scale, classes - i);
-    }
     int64_t label = labels[row] - launch->settings.first;
-    if (label >= 0 && label < classes) dlogits[label] -= dloss[row];
+    bool has_label = label >= 0 && label < classes;
+    float ratio = has_label && uncap > 0 ? logits[label] * uncap : 0;
+    for (int64_t i = 0; i < classes; i += LANES) {
+      floats logit = load_left(logits + i, classes - i);
+      floats term = exponential(logit - maximum) * scale;
+      if (uncap > 0) term *= 1 - logit * uncap * (logit * uncap);
+      store_left(dlogits + i, term, classes - i);
+    }
+    if (has_label) dlogits[label] -= dloss[row] * (1 - ratio * ratio);
   }
 }
 
