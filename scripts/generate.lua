@@ -104,13 +104,16 @@ local plan = z.memory.plan(setup, { ram = args.memory, gpu = args.gpu_memory })
 z.memory.configure { ram = args.memory, gpu = args.gpu_memory }
 local generate = setup(plan.layout)
 
-local show = z.trainer.printer()
+-- A token's text may depend on whether it is the first, so each is decoded with those before it.
+local ids = args.chat and {} or table.move(prompt, 1, #prompt, 1, {})
+local function text_so_far() return tokenizer and tokenizer:decode(ids, { special = false }) or "" end
+local show, shown = z.trainer.printer(), #text_so_far()
 function options.on_token(id)
-  show(
-    tokenizer and tokenizer:decode({ id }, { special = false })
-      or id < 256 and string.char(id)
-      or "?"
-  )
+  if not tokenizer then return show(id < 256 and string.char(id) or "?") end
+  table.insert(ids, id)
+  local text = text_so_far()
+  show(text:sub(shown + 1))
+  shown = #text
 end
 if not args.chat then show(args.prompt) end
 generate()

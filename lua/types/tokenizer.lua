@@ -9,14 +9,16 @@ local Bpe = {}
 
 ---@param texts string[]
 ---@param packed boolean for a string of uint32 in place of each list
+---@param befores table<integer, string>? what some of the texts follow
 ---@return any[]? ids for each text
 ---@return string? message
-function Bpe:encode(texts, packed) end
+function Bpe:encode(texts, packed, befores) end
 
 ---@param ids integer[]
 ---@param special boolean
+---@param is_spelling boolean? for each token's own bytes, whatever the decoder says
 ---@return string
-function Bpe:decode(ids, special) end
+function Bpe:decode(ids, special, is_spelling) end
 
 ---@param packed string
 ---@param places integer[]
@@ -39,8 +41,9 @@ function Bpe:id(token) end
 function Bpe:affixes() end
 
 ---@param text string
+---@param is_alone boolean whether the rest will be encoded as if nothing came before it
 ---@return integer
-function Bpe:safe_cut(text) end
+function Bpe:safe_cut(text, is_alone) end
 
 ---@param path string a tokenizer.json
 ---@param listed string? a JSON list of more added tokens

@@ -79,26 +79,32 @@ static int byte_cost(lua_State *L) {
   return 1;
 }
 
-// bpe:encode(texts, packed) returns a list of ids for each text, or a string of them.
+// bpe:encode(texts, packed, befores) returns a list of ids for each text, or a string of them.
 static int encode(lua_State *L) {
   const zl_tokenizer *tokenizer = self_argument(L, "encode");
   if (!lua_istable(L, 2)) zl_type_error(L, 2, "encode", "the texts", "a list of strings");
   const bool packed = lua_toboolean(L, 3);
+  const bool has_befores = lua_istable(L, 4);
   const int count = (int)lua_objlen(L, 2);
-  zl_string *texts = lua_newuserdata(L, count * sizeof *texts);
+  zl_passage *passages = lua_newuserdata(L, count * sizeof *passages);
   zl_handle *owner = push_results(L, count);
   zl_ids *ids = ((results *)owner->object)->ids;
-  // No finalizer can run from here until they are encoded, so the table keeps the strings alive.
+  // No finalizer can run from here until they are encoded, so the tables keep the strings alive.
   int64_t bytes = 0;
   for (int i = 0; i < count; i++) {
     lua_rawgeti(L, 2, i + 1);
-    texts[i] = text_argument(L, lua_gettop(L), "encode", "each text");
-    bytes += texts[i].size;
+    passages[i] = (zl_passage){.text = text_argument(L, lua_gettop(L), "encode", "each text")};
+    bytes += passages[i].text.size;
+    lua_pop(L, 1);
+    if (!has_befores) continue;
+    lua_rawgeti(L, 4, i + 1);
+    if (!lua_isnil(L, -1))
+      passages[i].before = text_argument(L, lua_gettop(L), "encode", "what a text follows");
     lua_pop(L, 1);
   }
   const zl_backend *host = zl_look(L)->runtime->host;
   zl_team_resize(host->team, host->threads);
-  const zl_status status = zl_tokenizer_encode(tokenizer, texts, count, host->team, ids);
+  const zl_status status = zl_tokenizer_encode(tokenizer, passages, count, host->team, ids);
   if (status != ZL_OK) {
     zl_release_now(owner);
     return zl_return_failure(L, status);
@@ -117,18 +123,18 @@ static int encode(lua_State *L) {
   return 1;
 }
 
-// bpe:decode(ids, special)
+// bpe:decode(ids, special, is_spelling)
 static int decode(lua_State *L) {
   const zl_tokenizer *tokenizer = self_argument(L, "decode");
   if (!lua_istable(L, 2)) zl_type_error(L, 2, "decode", "the ids", "a list");
-  const bool special = lua_toboolean(L, 3);
+  zl_decoding decoding = {.special = lua_toboolean(L, 3), .is_spelling = lua_toboolean(L, 4)};
   zl_handle *owner = push_results(L, 0);
   zl_bytes *bytes = &((results *)owner->object)->bytes;
   for (int i = 1, count = (int)lua_objlen(L, 2); i <= count; i++) {
     lua_rawgeti(L, 2, i);
     const int64_t id = zl_bounded_argument(L, -1, 0, ZL_MAX_SIZE, "decode", "each id");
     lua_pop(L, 1);
-    zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, special, bytes));
+    zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, &decoding, bytes));
   }
   lua_pushlstring(L, zl_bytes_string(bytes).bytes, bytes->count);
   zl_release_now(owner);
@@ -145,6 +151,7 @@ static int cut(lua_State *L) {
   zl_handle *owner = push_results(L, 0);
   zl_bytes *spelling = &((results *)owner->object)->bytes;
   lua_createtable(L, count + 1, 0);
+  zl_decoding decoding = {.special = true, .is_spelling = true};
   int64_t at = 0, previous = 0;
   for (int i = 1; i <= count + 1; i++) {
     lua_rawgeti(L, 3, i);
@@ -156,7 +163,7 @@ static int cut(lua_State *L) {
       const int64_t before = spelling->count;
       if (before >= place || place <= previous) break;
       memcpy(&id, packed.bytes + at, sizeof id);
-      zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, true, spelling));
+      zl_raise_if(L, zl_tokenizer_decode(tokenizer, id, &decoding, spelling));
       if (i % 2 == 1 && spelling->count > place) {
         spelling->count = before;
         break;
@@ -191,11 +198,12 @@ static int affixes(lua_State *L) {
   return 2;
 }
 
+// bpe:safe_cut(text, is_alone)
 static int safe_cut(lua_State *L) {
   const zl_tokenizer *tokenizer = self_argument(L, "safe_cut");
   const zl_string text = text_argument(L, 2, "safe_cut", "the text");
   int64_t cut;
-  ZL_CHECK(L, zl_tokenizer_last_cut(tokenizer, text, &cut));
+  ZL_CHECK(L, zl_tokenizer_last_cut(tokenizer, text, lua_toboolean(L, 3), &cut));
   lua_pushnumber(L, (double)cut);
   return 1;
 }

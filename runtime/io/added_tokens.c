@@ -6,7 +6,7 @@
 
 zl_status zl_added_tokens_add(zl_added_tokens *tokens, zl_added_token token) {
   const zl_status status =
-      token.text.count <= ZL_LONGEST_ADDED_TOKEN
+      token.text.count - tokens->lead <= ZL_LONGEST_ADDED_TOKEN
           ? ZL_RESERVE(tokens->sorted, 1)
           : zl_fail(ZL_INVALID, "the added token %u is past the limit of %d bytes", token.id,
                     ZL_LONGEST_ADDED_TOKEN);
@@ -15,7 +15,7 @@ zl_status zl_added_tokens_add(zl_added_tokens *tokens, zl_added_token token) {
     return status;
   }
   ZL_PUSH(tokens->sorted) = token;
-  tokens->starts[(uint8_t)token.text.items[0]] = true;
+  tokens->starts[(uint8_t)token.text.items[tokens->lead]] = true;
   tokens->longest = zl_max(tokens->longest, token.text.count);
   tokens->looks_around = tokens->looks_around || token.single_word || token.rstrip;
   return ZL_OK;
@@ -59,15 +59,16 @@ static const zl_added_token *lower_bound(const zl_added_token *low, const zl_add
   return low;
 }
 
-// The longest token at `at`, or NULL. `undecided` is whether more text could give a longer one.
+// The longest token that has its lead, unchecked, before `at`, or NULL. `undecided` is whether more
+// text could give a longer one.
 static const zl_added_token *longest_at(const zl_added_tokens *tokens, zl_string text, int64_t at,
                                         bool *undecided) {
   *undecided = false;
   if (!tokens->starts[(uint8_t)text.bytes[at]]) return NULL;
   const zl_added_token *low = tokens->sorted.items, *high = low + tokens->sorted.count;
   const zl_added_token *longest = NULL;
-  for (int64_t depth = 0; low < high && at + depth < text.size; depth++) {
-    const int byte = (uint8_t)text.bytes[at + depth];
+  for (int64_t depth = tokens->lead; low < high && at < text.size; depth++, at++) {
+    const int byte = (uint8_t)text.bytes[at];
     low = lower_bound(low, high, depth, byte);
     high = lower_bound(low, high, depth, byte + 1);
     if (low < high && low->text.count == depth + 1) longest = low++;
@@ -83,9 +84,11 @@ static bool touches_word(zl_string text, int64_t start, int64_t end) {
 const zl_added_token *zl_added_tokens_next(const zl_added_tokens *tokens, zl_added_search *search,
                                            zl_string *plain) {
   const zl_string text = search->text;
-  while (tokens->longest > 0 && search->at < text.size) {
+  while (tokens->longest > 0 && search->at + tokens->lead < text.size) {
     bool undecided;
-    const zl_added_token *token = longest_at(tokens, text, search->at, &undecided);
+    const zl_added_token *token = longest_at(tokens, text, search->at + tokens->lead, &undecided);
+    if (token && memcmp(token->text.items, text.bytes + search->at, tokens->lead) != 0)
+      token = NULL;
     int64_t start = search->at;
     search->at += token ? token->text.count : 1;
     int64_t end = search->at;
@@ -110,11 +113,13 @@ const zl_added_token *zl_added_tokens_next(const zl_added_tokens *tokens, zl_add
 }
 
 bool zl_added_tokens_straddle(const zl_added_tokens *tokens, zl_string text, int64_t cut) {
+  if (tokens->longest == 0) return false;
   const int64_t margin = tokens->looks_around; // such a token may not even touch the cut
-  for (int64_t at = zl_max(0, cut - tokens->longest); at < cut + margin; at++) {
+  for (int64_t at = zl_max(0, cut - tokens->longest); at < cut + margin + tokens->lead; at++) {
+    if (at == text.size) return true;
     bool undecided;
     const zl_added_token *token = longest_at(tokens, text, at, &undecided);
-    if (undecided || (token && at + token->text.count + margin > cut)) return true;
+    if (undecided || (token && at - tokens->lead + token->text.count + margin > cut)) return true;
   }
   return false;
 }

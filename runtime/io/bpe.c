@@ -1,10 +1,13 @@
 #include "io/bpe.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
 
 #include "base/clock.h"
 #include "base/sizes.h"
+
+enum { JOINT_HASH_BITS = 21, JOINT_BYTES = (1 << JOINT_HASH_BITS) / 8 };
 
 // Bytes that do not print are spelled from U+0100 on: 0 to 0x20, then 0x7F to 0xA0, then 0xAD.
 static int32_t character_of(uint8_t byte) {
@@ -30,7 +33,7 @@ static int spell(uint8_t byte, char *spelling) {
   return character < 0x80 ? 1 : 2;
 }
 
-static zl_string spelling_of(const zl_bpe *bpe, int64_t id) {
+zl_string zl_bpe_spelling(const zl_bpe *bpe, int64_t id) {
   const zl_token *token = &bpe->tokens.items[id];
   return (zl_string){zl_bytes_string(&bpe->spellings).bytes + token->start, token->size};
 }
@@ -48,7 +51,7 @@ static uint32_t *token_slot(const zl_bpe *bpe, zl_string spelling) {
   for (uint64_t hash = XXH3_64bits_withSeed(spelling.bytes, spelling.size, bpe->seed);; hash++) {
     uint32_t *slot = &bpe->token_slots.items[hash & (bpe->token_slots.count - 1)];
     if (!*slot) return slot;
-    const zl_string held = spelling_of(bpe, *slot - 1);
+    const zl_string held = zl_bpe_spelling(bpe, *slot - 1);
     if (held.size == spelling.size && !memcmp(held.bytes, spelling.bytes, held.size)) return slot;
   }
 }
@@ -64,13 +67,13 @@ static uint32_t *merge_slot(const zl_bpe *bpe, uint32_t left, uint32_t right) {
 
 void zl_bpe_start(zl_bpe *bpe) {
   const double now = zl_seconds();
-  *bpe = (zl_bpe){.seed = XXH3_64bits(&now, sizeof now) | 1};
+  *bpe = (zl_bpe){.seed = XXH3_64bits(&now, sizeof now) | 1, .unknown = -1};
 }
 
 int64_t zl_bpe_cost(zl_bpe_sizes sizes) {
   const int64_t slots = 4 * sizeof(uint32_t); // a table is at least a quarter full
   return sizes.ids * (int64_t)sizeof(zl_token) + sizes.tokens * slots + sizes.spelling_bytes +
-         sizes.merges * ((int64_t)sizeof(zl_merge) + slots);
+         sizes.merges * ((int64_t)sizeof(zl_merge) + slots) + JOINT_BYTES;
 }
 
 zl_status zl_bpe_reserve(zl_bpe *bpe, zl_bpe_sizes sizes) {
@@ -90,7 +93,7 @@ static zl_status make_room_for(zl_bpe *bpe, int64_t id) {
   if (2 * bpe->token_count < bpe->token_slots.count) return ZL_OK;
   ZL_TRY(reset_slots(&bpe->token_slots, bpe->token_count + 1));
   for (int64_t i = 0; i < bpe->tokens.count; i++)
-    if (bpe->tokens.items[i].exists) *token_slot(bpe, spelling_of(bpe, i)) = i + 1;
+    if (bpe->tokens.items[i].exists) *token_slot(bpe, zl_bpe_spelling(bpe, i)) = i + 1;
   return ZL_OK;
 }
 
@@ -132,15 +135,57 @@ zl_status zl_bpe_add_merge(zl_bpe *bpe, zl_string left, zl_string right) {
   }
   ZL_TRY(ZL_RESERVE(bpe->merges, 1));
   ZL_PUSH(bpe->merges) = (zl_merge){ids[0], ids[1], ids[2]};
+  bpe->tokens.items[ids[0]].merges = bpe->tokens.items[ids[1]].merges = true;
   return ZL_OK;
 }
 
-zl_status zl_bpe_finish(zl_bpe *bpe) {
-  for (int byte = 0; byte < ZL_COUNT(bpe->byte_ids); byte++) {
-    char spelling[2];
-    const int size = spell(byte, spelling);
-    bpe->byte_ids[byte] = zl_bpe_find(bpe, (zl_string){spelling, size});
+// Whatever two tokens grow into, a merge across their border meets at the same two characters. So
+// where no merge does, the two sides are merged apart, whether or not it is the end of a word.
+static uint64_t joint_of(const zl_bpe *bpe, int64_t left, int64_t right) {
+  const zl_string before = zl_bpe_spelling(bpe, left);
+  int64_t end = before.size, start = 0;
+  const uint64_t last = (uint32_t)zl_utf8_previous(before, &end);
+  const uint64_t first = (uint32_t)zl_utf8_next(zl_bpe_spelling(bpe, right), &start);
+  return ((last << JOINT_HASH_BITS ^ first) * 0x9E3779B97F4A7C15U) >> (64 - JOINT_HASH_BITS);
+}
+
+static bool may_join(const zl_bpe *bpe, int64_t left, int64_t right) {
+  if (!bpe->tokens.items[left].merges || !bpe->tokens.items[right].merges) return false;
+  const uint64_t joint = joint_of(bpe, left, right);
+  return bpe->joints[joint / 8] >> joint % 8 & 1;
+}
+
+static zl_status note_joints(zl_bpe *bpe) {
+  bpe->joints = zl_allocate(JOINT_BYTES, 1);
+  if (!bpe->joints) return ZL_NO_MEMORY;
+  for (int64_t rank = 0; rank < bpe->merges.count; rank++) {
+    const uint64_t joint =
+        joint_of(bpe, bpe->merges.items[rank].left, bpe->merges.items[rank].right);
+    bpe->joints[joint / 8] |= 1 << joint % 8;
   }
+  return ZL_OK;
+}
+
+// The model's own token, or -1.
+static int32_t find_own(const zl_bpe *bpe, zl_string spelling) {
+  const int32_t id = zl_bpe_find(bpe, spelling);
+  return id >= 0 && bpe->tokens.items[id].literal ? -1 : id;
+}
+
+zl_status zl_bpe_finish(zl_bpe *bpe) {
+  bpe->spells_all = true;
+  for (int byte = 0; byte < ZL_COUNT(bpe->byte_ids); byte++) {
+    char spelling[sizeof "<0x00>"];
+    const int size = bpe->is_byte_level ? spell(byte, spelling)
+                                        : snprintf(spelling, sizeof spelling, "<0x%02X>", byte);
+    const bool has_bytes = bpe->is_byte_level || bpe->byte_fallback;
+    bpe->byte_ids[byte] = has_bytes ? zl_bpe_find(bpe, (zl_string){spelling, size}) : -1;
+    // Gemma 2 has a tab, and no byte for one.
+    const bool is_character =
+        !bpe->is_byte_level && zl_bpe_find(bpe, (zl_string){&(char){(char)byte}, 1}) >= 0;
+    bpe->spells_all &= bpe->byte_ids[byte] >= 0 || is_character;
+  }
+  if (!bpe->is_byte_level) ZL_TRY(note_joints(bpe));
   ZL_TRY(reset_slots(&bpe->merge_slots, bpe->merges.count));
   for (int64_t rank = 0; rank < bpe->merges.count; rank++)
     *merge_slot(bpe, bpe->merges.items[rank].left, bpe->merges.items[rank].right) = rank + 1;
@@ -153,6 +198,14 @@ void zl_bpe_clear(zl_bpe *bpe) {
   free(bpe->merges.items);
   free(bpe->token_slots.items);
   free(bpe->merge_slots.items);
+  free(bpe->joints);
+}
+
+bool zl_bpe_can_cut(const zl_bpe *bpe, zl_string left, zl_string right) {
+  int32_t last = find_own(bpe, left), first = find_own(bpe, right);
+  if (bpe->spells_all && last < 0) last = bpe->byte_ids[(uint8_t)left.bytes[left.size - 1]];
+  if (bpe->spells_all && first < 0) first = bpe->byte_ids[(uint8_t)right.bytes[0]];
+  return last >= 0 && first >= 0 && !may_join(bpe, last, first);
 }
 
 // A word is a linked list of these.
@@ -212,33 +265,80 @@ static zl_status merge_all(const zl_bpe *bpe, zl_bpe_scratch *scratch) {
   return ZL_OK;
 }
 
-zl_status zl_bpe_encode(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch, zl_ids *ids) {
-  ZL_TRY(ZL_RESERVE(*ids, word.size));
+// Merges the symbols so far, and moves them to the ids.
+static zl_status finish_symbols(const zl_bpe *bpe, zl_bpe_scratch *scratch, zl_ids *ids) {
+  if (scratch->symbols.count == 0) return ZL_OK;
+  symbol *symbols = scratch->symbols.items;
+  symbols[scratch->symbols.count - 1].next = -1;
+  ZL_TRY(merge_all(bpe, scratch));
+  for (int32_t i = 0; i >= 0; i = symbols[i].next) ZL_PUSH(*ids) = symbols[i].id;
+  scratch->symbols.count = 0;
+  return ZL_OK;
+}
+
+static void push_symbol(zl_bpe_scratch *scratch, int32_t id) {
+  const int32_t position = (int32_t)scratch->symbols.count;
+  if (id >= 0) ZL_PUSH(scratch->symbols) = (symbol){id, position - 1, position + 1, -1};
+}
+
+// Merging short stretches keeps the time linear in a text that nothing splits into words.
+static zl_status add_symbol(const zl_bpe *bpe, int32_t id, zl_bpe_scratch *scratch, zl_ids *ids) {
+  const int64_t count = scratch->symbols.count;
+  if (count > 0 && !may_join(bpe, scratch->symbols.items[count - 1].id, id))
+    ZL_TRY(finish_symbols(bpe, scratch, ids));
+  push_symbol(scratch, id);
+  return ZL_OK;
+}
+
+static bool has_bytes_for(const zl_bpe *bpe, zl_string character) {
+  for (int64_t i = 0; i < character.size; i++)
+    if (bpe->byte_ids[(uint8_t)character.bytes[i]] < 0) return false;
+  return true;
+}
+
+static zl_status encode_characters(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch,
+                                   zl_ids *ids) {
+  bool owes_unknown = false; // as in the library, bytes that follow it go before it
+  for (int64_t at = 0, end = 0; zl_utf8_next(word, &end) >= 0; at = end) {
+    const zl_string character = zl_string_part(word, at, end);
+    const int32_t id = find_own(bpe, character);
+    if (id < 0 && has_bytes_for(bpe, character)) {
+      for (int64_t i = at; i < end; i++)
+        ZL_TRY(add_symbol(bpe, bpe->byte_ids[(uint8_t)word.bytes[i]], scratch, ids));
+      continue;
+    }
+    if (owes_unknown && (id >= 0 || !bpe->fuses_unknown))
+      ZL_TRY(add_symbol(bpe, bpe->unknown, scratch, ids));
+    owes_unknown = id < 0 && bpe->unknown >= 0;
+    if (id >= 0) ZL_TRY(add_symbol(bpe, id, scratch, ids));
+  }
+  if (owes_unknown) ZL_TRY(add_symbol(bpe, bpe->unknown, scratch, ids));
+  return finish_symbols(bpe, scratch, ids);
+}
+
+static zl_status encode_bytes(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch,
+                              zl_ids *ids) {
   if (bpe->ignore_merges) {
     ZL_TRY(ZL_RESERVE(scratch->spelling, 2 * word.size));
     int64_t size = 0;
     for (int64_t i = 0; i < word.size; i++)
       size += spell(word.bytes[i], scratch->spelling.items + size);
-    const int32_t id = zl_bpe_find(bpe, (zl_string){scratch->spelling.items, size});
-    if (id >= 0 && !bpe->tokens.items[id].literal) {
+    const int32_t id = find_own(bpe, (zl_string){scratch->spelling.items, size});
+    if (id >= 0) {
       ZL_PUSH(*ids) = id;
       return ZL_OK;
     }
   }
+  for (int64_t i = 0; i < word.size; i++)
+    push_symbol(scratch, bpe->byte_ids[(uint8_t)word.bytes[i]]);
+  return finish_symbols(bpe, scratch, ids);
+}
+
+zl_status zl_bpe_encode(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch, zl_ids *ids) {
   scratch->symbols.count = 0;
   ZL_TRY(ZL_RESERVE(scratch->symbols, word.size));
-  symbol *symbols = scratch->symbols.items;
-  int32_t count = 0;
-  for (int64_t i = 0; i < word.size; i++) {
-    symbols[count] = (symbol){bpe->byte_ids[(uint8_t)word.bytes[i]], count - 1, count + 1, -1};
-    count += symbols[count].id >= 0;
-  }
-  if (count == 0) return ZL_OK;
-  symbols[count - 1].next = -1;
-  scratch->symbols.count = count;
-  ZL_TRY(merge_all(bpe, scratch));
-  for (int32_t i = 0; i >= 0; i = symbols[i].next) ZL_PUSH(*ids) = symbols[i].id;
-  return ZL_OK;
+  ZL_TRY(ZL_RESERVE(*ids, word.size));
+  return (bpe->is_byte_level ? encode_bytes : encode_characters)(bpe, word, scratch, ids);
 }
 
 void zl_bpe_scratch_clear(zl_bpe_scratch *scratch) {
@@ -248,7 +348,7 @@ void zl_bpe_scratch_clear(zl_bpe_scratch *scratch) {
 }
 
 zl_status zl_bpe_decode(const zl_bpe *bpe, int64_t id, zl_bytes *bytes) {
-  const zl_string spelling = spelling_of(bpe, id);
+  const zl_string spelling = zl_bpe_spelling(bpe, id);
   if (bpe->tokens.items[id].literal) return zl_bytes_append(bytes, spelling);
   ZL_TRY(ZL_RESERVE(*bytes, spelling.size));
   int64_t count = bytes->count;

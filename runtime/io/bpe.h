@@ -1,5 +1,5 @@
-// A byte-level BPE vocabulary and its merges. Tokens are kept as files spell them, with a printable
-// character for each byte.
+// A BPE vocabulary and its merges. Tokens are kept as files spell them. A byte-level one has a
+// printable character for each byte; one in SentencePiece's style merges the text's own characters.
 #pragma once
 
 #include "io/unicode.h"
@@ -10,8 +10,10 @@ typedef ZL_ARRAY(uint32_t) zl_ids;
 
 typedef struct zl_token {
   uint32_t start, size; // in the spellings
-  bool exists, special;
-  bool literal; // an added token that the model lacks: its spelling is its text
+  bool exists : 1, special : 1;
+  bool literal : 1;   // an added token that the model lacks: its spelling is its text
+  bool prepended : 1; // an added token that the normalizer puts a space before
+  bool merges : 1;    // with some other
 } zl_token;
 
 typedef struct zl_merge {
@@ -31,8 +33,16 @@ typedef struct zl_bpe {
   ZL_ARRAY(zl_merge) merges; // the earliest first
   zl_slots token_slots, merge_slots;
   uint64_t seed;         // so that no file can make its hashes collide
-  int32_t byte_ids[256]; // -1 for a byte with no token, which is dropped
-  bool ignore_merges;    // a word that is a token is not built by merging
+  int32_t byte_ids[256]; // -1 for a byte with no token
+  bool spells_all;       // whether any text has tokens; what has none is unknown, or dropped
+  bool is_byte_level;
+  bool ignore_merges; // a word that is a token is not built by merging
+
+  // For one that is not byte-level.
+  bool byte_fallback; // a character with no token becomes its bytes, such as <0x0A>
+  int32_t unknown;    // the id for a character that is still left, or -1
+  bool fuses_unknown; // one such id does for a run of them
+  uint8_t *joints;    // a bit for each hash of two characters that some merge brings together
 } zl_bpe;
 
 // What one thread needs to encode. All zeros is empty.
@@ -49,7 +59,8 @@ typedef struct zl_bpe_sizes {
 // The most memory that building one takes, if these sizes are reserved.
 int64_t zl_bpe_cost(zl_bpe_sizes sizes);
 
-// To build one: start, reserve, add the model's tokens and then its merges, and finish.
+// To build one: start, reserve, add the model's tokens and then its merges, set the options, and
+// finish.
 void zl_bpe_start(zl_bpe *bpe);
 zl_status zl_bpe_reserve(zl_bpe *bpe, zl_bpe_sizes sizes);
 zl_status zl_bpe_add_token(zl_bpe *bpe, zl_string spelling, int64_t id);
@@ -60,11 +71,18 @@ void zl_bpe_clear(zl_bpe *bpe);
 // The id, or -1.
 int32_t zl_bpe_find(const zl_bpe *bpe, zl_string spelling);
 
-// Appends the ids of a word.
+// Of a token that exists.
+zl_string zl_bpe_spelling(const zl_bpe *bpe, int64_t id);
+
+// Whether a word with these two characters side by side has the ids of its two parts. It may say
+// no wrongly. Not for a byte-level one.
+bool zl_bpe_can_cut(const zl_bpe *bpe, zl_string left, zl_string right);
+
+// Appends the ids of a word, which may be a whole text.
 zl_status zl_bpe_encode(const zl_bpe *bpe, zl_string word, zl_bpe_scratch *scratch, zl_ids *ids);
 void zl_bpe_scratch_clear(zl_bpe_scratch *scratch);
 
-// Appends the bytes of a token that exists.
+// Appends the bytes of a byte-level token that exists.
 zl_status zl_bpe_decode(const zl_bpe *bpe, int64_t id, zl_bytes *bytes);
 
 // For "%.*s" in a message.

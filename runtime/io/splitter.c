@@ -8,6 +8,13 @@
   "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" numbers \
   "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
+#define LEAD_AND_CAPITALS "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SMALL_LETTERS "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define WORDS_BY_CASE(ending, numbers)                                                   \
+  LEAD_AND_CAPITALS "*" SMALL_LETTERS "+" ending "|" LEAD_AND_CAPITALS "+" SMALL_LETTERS \
+                    "*" ending "|" numbers                                               \
+                    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
 // The library's Digits step goes by Unicode 17.
 #define DIGIT "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
 
@@ -16,23 +23,32 @@ static const char *const patterns[] = {
         "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+",
     [ZL_QWEN_WORDS] = WORDS_WITH_NUMBERS("\\p{N}"),
     [ZL_LLAMA3_WORDS] = WORDS_WITH_NUMBERS("\\p{N}{1,3}"),
+    [ZL_TEKKEN_WORDS] = WORDS_BY_CASE("", "\\p{N}"),
+    [ZL_O200K_WORDS] = WORDS_BY_CASE("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "\\p{N}{1,3}"),
     [ZL_EACH_DIGIT] = DIGIT,
     [ZL_DIGIT_RUNS] = DIGIT "+",
-    [ZL_WORD_END] = "\\p{L}[^\\p{L}]|\\p{N}[^\\p{N}]|\\S ",
+    [ZL_WORD_END] = "\\p{L}[^\\p{L}\\p{M}']|\\p{N}[^\\p{N}]|\\S ",
 };
 
 // PCRE2's \s has U+180E too, and its tables may end at Unicode 14 where the library's have 16.
 #define SPACES "\\t-\\r\\x{85}\\p{Z}"
-static const char letters[] =
-    "\\p{L}"
-    "\\x{1C89}-\\x{1C8A}\\x{A7CB}-\\x{A7CD}\\x{A7DA}-\\x{A7DC}\\x{105C0}-\\x{105F3}"
-    "\\x{10D4A}-\\x{10D65}\\x{10D6F}-\\x{10D85}\\x{10EC2}-\\x{10EC4}\\x{1123F}-\\x{11240}"
-    "\\x{11380}-\\x{11389}\\x{1138B}\\x{1138E}\\x{11390}-\\x{113B5}\\x{113B7}\\x{113D1}"
-    "\\x{113D3}\\x{11BC0}-\\x{11BE0}\\x{11F02}\\x{11F04}-\\x{11F10}\\x{11F12}-\\x{11F33}"
-    "\\x{1342F}\\x{13441}-\\x{13446}\\x{13460}-\\x{143FA}\\x{16100}-\\x{1611D}"
-    "\\x{16D40}-\\x{16D6C}\\x{18CFF}\\x{1B132}\\x{1B155}\\x{1DF25}-\\x{1DF2A}"
-    "\\x{1E030}-\\x{1E06D}\\x{1E4D0}-\\x{1E4EB}\\x{1E5D0}-\\x{1E5ED}\\x{1E5F0}\\x{2B739}"
-    "\\x{2EBF0}-\\x{2EE5D}\\x{31350}-\\x{323AF}";
+#define NEW_CAPITALS "\\x{1C89}\\x{A7CB}-\\x{A7CC}\\x{A7DA}\\x{A7DC}\\x{10D50}-\\x{10D65}"
+#define NEW_SMALL_LETTERS "\\x{1C8A}\\x{A7CD}\\x{A7DB}\\x{10D70}-\\x{10D85}\\x{1DF25}-\\x{1DF2A}"
+#define NEW_CASELESS_LETTERS                                                            \
+  "\\x{10D4E}\\x{10D6F}\\x{16D40}-\\x{16D42}\\x{16D6B}-\\x{16D6C}\\x{1E030}-\\x{1E06D}" \
+  "\\x{1E4EB}\\x{105C0}-\\x{105F3}\\x{10D4A}-\\x{10D4D}\\x{10D4F}\\x{10EC2}-\\x{10EC4}" \
+  "\\x{1123F}-\\x{11240}\\x{11380}-\\x{11389}\\x{1138B}\\x{1138E}\\x{11390}-\\x{113B5}" \
+  "\\x{113B7}\\x{113D1}\\x{113D3}\\x{11BC0}-\\x{11BE0}\\x{11F02}\\x{11F04}-\\x{11F10}"  \
+  "\\x{11F12}-\\x{11F33}\\x{1342F}\\x{13441}-\\x{13446}\\x{13460}-\\x{143FA}"           \
+  "\\x{16100}-\\x{1611D}\\x{16D43}-\\x{16D6A}\\x{18CFF}\\x{1B132}\\x{1B155}"            \
+  "\\x{1E4D0}-\\x{1E4EA}\\x{1E5D0}-\\x{1E5ED}\\x{1E5F0}\\x{2B739}\\x{2EBF0}-\\x{2EE5D}" \
+  "\\x{31350}-\\x{323AF}"
+#define NEW_MARKS                                                                       \
+  "\\x{897}\\x{CF3}\\x{ECE}\\x{10D69}-\\x{10D6D}\\x{10EFC}-\\x{10EFF}\\x{11241}"        \
+  "\\x{113B8}-\\x{113C0}\\x{113C2}\\x{113C5}\\x{113C7}-\\x{113CA}\\x{113CC}-\\x{113D0}" \
+  "\\x{113D2}\\x{113E1}-\\x{113E2}\\x{11F00}-\\x{11F01}\\x{11F03}\\x{11F34}-\\x{11F3A}" \
+  "\\x{11F3E}-\\x{11F42}\\x{11F5A}\\x{13440}\\x{13447}-\\x{13455}\\x{1611E}-\\x{1612F}" \
+  "\\x{1E08F}\\x{1E4EC}-\\x{1E4EF}\\x{1E5EE}-\\x{1E5EF}"
 static const char numbers[] =
     "\\p{N}"
     "\\x{10D40}-\\x{10D49}\\x{116D0}-\\x{116E3}\\x{11BF0}-\\x{11BF9}\\x{11F50}-\\x{11F59}"
@@ -43,15 +59,30 @@ static const struct {
 } classes[] = {
     {"\\s", SPACES},
     {"\\S", "^" SPACES},
-    {"\\p{L}", letters},
+    {"\\p{L}", "\\p{L}" NEW_CAPITALS NEW_SMALL_LETTERS NEW_CASELESS_LETTERS},
+    {"\\p{Lu}", "\\p{Lu}" NEW_CAPITALS},
+    {"\\p{Ll}", "\\p{Ll}" NEW_SMALL_LETTERS},
+    {"\\p{Lm}\\p{Lo}", "\\p{Lm}\\p{Lo}" NEW_CASELESS_LETTERS}, // only ever in brackets
+    {"\\p{M}", "\\p{M}" NEW_MARKS},
     {"\\p{N}", numbers},
 };
 
-int zl_pattern_find(zl_string regex) {
-  for (int i = ZL_GPT2_WORDS; i <= ZL_LLAMA3_WORDS; i++) {
-    if ((int64_t)strlen(patterns[i]) == regex.size && !memcmp(patterns[i], regex.bytes, regex.size))
-      return i;
+// A file may have CR and LF themselves, in place of their escapes.
+static bool spells(zl_string regex, const char *pattern) {
+  for (int64_t i = 0; i < regex.size; i++) {
+    const zl_string itself = zl_string_part(regex, i, i + 1);
+    const zl_string next = *itself.bytes == '\r'   ? ZL_STRING("\\r")
+                           : *itself.bytes == '\n' ? ZL_STRING("\\n")
+                                                   : itself;
+    if (!*pattern || strncmp(pattern, next.bytes, next.size) != 0) return false;
+    pattern += next.size;
   }
+  return !*pattern;
+}
+
+int zl_pattern_find(zl_string regex) {
+  for (int i = 0; i <= ZL_LAST_WORDS; i++)
+    if (spells(regex, patterns[i])) return i;
   return -1;
 }
 

@@ -11,6 +11,9 @@ typedef enum zl_pattern {
   ZL_GPT2_WORDS,
   ZL_QWEN_WORDS,
   ZL_LLAMA3_WORDS,
+  ZL_TEKKEN_WORDS,
+  ZL_O200K_WORDS,
+  ZL_LAST_WORDS = ZL_O200K_WORDS,
   ZL_EACH_DIGIT,
   ZL_DIGIT_RUNS,
   ZL_WORD_END, // two characters between which all of the word patterns split, in any context

@@ -56,7 +56,8 @@ static zl_status count_top(void *self, zl_json_walk *walk, const json_t *key) {
   return count_rest(self, walk);
 }
 
-zl_status zl_tokenizer_survey_file(zl_json_walk walk, int64_t listed, zl_tokenizer_survey *survey) {
+zl_status zl_tokenizer_survey_file(zl_json_walk walk, zl_string listed,
+                                   zl_tokenizer_survey *survey) {
   enum { SPLITTERS_COST = ZL_MIB, SHORTEST_ADDED_TOKEN = sizeof "{'content':'a'}" };
   surveyor self = {0};
   walk.is_survey = true;
@@ -64,7 +65,8 @@ zl_status zl_tokenizer_survey_file(zl_json_walk walk, int64_t listed, zl_tokeniz
   if (status != ZL_OK && status != ZL_INVALID) return status;
   if (status == ZL_INVALID) note_dropped(&self, &walk);
   // Any of the rest may be added tokens, and a merge's two halves are joined among the spellings.
-  self.rest.size += listed;
+  self.rest.size += listed.size;
+  self.rest.cost += zl_json_cost(listed.bytes, listed.size);
   const int64_t added = self.rest.size / SHORTEST_ADDED_TOKEN;
   self.sizes.ids += added;
   self.sizes.tokens += added;

@@ -10,5 +10,6 @@ typedef struct zl_tokenizer_survey {
 } zl_tokenizer_survey;
 
 // A bad document is no failure: it is surveyed as far as it can be read.
-// `listed` is the size of the JSON that holds any more added tokens.
-zl_status zl_tokenizer_survey_file(zl_json_walk walk, int64_t listed, zl_tokenizer_survey *survey);
+// `listed` is the JSON that holds any more added tokens.
+zl_status zl_tokenizer_survey_file(zl_json_walk walk, zl_string listed,
+                                   zl_tokenizer_survey *survey);

@@ -55,6 +55,16 @@ zl_status zl_bytes_append(zl_bytes *bytes, zl_string more) {
   return ZL_OK;
 }
 
+zl_status zl_bytes_append_replacing(zl_bytes *bytes, zl_string more, zl_string part,
+                                    zl_string other) {
+  for (const char *found; (found = memmem(more.bytes, more.size, part.bytes, part.size));) {
+    ZL_TRY(zl_bytes_append(bytes, zl_string_part(more, 0, found - more.bytes)));
+    ZL_TRY(zl_bytes_append(bytes, other));
+    more = zl_string_part(more, found - more.bytes + part.size, more.size);
+  }
+  return zl_bytes_append(bytes, more);
+}
+
 int32_t zl_utf8_next(zl_string text, int64_t *at) {
   if (*at >= text.size) return -1;
   if ((uint8_t)text.bytes[*at] < 0x80) return (uint8_t)text.bytes[(*at)++];

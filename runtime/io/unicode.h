@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "base/allocate.h"
 
@@ -11,10 +12,16 @@ typedef struct zl_string {
   int64_t size;
 } zl_string;
 
+#define ZL_STRING(literal) ((zl_string){literal, sizeof(literal) - 1})
+
 typedef ZL_ARRAY(char) zl_bytes;
 
 static inline zl_string zl_string_part(zl_string text, int64_t start, int64_t end) {
   return (zl_string){text.bytes + start, end - start};
+}
+
+static inline bool zl_string_starts(zl_string text, zl_string start) {
+  return text.size >= start.size && !memcmp(text.bytes, start.bytes, start.size);
 }
 
 static inline zl_string zl_bytes_string(const zl_bytes *bytes) {
@@ -22,6 +29,9 @@ static inline zl_string zl_bytes_string(const zl_bytes *bytes) {
 }
 
 zl_status zl_bytes_append(zl_bytes *bytes, zl_string more);
+// With `other` in place of each `part`, which is not empty.
+zl_status zl_bytes_append_replacing(zl_bytes *bytes, zl_string more, zl_string part,
+                                    zl_string other);
 
 // The offset of the first byte that is not part of a valid character, or else the size.
 int64_t zl_utf8_valid_size(zl_string text);

@@ -1,4 +1,4 @@
-"""Compares zlua's tokenizer with the tokenizers library: ids on random Unicode, then speed.
+"""Compares zlua's tokenizer with the tokenizers library on random Unicode, then in speed.
 
 python scripts/bench/tokenizer.py FOLDER [--text FILE] [--cases N] [--threads N]
 """
@@ -14,7 +14,7 @@ import tempfile
 import time
 from array import array
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 # Where tokenizers go wrong: ASCII, marks, Hangul, spaces, scripts with marks, and all the rest.
@@ -32,6 +32,7 @@ RANGES = [
     (0x20000, 0x10FFFF),
 ]
 PARTS = [*" \n\t\r'.1a\u00a0\u0085\u180e\u017f", "  ", "\r\n", " the", "'s", "'LL", "'re", "2024"]
+PARTS += ["\u2581", "   ", " of the", "The", "/", "<0x0A>"]
 
 
 def random_text(rng: random.Random, added: list[str]) -> str:
@@ -48,31 +49,45 @@ def random_text(rng: random.Random, added: list[str]) -> str:
     return "".join(parts)
 
 
-def run_zlua(folder: str, texts: list[str], threads: int) -> tuple[list[list[int]], list[float]]:
+class Result(NamedTuple):
+    ids: list[list[int]]
+    seconds: list[float]  # of wall time and of CPU time
+
+
+def run_zlua(folder: str, texts: list[str], threads: int) -> tuple[Result, list[str], list[float]]:
+    """Also gives the ids' texts, and the CPU seconds and the bytes that loading took."""
     with tempfile.TemporaryDirectory() as scratch:
         source, result = Path(scratch, "texts.json"), Path(scratch, "ids")
         source.write_text(json.dumps(texts))
-        command = [HERE.parent / "run", HERE / "tokenizer.lua", folder, source, result, threads]
-        printed = subprocess.check_output([str(word) for word in command])
+        texts_out = Path(scratch, "decoded")
+        command = [HERE.parent / "run", HERE / "tokenizer.lua", folder, source, result, texts_out]
+        printed = subprocess.check_output([str(word) for word in [*command, threads]])
         numbers = array("I", result.read_bytes())
+        lines = texts_out.read_text().splitlines()
+    decoded = [bytes.fromhex(line).decode(errors="replace") for line in lines]
     rows, at = [], 0
     while at < len(numbers):
         rows.append(numbers[at + 1 : at + 1 + numbers[at]].tolist())
         at += 1 + numbers[at]
-    return rows, [float(word) for word in printed.split()]
+    figures = [float(word) for word in printed.split()]
+    return Result(rows, figures[:2]), decoded, figures[2:]
 
 
-def run_library(tokenizer: Any, texts: list[str]) -> tuple[list[list[int]], list[float]]:
+def run_library(tokenizer: Any, texts: list[str]) -> Result:
     started, started_cpu = time.perf_counter(), time.process_time()
     encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     seconds = [time.perf_counter() - started, time.process_time() - started_cpu]
-    return [encoding.ids for encoding in encodings], seconds
+    return Result([encoding.ids for encoding in encodings], seconds)
 
 
-def require_equal(texts: list[str], ours: list[list[int]], theirs: list[list[int]]) -> None:
+def require_equal(texts: list[str], ours: list[Any], theirs: list[Any]) -> None:
     wrong = [text for text, a, b in zip(texts, ours, theirs, strict=True) if a != b]
     if wrong:
         sys.exit(f"{len(wrong)} texts differ, such as {min(wrong, key=len)[:200]!a}")
+
+
+def peak_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def compare_speed(tokenizer: Any, folder: str, text: str, threads: int) -> None:
@@ -80,7 +95,7 @@ def compare_speed(tokenizer: Any, folder: str, text: str, threads: int) -> None:
     texts = [text[at : at + 4096] for at in range(0, len(text), 4096)]
     ours, theirs = [], []
     for _ in range(7):
-        our_ids, seconds = run_zlua(folder, texts, threads)
+        (our_ids, seconds), _, _ = run_zlua(folder, texts, threads)
         ours.append(seconds)
         their_ids, seconds = run_library(tokenizer, texts)
         theirs.append(seconds)
@@ -103,16 +118,23 @@ def main() -> None:
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     from tokenizers import Tokenizer
 
+    started, resident = time.process_time(), peak_bytes()
     tokenizer = Tokenizer.from_file(f"{options.folder}/tokenizer.json")
+    their_loading = [time.process_time() - started, peak_bytes() - resident]
     tokenizer.no_truncation()
     tokenizer.no_padding()
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     rng = random.Random(options.seed)
     texts = [random_text(rng, added) for _ in range(options.cases)]
     texts.append("".join(texts[:20_000]))  # which zlua cuts into parts
-    ours, _ = run_zlua(options.folder, texts, options.threads)
-    require_equal(texts, ours, run_library(tokenizer, texts)[0])
-    print(f"the same ids for {options.cases} random texts")
+    (ids, _), decoded, our_loading = run_zlua(options.folder, texts, options.threads)
+    require_equal(texts, ids, run_library(tokenizer, texts).ids)
+    require_equal(texts, decoded, tokenizer.decode_batch(ids, skip_special_tokens=False))
+    print(f"the same ids and decoded text for {options.cases} random texts")
+    for name, (seconds, size) in [("zlua", our_loading), ("tokenizers", their_loading)]:
+        print(
+            f"loading: {name} {seconds:.2f} s of CPU time, {size / 2**20:.0f} MiB more at the peak"
+        )
     if options.text:
         compare_speed(tokenizer, options.folder, options.text.read_text(), options.threads)
 

@@ -112,6 +112,12 @@ describe("under a budget of 32 MiB,", function()
   )
   refuses("text of one word", "a.txt", load("a.txt", "gpt2"), function() return ("e"):rep(1e6) end)
   refuses(
+    "a row whose spaces become marks",
+    "a.jsonl:1",
+    load("a.jsonl", "llama2"),
+    function() return row((" "):rep(1e6)) end
+  )
+  refuses(
     "a tokenizer with many notes",
     "tokenizer.json",
     open_tokenizer,

@@ -7,6 +7,23 @@ local support = {}
 
 support.chats = assert(native.json_decode(scratch.read("spec/fixtures/chats.json")))
 
+-- The folders of spec/fixtures/tokenizers. Those from llama2 on are in SentencePiece's style.
+support.styles = {
+  "gpt2",
+  "smollm2",
+  "qwen",
+  "llama3",
+  "options",
+  "tekken",
+  "o200k",
+  "llama2",
+  "phi3",
+  "mistral",
+  "gemma",
+  "metaspace",
+  "unprefixed",
+}
+
 function support.file(name, contents) return scratch.folder { [name] = contents } .. "/" .. name end
 
 -- A fixture's tokenizer, with some of its settings changed; false removes one.

@@ -5,7 +5,7 @@ local support = require "spec.data.support"
 local z = require "zlua"
 
 describe("text through a tokenizer", function()
-  for _, name in ipairs { "gpt2", "smollm2", "qwen", "llama3" } do
+  for _, name in ipairs { "gpt2", "smollm2", "qwen", "llama3", "llama2", "mistral", "gemma" } do
     it("streams to the ids of the whole text, for " .. name, function()
       local tokenizer = support.tokenizer(name)
       local text = scratch.read("scripts/sample.txt"):sub(1, 500) .. " é日本 12345  \n\n x\n"

@@ -1,7 +1,7 @@
 local files = require "zlua.io.files"
-local make = require "spec.support.files"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
+local support = require "spec.data.support"
 local tokenizers = require "zlua.data.tokenizer"
 local z = require "zlua"
 
@@ -24,7 +24,7 @@ local function refused(tokenizer, message)
   assert.fails(function() tokenizer:size() end, message)
 end
 
-for _, style in ipairs { "gpt2", "smollm2", "qwen", "llama3", "options" } do
+for _, style in ipairs(support.styles) do
   describe("a tokenizer in the style " .. style, function()
     it("gives the library's ids", function()
       local tokenizer = open(style)
@@ -45,17 +45,20 @@ for _, style in ipairs { "gpt2", "smollm2", "qwen", "llama3", "options" } do
       assert.is_true(compared >= #expected.texts - 2)
     end)
 
-    it("gives the same ids on any threads, for a text that it cuts into parts", function()
+    it("gives the library's ids on any threads, for a text that it cuts into parts", function()
       local tokenizer, threads = open(style), native.machine().threads
       finally(function() z.set_threads(threads) end)
-      -- An added token parts the text anyway, so the ids of each short line are known.
-      local line = table.concat(expected.texts, " ")
-        .. (style == "llama3" and "<|eot_id|>" or "<|endoftext|>")
-      local packed = make.pack("uint32_t", tokenizer:encode(line, plain))
+      local long = (table.concat(expected.texts, " ") .. expected.texts[3]:rep(9)):rep(60)
+      assert.is_true(#long > 3 * 2 ^ 15)
       for _, count in ipairs { 1, 3 } do
         z.set_threads(count)
-        local actual = tokenizer:encode_packed { line, "", line:rep(300) }
-        assert.is_true(actual[1] == packed and actual[2] == "" and actual[3] == packed:rep(300))
+        local actual, sum = tokenizer:encode_packed { long, "", long }, 0
+        local ids = native.unpack_words(actual[1])
+        for place, id in ipairs(ids) do
+          sum = sum + place * id
+        end
+        assert.same(expected[style].long, { #ids, sum })
+        assert.is_true(actual[2] == "" and actual[3] == actual[1])
       end
     end)
   end)
@@ -88,10 +91,15 @@ describe("a tokenizer", function()
 
   it("copes with one enormous word, run of spaces or run of marks", function()
     local count = 2 ^ 19
-    for _, style in ipairs { "gpt2", "qwen" } do
+    for _, style in ipairs { "gpt2", "qwen", "tekken", "llama2" } do
       local tokenizer = open(style)
-      for _, text in ipairs { ("the"):rep(count), (" "):rep(count) .. "a", ("\n "):rep(count) } do
-        assert.is_true(text == tokenizer:decode(tokenizer:encode(text)))
+      for _, text in ipairs {
+        ("the"):rep(count),
+        ("A"):rep(count),
+        (" "):rep(count) .. "a",
+        ("\n "):rep(count),
+      } do
+        assert.is_true(text == tokenizer:decode(tokenizer:encode(text, plain)))
       end
     end
     local qwen, above, below = open("qwen"), "\204\135", "\204\163"
@@ -146,7 +154,7 @@ describe("a tokenizer.json", function()
     for _, case in ipairs {
       { "qwen", '"NFC"', '"NFKC"', 'the normalizer "NFKC" is not supported' },
       { "qwen", '"BPE"', '"Unigram"', 'the model "Unigram"' },
-      { "qwen", '"Split"', '"Metaspace"', 'the pre_tokenizer "Metaspace"' },
+      { "qwen", '"Split"', '"Whitespace"', 'the pre_tokenizer "Whitespace"' },
       { "qwen", "'ll|", "", "the Split pattern" },
       { "qwen", '"Isolated"', '"Removed"', 'the Split behavior "Removed"' },
       { "qwen", '"dropout": null', '"dropout": 0.5', "dropout 0.5" },
@@ -157,6 +165,23 @@ describe("a tokenizer.json", function()
       { "smollm2", '"Digits"', '"ByteLevel"', "after ByteLevel" },
       { "smollm2", '"unk_token": null', '"unk_token": "a"', 'unk_token "a"' },
       { "smollm2", '_fallback": false', '_fallback": true', "byte_fallback true" },
+      { "qwen", '"NFC"', '"Prepend", "prepend": "▁"', "ByteLevel after Prepend or Replace" },
+      { "llama2", '"prepend": "▁"', '"prepend": "_"', '"prepend": "_"} is not supported' },
+      { "llama2", '"String": " "', '"Regex": " +"', 'the normalizer {"type": "Replace"' },
+      { "llama2", '"Prepend"', '"NFC"', "NFC without ByteLevel" },
+      {
+        "llama2",
+        '"pre_tokenizer": null',
+        '"pre_tokenizer": {"type": "Digits"}',
+        "Digits or Split without",
+      },
+      { "llama2", '"start": 1', '"start": 2', 'the decoder {"type": "Strip"' },
+      { "llama2", '{"type": "Fuse"}, ', "", 'in this order, the decoder "Strip"' },
+      { "llama2", '_merges": false', '_merges": true', "ignore_merges true" },
+      { "mistral", '"first"', '"last"', 'the prepend_scheme "last"' },
+      { "mistral", '"replacement": "▁"', '"replacement": "_"', 'the Metaspace replacement "_"' },
+      { "gemma", '"invert": false', '"invert": true', "the Split pattern" },
+      { "unprefixed", '"unk_token": "<unk>"', '"unk_token": "none"', 'unk_token "none"' },
       { "llama3", "TemplateProcessing", "BertProcessing", 'post_processor "BertProcessing"' },
     } do
       refused(edited(unpack(case, 1, 3)), case[4])
@@ -171,7 +196,12 @@ describe("a tokenizer.json", function()
     refused(from_text(source("gpt2") .. "}"), "text follows the JSON")
     refused(edited("gpt2", '"!": 0', '"!": 1'), "two tokens have the id 1")
     refused(edited("gpt2", '"!": 0', '"#": 0'), 'the token "#" occurs twice')
-    refused(edited("gpt2", '"merges": [', '"merges": ["a", '), "merge 1 is not two tokens")
+    for _, merge in ipairs { '"a"', "1", "[]", '["a"]', '["a", 1]', '["t", "h", "e"]' } do
+      refused(
+        edited("gpt2", '"merges": [', '"merges": [' .. merge .. ","),
+        "merge 1 is not two tokens"
+      )
+    end
     refused(edited("gpt2", '"merges": [', '"merges": ["q q", '), 'merge 1 needs "qq"')
     refused(edited("llama3", '"ids": [501]', '"ids": [600]'), "not in the vocabulary")
   end)
@@ -200,6 +230,7 @@ describe("a tokenizer's folder", function()
     assert.same({ "vocab.json", "merges.txt" }, old.names)
     assert.same({}, old:settings())
     refused(old, "has no tokenizer.json")
+    refused(with { ["tokenizer.model"] = "" }, "such as its tokenizer.model, are not supported")
     assert.is_nil(tokenizers.find(scratch.folder { ["config.json"] = "{}" }))
   end)
 

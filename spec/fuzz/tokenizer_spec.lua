@@ -2,11 +2,13 @@ local files = require "zlua.io.files"
 local fuzz = require "spec.support.fuzz"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
+local support = require "spec.data.support"
+local tokenizers = require "zlua.data.tokenizer"
 local z = require "zlua"
 
 local fixtures = "spec/fixtures/tokenizers/"
 local texts = files.read_json(fixtures .. "expected.json").texts
-local random = math.random
+local random, spell = math.random, tokenizers.spell
 
 local characters = {}
 for character in table.concat(texts):gmatch("[^\128-\191][\128-\191]*") do
@@ -27,13 +29,17 @@ end
 local function is_utf8(text) return native.json_encode(text) ~= nil end
 
 local function check_cut(tokenizer, text)
-  local cut = tokenizer:safe_cut(text:sub(1, random(0, #text)))
-  local packed = tokenizer:encode_packed { text, text:sub(1, cut), text:sub(cut + 1) }
-  assert(packed[1] == packed[2] .. packed[3], ("%q may not be cut at %d"):format(text, cut))
+  local known = text:sub(1, random(0, #text))
+  local alone, cut = tokenizer:safe_cut(known), tokenizers.last_cut(tokenizer, known)
+  local texts_in_parts =
+    { text, text:sub(1, alone), text:sub(alone + 1), text:sub(1, cut), text:sub(cut + 1) }
+  local packed = tokenizers.encode_after(tokenizer, texts_in_parts, { [5] = texts_in_parts[4] })
+  assert(packed[1] == packed[2] .. packed[3], ("%q may not be parted at %d"):format(text, alone))
+  assert(packed[1] == packed[4] .. packed[5], ("%q may not be cut at %d"):format(text, cut))
   return cut > 0
 end
 
-for _, style in ipairs { "gpt2", "smollm2", "qwen", "llama3", "options" } do
+for _, style in ipairs(support.styles) do
   describe("in the style " .. style .. ",", function()
     it("a mutated tokenizer.json is refused by its path, or works", function()
       local source, folder = scratch.read(fixtures .. style .. "/tokenizer.json"), scratch.folder()
@@ -76,13 +82,14 @@ for _, style in ipairs { "gpt2", "smollm2", "qwen", "llama3", "options" } do
       fuzz.run(2000, function() return check_cut(tokenizer, random_text()) end)
     end)
 
-    it("any two ids decode to the bytes of each", function()
+    it("any two ids spell the bytes of each, and more ids only add to a decoded text", function()
       local tokenizer = z.data.Tokenizer(fixtures .. style)
       fuzz.run(500, function()
-        local a, b = random(0, 600), random(0, 600)
-        local first = tokenizer:decode { a }
+        local a, b = random(0, 700), random(0, 700)
+        local first, decoded = spell(tokenizer, { a }), tokenizer:decode { a }
         assert((first ~= "") == (a < tokenizer:size()))
-        assert(tokenizer:decode { a, b } == first .. tokenizer:decode { b })
+        assert(spell(tokenizer, { a, b }) == first .. spell(tokenizer, { b }))
+        assert(tokenizer:decode({ a, b }):sub(1, #decoded) == decoded)
         return first ~= ""
       end)
     end)

@@ -4,24 +4,24 @@ local tokenizers = require "zlua.data.tokenizer"
 
 local tokens = {}
 
+local is_special, spell = tokenizers.is_special, tokenizers.spell
+
 local most_ending = 8 -- tokens
 
 local function encode(tokenizer, text)
   return native.unpack_words(tokenizer:encode_packed({ text })[1])
 end
 
-local function is_special(tokenizer, id) return tokenizer:decode({ id }, { special = false }) == "" end
-
 -- Not every tokenizer flags its markers as special.
 local function is_marker(tokenizer, id)
-  return is_special(tokenizer, id) or tokenizer:decode({ id }):find("^[<%[].*%a.*[>%]]$") ~= nil
+  return is_special(tokenizer, id) or spell(tokenizer, { id }):find("^[<%[].*%a.*[>%]]$") ~= nil
 end
 
 local function end_of(tokenizer, text, ids, count)
   local stop = 0
   for i = 1, count do
     if is_marker(tokenizer, ids[i]) then
-      stop = select(2, text:find(tokenizer:decode { ids[i] }, stop + 1, true)) or stop
+      stop = select(2, text:find(spell(tokenizer, { ids[i] }), stop + 1, true)) or stop
     end
   end
   return stop
@@ -36,7 +36,7 @@ end
 function tokens.end_of_turn(tokenizer, text, prompt)
   local ids, eos = encode(tokenizer, text), tokenizer:settings().eos_token
   local function ends_too(id)
-    local spelling = id and is_marker(tokenizer, id) and tokenizer:decode { id }
+    local spelling = id and is_marker(tokenizer, id) and spell(tokenizer, { id })
     return spelling and (spelling == eos or not prompt:find(spelling, 1, true))
   end
   for _, qualifies in ipairs { is_special, is_marker } do
@@ -45,7 +45,7 @@ function tokens.end_of_turn(tokenizer, text, prompt)
         local last = first
         while
           last - first + 1 < most_ending
-          and tokenizer:decode { ids[last] } ~= eos
+          and spell(tokenizer, { ids[last] }) ~= eos
           and ends_too(ids[last + 1])
         do
           last = last + 1
@@ -62,7 +62,7 @@ end
 function tokens.opening(tokenizer, text)
   local first = text:find("%S")
   local id = first and encode(tokenizer, text:sub(first):gsub("[\192-\255][\128-\191]*$", ""))[1]
-  local spelling = id and is_special(tokenizer, id) and tokenizer:decode { id }
+  local spelling = id and is_special(tokenizer, id) and spell(tokenizer, { id })
   return spelling and first - 1 + #spelling or 0
 end
 
@@ -78,16 +78,23 @@ function tokens.closing(tokenizer, text, must_be_special)
     or nil
 end
 
-local function decoded_size(tokenizer, text) return #tokenizer:decode(encode(tokenizer, text)) end
+local function spelled_size(tokenizer, text, before)
+  local packed = tokenizers.encode_after(tokenizer, { text }, { before })[1]
+  return #spell(tokenizer, native.unpack_words(packed))
+end
 
 -- A tokenizer may normalize text, or add or swallow spaces. This moves places to where they are in
 -- what the tokens spell.
 local function move_places(tokenizer, text, places)
-  local start, before = 0, 0 -- the last place where the text can be cut, and the spelling up to it
+  local start, size = 0, 0 -- the last place where the text can be cut, and the spelling up to it
+  local before = "" -- the part that ends there
   for i, place in ipairs(places) do
-    local cut = start + tokenizer:safe_cut(text:sub(start + 1, place))
-    start, before = cut, before + decoded_size(tokenizer, text:sub(start + 1, cut))
-    places[i] = before + decoded_size(tokenizer, text:sub(start + 1, place))
+    local cut = start + tokenizers.last_cut(tokenizer, text:sub(start + 1, place))
+    if cut > start then
+      local part = text:sub(start + 1, cut)
+      start, size, before = cut, size + spelled_size(tokenizer, part, before), part
+    end
+    places[i] = size + spelled_size(tokenizer, text:sub(start + 1, place), before)
   end
 end
 

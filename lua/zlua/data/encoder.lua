@@ -18,6 +18,7 @@ local bytes_per_job = 64 -- what keeping track of one counts as
 ---@field package eos integer?
 ---@field package vocab_size integer
 ---@field package texts string[]
+---@field package befores table<integer, string> what some of the texts follow
 ---@field package jobs { count: integer, place: string, done: fun(pieces: string[]) }[]
 ---@field package bytes integer
 local Encoder = {}
@@ -51,8 +52,8 @@ function Encoder:check(ids, place)
   end
 end
 
-local function encode(tokenizer, texts)
-  if tokenizer then return tokenizer:encode_packed(texts) end
+local function encode(tokenizer, texts, befores)
+  if tokenizer then return tokenizers.encode_after(tokenizer, texts, befores) end
   local packed = {}
   for i, text in ipairs(texts) do
     packed[i] = text:gsub(".", "%0\0\0\0")
@@ -77,15 +78,20 @@ end
 
 ---Finishes all that was added.
 function Encoder:flush()
-  local texts, jobs, first = self.texts, self.jobs, 1
+  local texts, befores, jobs, first = self.texts, self.befores, self.jobs, 1
   local cost = self.byte_cost * self.bytes
-  self.texts, self.jobs, self.bytes = {}, {}, 0
+  self.texts, self.befores, self.jobs, self.bytes = {}, {}, {}, 0
   if #jobs > 0 then files.make_way(jobs[1].place, cost) end
-  local all_encoded, packed = pcall(encode, self.tokenizer, texts)
+  local all_encoded, packed = pcall(encode, self.tokenizer, texts, befores)
   for _, job in ipairs(jobs) do
     local pieces = all_encoded and slice(packed, first, job.count)
     if not pieces then -- one at a time, to say which is at fault
-      local ok, result = pcall(encode, self.tokenizer, slice(texts, first, job.count))
+      local ok, result = pcall(
+        encode,
+        self.tokenizer,
+        slice(texts, first, job.count),
+        slice(befores, first, job.count)
+      )
       if not ok then files.refuse("%s: %s", job.place, wording.without_place(result)) end
       pieces = result
     end
@@ -95,16 +101,20 @@ function Encoder:flush()
 end
 
 ---Calls `done` with each text's packed ids, now or later, in the order of adding.
----@param texts string[]
+---@param texts string[] of which each goes on from the last
 ---@param place string where they are from, for errors
 ---@param done fun(pieces: string[])
-function Encoder:add(texts, place, done)
+---@param before string? what the first goes on from
+function Encoder:add(texts, place, done, before)
   local bytes = bytes_per_job
   for _, text in ipairs(texts) do
     bytes = bytes + #text
   end
   if self.bytes + bytes > self.batch_bytes then self:flush() end
-  table.move(texts, 1, #texts, #self.texts + 1, self.texts)
+  for i, text in ipairs(texts) do
+    table.insert(self.texts, text)
+    self.befores[#self.texts] = texts[i - 1] or before
+  end
   self.jobs[#self.jobs + 1] = { count = #texts, place = place, done = done }
   self.bytes = self.bytes + bytes
   if self.bytes >= self.batch_bytes then self:flush() end
@@ -115,7 +125,7 @@ end
 ---@param vocab_size integer
 ---@return zlua.Encoder
 return function(tokenizer, eos, vocab_size)
-  local encoder = { before = "", after = "", texts = {}, jobs = {}, bytes = 0 }
+  local encoder = { before = "", after = "", texts = {}, befores = {}, jobs = {}, bytes = 0 }
   encoder.tokenizer, encoder.vocab_size = tokenizer, vocab_size
   encoder.settings = { vocab_size = vocab_size }
   if tokenizer then

@@ -88,17 +88,17 @@ local function tokenize(paths, encoder, write)
       encoder:check(native.unpack_words(bytes), path)
       write(bytes)
     end
-    local has_begun = false
+    local before -- the last piece
     text.each_piece(path, encoder, function(piece)
       local lead = ""
-      if not has_begun then
+      if not before then
         local separator = is_first and "" or encoder:ending(path)
         lead = (separator == encoder.after and "" or separator) .. encoder.before
       end
-      is_first, has_begun = false, true
-      encoder:add({ piece }, path, function(ids) put(lead .. ids[1]) end)
+      encoder:add({ piece }, path, function(ids) put(lead .. ids[1]) end, before)
+      is_first, before = false, piece
     end)
-    if has_begun then encoder:add({}, path, function() put(encoder.after) end) end
+    if before then encoder:add({}, path, function() put(encoder.after) end) end
   end
   encoder:flush()
   return {}

@@ -1,6 +1,7 @@
 -- Text files as streams: decompressed, and without a byte-order mark or the CR of each CRLF.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local tokenizers = require "zlua.data.tokenizer"
 
 local block_bytes = 2 ^ 14
 
@@ -96,7 +97,7 @@ function text.blocks(path, read, place_of)
   return next_block
 end
 
----Calls `fn` with pieces whose tokens, end to end, are those of the whole file.
+---Calls `fn` with pieces that give the whole file's tokens, if each is encoded after the last.
 ---@param path string
 ---@param encoder zlua.Encoder
 ---@param fn fun(piece: string)
@@ -107,7 +108,7 @@ function text.each_piece(path, encoder, fn)
     local parts, size, left = {}, 0, 0
     local function give(is_last)
       local pending = table.concat(parts)
-      local used = tokenizer and not is_last and tokenizer:safe_cut(pending) or size
+      local used = tokenizer and not is_last and tokenizers.last_cut(tokenizer, pending) or size
       left = size - used
       if left > text.longest then
         local format = "%s has over %s of text with no break at which to tokenize it"

@@ -5,6 +5,7 @@ local native = require "zlua.native"
 local tables = require "zlua.tables"
 
 local templates_folder = "additional_chat_templates"
+local largest_settings = 2 ^ 22 -- Gemma 3's list of added tokens is past 1 MiB
 
 local file_names = {
   "tokenizer.json",
@@ -60,7 +61,7 @@ end
 
 local function read_json(self, name)
   local path = unchanged(self, name)
-  return path and files.read_json(path) or {}
+  return path and files.read_json(path, largest_settings) or {}
 end
 
 local function table_in(config, key) return type(config[key]) == "table" and config[key] or {} end
@@ -86,6 +87,16 @@ local function special_tokens(config)
   return tokens
 end
 
+local function count(members)
+  local total = 0
+  for _ in pairs(members) do
+    total = total + 1
+  end
+  return total
+end
+
+local listed_token_cost = 1024 -- bytes, in Lua and as JSON
+
 -- The tokens that transformers adds to those of tokenizer.json, in its order. One that has
 -- `overrides` also replaces that file's flags.
 local function listed_tokens(self)
@@ -100,6 +111,9 @@ local function listed_tokens(self)
   for _, key in ipairs { "extra_special_tokens", "additional_special_tokens" } do
     table.move(table_in(config, key), 1, #table_in(config, key), #specials + 1, specials)
   end
+  local by_id = table_in(config, "added_tokens_decoder")
+  local by_token = config.added_tokens_decoder and {} or read_json(self, "added_tokens.json")
+  files.make_way(self.folder, listed_token_cost * (#specials + count(by_id) + count(by_token)))
   for _, token in ipairs(specials) do
     is_special[text_in(token, "content") or ""] = true
   end
@@ -107,15 +121,16 @@ local function listed_tokens(self)
     local entry, flags =
       { content = text_in(token, "content"), id = id }, type(token) == "table" and token or {}
     entry.special, entry.overrides = flags.special or is_special[entry.content or ""], overrides
-    for _, flag in ipairs { "normalized", "single_word", "lstrip", "rstrip" } do
-      entry[flag] = flags[flag]
+    entry.normalized = flags.normalized
+    for _, flag in ipairs { "single_word", "lstrip", "rstrip" } do
+      entry[flag] = flags[flag] or nil -- there may be thousands, and each key takes memory
     end
     listed[#listed + 1] = entry.content and entry
   end
-  for id, token in pairs(table_in(config, "added_tokens_decoder")) do
+  for id, token in pairs(by_id) do
     if tostring(id):find("^%d+$") then add(token, tonumber(id), true) end
   end
-  for token, id in pairs(config.added_tokens_decoder and {} or read_json(self, "added_tokens.json")) do
+  for token, id in pairs(by_token) do
     if type(id) == "number" then add(token, id) end
   end
   table.sort(
@@ -124,6 +139,9 @@ local function listed_tokens(self)
   )
   for _, token in ipairs(specials) do
     add(token)
+  end
+  for _, entry in ipairs(listed) do
+    entry.id = nil
   end
   return listed[1] and files.need(native.json_encode(listed)) or "[]"
 end
@@ -136,25 +154,25 @@ local function parsed(self)
   local path = path_of(self, "tokenizer.json")
   if not path then
     files.refuse(
-      "%s has no tokenizer.json, and other forms of a tokenizer are not supported; "
+      "%s has no tokenizer.json, and other forms of a tokenizer%s are not supported; "
         .. "transformers writes one with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
-      self.folder
+      self.folder,
+      path_of(self, "tokenizer.model") and ", such as its tokenizer.model," or ""
     )
   end
   unchanged(self, "tokenizer.json")
   local listed = listed_tokens(self)
-  files.make_way(self.folder, 2 * native.json_cost(listed))
   self.bpe, self.is_amended = files.need(native.open_tokenizer(path --[[@as string]], listed))
   return self.bpe
 end
 
-local function encode(bpe, texts, packed)
+local function encode(bpe, texts, packed, befores)
   local bytes = 0
   for _, text in ipairs(type(texts) == "table" and texts or {}) do
     bytes = bytes + (type(text) == "string" and #text or 0)
   end
   files.make_way("the text", bytes * bpe:byte_cost())
-  return (files.need(bpe:encode(texts, packed)))
+  return (files.need(bpe:encode(texts, packed, befores)))
 end
 
 local function wants_special(options, caller)
@@ -201,10 +219,10 @@ function Tokenizer:id(token) return parsed(self):id(token) end
 ---@return integer[] after
 function Tokenizer:affixes() return parsed(self):affixes() end
 
----The last end of a word at which the text can be encoded in two parts, whatever follows it.
+---The last place at which the text can be encoded in two parts, whatever follows it.
 ---@param text string which may end inside a character
 ---@return integer length of the first part, or 0
-function Tokenizer:safe_cut(text) return parsed(self):safe_cut(text) end
+function Tokenizer:safe_cut(text) return parsed(self):safe_cut(text, true) end
 
 ---@param self zlua.Tokenizer
 ---@return table<string, string> by_name of which one should be "default"
@@ -315,6 +333,16 @@ return {
   file_names = file_names,
   find = find,
   templates = templates,
+  ---As `encode_packed`, where text i goes on from any `befores[i]`. It then gets a leading space only
+  ---if it would in the whole.
+  encode_after = function(tokenizer, texts, befores)
+    return encode(parsed(tokenizer), texts, true, befores)
+  end,
+  ---As `safe_cut`, for a rest that goes to `encode_after`.
+  last_cut = function(tokenizer, text) return parsed(tokenizer):safe_cut(text, false) end,
+  ---The tokens' own bytes. Unlike `decode`, it keeps a leading space.
+  spell = function(tokenizer, ids) return parsed(tokenizer):decode(ids, true, true) end,
+  is_special = function(tokenizer, id) return parsed(tokenizer):decode({ id }, false, true) == "" end,
   ---Cuts packed ids at places in what they spell, and gives the pieces and that spelling.
   cut = function(tokenizer, packed, places) return parsed(tokenizer):cut(packed, places) end,
   ---Those with a role, by names such as "eos_token".

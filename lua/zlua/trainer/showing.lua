@@ -1,6 +1,7 @@
 -- What a job says about its data: the counts, and for --show-data the samples themselves.
 local dist = require "zlua.dist"
 local printable = require("zlua.trainer.printer").printable
+local tokenizers = require "zlua.data.tokenizer"
 
 local showing = {}
 
@@ -20,7 +21,9 @@ end
 
 -- An id that the tokenizer lacks, or any if there is none and they are not bytes, shows as a number.
 local function spell(model, id)
-  local text = model.tokenizer and id < model.tokenizer:size() and model.tokenizer:decode { id }
+  local text = model.tokenizer
+      and id < model.tokenizer:size()
+      and tokenizers.spell(model.tokenizer, { id })
     or not model.tokenizer and model.vocab_size <= 256 and string.char(id)
   return text and text ~= "" and text or ("<%d>"):format(id)
 end
