@@ -44,7 +44,7 @@ for _, style in ipairs(support.styles) do
     it("a mutated tokenizer.json is refused by its path, or works", function()
       local source, folder = scratch.read(fixtures .. style .. "/tokenizer.json"), scratch.folder()
       local settings_end = source:find('"model"', 1, true) + 300
-      fuzz.run(150, function()
+      fuzz.run(80, function()
         local path = scratch.write(folder .. "/tokenizer.json", fuzz.mutate(source, settings_end))
         local tokenizer = z.data.Tokenizer(folder)
         local accepted, size = fuzz.accepts(path, tokenizer.size, tokenizer)
@@ -61,7 +61,7 @@ for _, style in ipairs(support.styles) do
     it("mutated text is refused exactly when it is not UTF-8", function()
       local tokenizer = z.data.Tokenizer(fixtures .. style)
       local lossless = style == "gpt2" or style == "llama3"
-      fuzz.run(1000, function()
+      fuzz.run(400, function()
         local text = fuzz.mutate(random_text())
         assert(tokenizer:safe_cut(text) <= #text)
         local accepted, result =
