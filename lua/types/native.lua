@@ -151,6 +151,8 @@
 ---@field slabs fun(tensor: zlua.Tensor): count: integer, elements: integer, alignment: integer
 ---context.c
 ---@field carried fun(): zlua.Carried
+---@field enter_mode fun(mode: integer): mark: integer
+---@field mode fun(): integer that of the context, 0 at first; a segment is recomputed in the one that it had
 ---@field enter_no_grad fun(): mark: integer
 ---@field enter_segment fun(replay: function): mark: integer
 ---@field enter_span fun(enter: function, leave: function): mark: integer
@@ -258,6 +260,8 @@
 ---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half
 ---@field restore fun(target: zlua.Tensor, values: zlua.Tensor) the values are meta, in the shape of its tile
+---@field resized fun(matrix: zlua.Tensor, rows: integer, rounding: string): zlua.Tensor meta; new rows are the mean of the old
+---@field match_starts fun(pattern: string, names: string[]): boolean[]?, string? by PCRE2
 ---@field is_unwritten fun(tensor: zlua.Tensor): boolean
 ---optimizer.c
 ---@field loss_scale fun(): scale: number, clean_steps: integer

@@ -81,6 +81,7 @@
 
 ---`native.ops`. Its cross-entropies give one loss for each label.
 ---@class zlua.Ops: zlua.FunctionOps
+---@field adapted_cross_entropy fun(x: zlua.Tensor, weight: zlua.Tensor, labels: zlua.Tensor, hidden: zlua.Tensor, b: zlua.Tensor, options: { ignore_index: integer?, softcap: number? }?): zlua.Tensor
 ---@field adapted_linear fun(x: zlua.Tensor, weight: zlua.Tensor, bias: zlua.Tensor?, hidden: zlua.Tensor, b: zlua.Tensor, scale: number): zlua.Tensor
 ---@field copy_ fun(target: zlua.Tensor, source: zlua.Operand): zlua.Tensor
 ---@field argtopk fun(x: zlua.Tensor, k: integer, dim: integer?, largest: boolean?, nan_first: boolean?): zlua.Tensor

@@ -31,6 +31,7 @@ local z = {
   set_device = native.set_device,
   shard = require("zlua.shard").shard,
   trainer = require "zlua.trainer",
+  without_adapters = require("zlua.models.adapters").without,
 }
 
 for name, fn in pairs(require "zlua.tensor") do

@@ -40,6 +40,7 @@ end
 local not_methods = " zeros ones full rand randn arange cat where embedding linear layer_norm "
   .. "rms_norm swiglu rope attention "
 local internal = {
+  adapted_cross_entropy = true,
   adapted_linear = true,
   argtopk = true,
   cross_entropy = true,

@@ -126,6 +126,7 @@ void zl_open_dry(lua_State *L);
 void zl_open_spec(lua_State *L);
 void zl_open_chunk(lua_State *L);
 void zl_open_parameter(lua_State *L);
+void zl_open_regex(lua_State *L);
 void zl_open_routing(lua_State *L);
 void zl_open_optimizer(lua_State *L);
 void zl_open_profile(lua_State *L);

@@ -145,6 +145,20 @@ static int enter_no_grad(lua_State *L) {
   return carry(L, carrier, &scope, context);
 }
 
+static int enter_mode(lua_State *L) {
+  const int64_t mode = zl_integer_argument(L, 1, "enter_mode", "the mode");
+  zl_carrier *carrier = prepare_to_enter(L);
+  zl_scope scope = zl_begin(L);
+  zl_context *context = NULL;
+  if (zl_check(&scope, zl_context_create(scope.runtime->context, &context))) context->mode = mode;
+  return carry(L, carrier, &scope, context);
+}
+
+static int current_mode(lua_State *L) {
+  lua_pushnumber(L, (double)zl_context_of(L, zl_look(L))->mode);
+  return 1;
+}
+
 // enter_segment(the function that runs it again)
 static int enter_segment(lua_State *L) {
   zl_carrier *carrier = prepare_to_enter(L);
@@ -271,6 +285,8 @@ void zl_open_context(lua_State *L) {
   zl_add_type(L, &micro_batch_type, (luaL_Reg[]){{"finish", end_micro_batch}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"carried", carried},
                                    {"enter_no_grad", enter_no_grad},
+                                   {"enter_mode", enter_mode},
+                                   {"mode", current_mode},
                                    {"enter_segment", enter_segment},
                                    {"enter_span", enter_span},
                                    {"enter_micro_batch", enter_micro_batch},

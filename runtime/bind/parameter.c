@@ -4,6 +4,7 @@
 #include "bind/arguments.h"
 #include "chunk/group.h"
 #include "chunk/master.h"
+#include "ops/resize.h"
 #include "tensor/initializer.h"
 
 static int is_sharded(lua_State *L) {
@@ -70,6 +71,20 @@ static int restore(lua_State *L) {
   return 0;
 }
 
+// resized(matrix, rows, the dtype that new rows are rounded to)
+static int resized(lua_State *L) {
+  zl_enter(L);
+  zl_tensor *matrix = zl_tensor_argument(L, 1, "resized", "the matrix");
+  const int64_t rows = zl_bounded_argument(L, 2, 1, ZL_MAX_SIZE, "resized", "the rows");
+  const zl_dtype rounding = zl_dtype_argument(L, 3, "resized");
+  if (matrix->shape.rank != 2 || zl_tensor_count(matrix) == 0 || zl_tensor_is_tiled(matrix) ||
+      !zl_dtype_is_floating(matrix->dtype))
+    zl_error(L, "resized: %s is not a whole floating matrix", zl_tensor_label(matrix).chars);
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_begin(L);
+  return zl_return_tensor(L, &scope, result, zl_resized(&scope, matrix, rows, rounding));
+}
+
 static int is_unwritten(lua_State *L) {
   lua_pushboolean(L, zl_tensor_argument(L, 1, "is_unwritten", "the tensor")->storage->version == 0);
   return 1;
@@ -92,6 +107,7 @@ void zl_open_parameter(lua_State *L) {
 
                                    {"keep_narrow", keep_narrow},
                                    {"restore", restore},
+                                   {"resized", resized},
                                    {"is_unwritten", is_unwritten},
                                    {"chunk_ids", chunk_ids},
                                    {0}});

@@ -355,14 +355,24 @@ static zl_tensor *merge_stats(zl_scope *scope, const zl_attributes *attributes, 
 
 // The logits are never gathered: only three figures a row are.
 static zl_tensor *head(zl_scope *scope, tiled_call *call) {
+  enum { X, WEIGHT, LABELS, HIDDEN, UP };
+  zl_tensor **inputs = call->inputs;
   note_weights(scope, call);
-  if (!is_cut_by_vocabulary(call) || zl_tensor_is_tiled(call->inputs[2]))
+  if (!is_cut_by_vocabulary(call) || zl_tensor_is_tiled(inputs[LABELS]) ||
+      zl_tensor_is_tiled(inputs[HIDDEN]))
     return refuse(scope, call, "only the weight may be sharded, by its vocabulary");
   describe_tile(call, &call->spec);
   call->attributes.spec = call->spec;
   call->attributes.merge = merge_stats;
-  call->inputs[0] = zl_share_with(scope, call->spec.group, call->inputs[0]);
-  return zl_apply_locally(scope, call->op, &call->attributes, call->inputs, 3);
+  inputs[X] = zl_share_with(scope, call->spec.group, inputs[X]);
+  if (inputs[UP]) {
+    if (zl_whole_shape(inputs[UP])->size[0] != call->spec.whole.size[0])
+      return refuse(scope, call, "the adapter must have as many rows as the weight");
+    inputs[HIDDEN] = zl_share_with(scope, call->spec.group, inputs[HIDDEN]);
+    if (!zl_spec_equal(&inputs[UP]->spec, &call->spec))
+      inputs[UP] = zl_redistribute(scope, inputs[UP], call->spec);
+  }
+  return zl_apply_locally(scope, call->op, &call->attributes, inputs, call->count);
 }
 
 static zl_tensor *no_rule(zl_scope *scope, tiled_call *call) {

@@ -72,7 +72,15 @@ typedef struct tile {
   zl_range classes, rows; // the former within a slab
 } tile;
 
+// An adapter adds hidden · upᵀ to the logits.
+enum { X, WEIGHT, LABELS, HIDDEN, UP };
+
+// An adapter's `hidden` follows the first ones, and its rows of `up` come before each slab's tiles.
 enum { SAVED_INPUT, SAVED_WEIGHT, SAVED_LABELS, SAVED_TAKEN, SAVED_PLACES, SAVED_TILES };
+
+static bool is_adapted(const zl_call *call) {
+  return call->input_count > HIDDEN;
+}
 
 // The first follows a tile of all zeros. Classes with no rows still have one.
 static bool next_tile(const zl_scope *scope, int64_t classes, int64_t rows, tile *at) {
@@ -112,14 +120,14 @@ static zl_tensor *integers(zl_scope *scope, const int64_t *values, int64_t count
 // The rule has just had the labels on the host. A dry run has no values, and takes every row.
 static labelled find_labelled(zl_scope *scope, const zl_call *call) {
   const int64_t rows = zl_shape_count(&call->shape);
-  labelled found = {.count = rows, .labels = zl_as_vector(scope, call->inputs[2])};
+  labelled found = {.count = rows, .labels = zl_as_vector(scope, call->inputs[LABELS])};
   int64_t *labels =
       scope->runtime->backend->dry ? NULL : zl_scope_allocate(scope, 3 * rows, sizeof *labels);
   if (!labels) return found;
   int64_t *taken = labels + rows;
   int64_t *places = taken + rows;
   int64_t count = 0;
-  zl_read_integers(scope, call->inputs[2], labels);
+  zl_read_integers(scope, call->inputs[LABELS], labels);
   for (int64_t row = 0; row < rows; row++) {
     if (labels[row] == call->attributes.ignore) continue;
     labels[count] = labels[row];
@@ -152,16 +160,64 @@ static zl_tensor *empty_results(zl_scope *scope, const labelled *rows, int64_t w
 
 static void head_rule(zl_scope *scope, zl_call *call) {
   zl_linear_rule(scope, call);
+  if (is_adapted(call)) {
+    zl_call change = {.inputs = call->inputs + HIDDEN};
+    zl_linear_rule(scope, &change);
+    zl_require_shape(scope, &(zl_tensor){.shape = change.shape}, call->shape,
+                     "the adapter's result");
+  }
   zl_resolve_softcap(scope, &call->attributes.softcap);
   if (zl_ok(scope)) zl_check(scope, zl_shape_check(&call->shape));
-  labels_rule(scope, call, call->inputs[2]);
+  labels_rule(scope, call, call->inputs[LABELS]);
 }
 
-static zl_tensor *logits_of(zl_scope *scope, zl_tensor *x, zl_tensor *weight, double softcap) {
+// The rows of `up` for one slab of the weight. Its own slabs end elsewhere.
+typedef struct up_rows {
+  zl_range classes;
+  int64_t per_slab;
+} up_rows;
+
+// Of one of its own slabs, those that are among them. Past the last, the count is not positive.
+static zl_range overlap(up_rows rows, int64_t slab) {
+  const int64_t first = zl_max(rows.classes.first, slab * rows.per_slab);
+  const int64_t end = zl_min(rows.classes.first + rows.classes.count, (slab + 1) * rows.per_slab);
+  return (zl_range){first, end - first};
+}
+
+static zl_range counted_from(zl_range range, int64_t start) {
+  return (zl_range){range.first - start, range.count};
+}
+
+static zl_tensor *copy_of_rows(zl_scope *scope, zl_tensor *up, zl_range classes, zl_dtype dtype) {
   if (!zl_ok(scope)) return NULL;
-  zl_tensor *logits = zl_empty(scope, x->dtype, ZL_SHAPE(x->shape.size[0], weight->shape.size[0]));
-  zl_multiply_into(scope, logits, x, zl_swap_dims(scope, weight, 0, 1), NULL,
-                   softcap > 0 ? 1 / softcap : 1, false);
+  const up_rows rows = {classes, zl_slabs_of(scope->runtime, &up->shape).rows};
+  zl_tensor *copy = zl_empty(scope, dtype, ZL_SHAPE(classes.count, up->shape.size[1]));
+  for (int64_t slab = classes.first / rows.per_slab; overlap(rows, slab).count > 0; slab++) {
+    const zl_range part = overlap(rows, slab);
+    zl_store(scope, rows_of(scope, copy, counted_from(part, classes.first)),
+             rows_of(scope, zl_slab(scope, up, slab), counted_from(part, slab * rows.per_slab)),
+             false);
+  }
+  return copy;
+}
+
+// The factors of one slab's logits. The last two are NULL without an adapter.
+typedef struct factors {
+  zl_tensor *x, *weight, *hidden, *up;
+} factors;
+
+static void add_logits(zl_scope *scope, zl_tensor *logits, zl_tensor *x, zl_tensor *weight, tile at,
+                       double scale, bool accumulate) {
+  zl_multiply_into(scope, logits, rows_of(scope, x, at.rows),
+                   zl_swap_dims(scope, rows_of(scope, weight, at.classes), 0, 1), NULL, scale,
+                   accumulate);
+}
+
+static zl_tensor *logits_of(zl_scope *scope, const factors *of, tile at, double softcap) {
+  const double scale = softcap > 0 ? 1 / softcap : 1;
+  zl_tensor *logits = zl_empty(scope, of->x->dtype, ZL_SHAPE(at.rows.count, at.classes.count));
+  add_logits(scope, logits, of->x, of->weight, at, scale, false);
+  if (of->up) add_logits(scope, logits, of->hidden, of->up, at, scale, true);
   if (softcap == 0 || !zl_ok(scope)) return logits;
   ZL_RUN(scope, ZL_KERNEL_TANH, NULL, logits, logits);
   ZL_RUN(scope, ZL_KERNEL_MUL, NULL, logits, logits,
@@ -169,35 +225,53 @@ static zl_tensor *logits_of(zl_scope *scope, zl_tensor *x, zl_tensor *weight, do
   return logits;
 }
 
-static void scan_slab(zl_scope *scope, const zl_call *call, zl_tensor *stats, zl_tensor *x,
-                      zl_tensor *labels, zl_tensor *slab, int64_t first_class) {
-  slab = zl_hold(scope, slab);
+static void scan_slab(zl_scope *scope, const zl_call *call, zl_tensor *stats, zl_tensor *labels,
+                      factors of, zl_range classes) {
+  if (!zl_ok(scope)) return;
+  if (of.up) {
+    of.up = copy_of_rows(scope, of.up, classes, of.x->dtype);
+    zl_save(scope, call->node, zl_wants(call->node, HIDDEN) ? of.up : NULL);
+  }
+  of.weight = zl_hold(scope, of.weight);
   const int64_t mark = zl_scope_mark(scope);
-  for (tile at = {0}; slab && next_tile(scope, slab->shape.size[0], x->shape.size[0], &at);) {
-    const zl_settings settings = tile_settings(call, first_class + at.classes.first);
-    zl_tensor *logits = logits_of(scope, rows_of(scope, x, at.rows),
-                                  rows_of(scope, slab, at.classes), settings.softcap);
+  for (tile at = {0}; next_tile(scope, classes.count, of.x->shape.size[0], &at);) {
+    const zl_settings settings = tile_settings(call, classes.first + at.classes.first);
+    zl_tensor *logits = logits_of(scope, &of, at, settings.softcap);
     ZL_RUN(scope, ZL_KERNEL_LOSS_SCAN, &settings, rows_of(scope, stats, at.rows), logits,
            rows_of(scope, labels, at.rows));
     zl_save(scope, call->node, logits);
     zl_scope_unwind(scope, mark, NULL);
   }
-  zl_let_go(scope, slab);
+  zl_let_go(scope, of.weight);
+}
+
+static zl_range classes_of(const zl_scope *scope, const zl_shape *weight, int64_t slab) {
+  const int64_t most = zl_slabs_of(scope->runtime, weight).rows;
+  return (zl_range){slab * most, zl_min(most, weight->size[0] - slab * most)};
 }
 
 static zl_tensor *head_forward(zl_scope *scope, const zl_call *call) {
-  const zl_slabs slabs = zl_slabs_of(scope->runtime, &call->inputs[1]->shape);
+  const zl_shape *shape = &call->inputs[WEIGHT]->shape;
+  const zl_dtype dtype = call->inputs[WEIGHT]->dtype;
   const labelled rows = find_labelled(scope, call);
-  zl_tensor *x =
-      picked(scope, zl_as_rows(scope, call->inputs[0]), rows.taken, call->inputs[1]->dtype);
-  zl_tensor *weight = zl_packed(scope, call->inputs[1]);
+  factors of = {.x = picked(scope, zl_as_rows(scope, call->inputs[X]), rows.taken, dtype)};
+  zl_tensor *weight = zl_packed(scope, call->inputs[WEIGHT]);
   zl_tensor *stats = empty_stats(scope, rows.count);
-  zl_tensor *const saved[SAVED_TILES] = {zl_wants(call->node, 1) ? x : NULL,
-                                         zl_wants(call->node, 0) ? weight : NULL, rows.labels,
+  zl_tensor *const saved[SAVED_TILES] = {zl_wants(call->node, WEIGHT) ? of.x : NULL,
+                                         zl_wants(call->node, X) ? weight : NULL, rows.labels,
                                          rows.taken, rows.places};
   for (int i = 0; i < SAVED_TILES; i++) zl_save(scope, call->node, saved[i]);
-  for (int64_t slab = 0; slab < slabs.count; slab++)
-    scan_slab(scope, call, stats, x, rows.labels, zl_slab(scope, weight, slab), slab * slabs.rows);
+  if (is_adapted(call)) {
+    of.hidden = picked(scope, zl_as_rows(scope, call->inputs[HIDDEN]), rows.taken, dtype);
+    of.up = zl_packed(scope, call->inputs[UP]);
+    zl_save(scope, call->node, zl_wants(call->node, UP) ? of.hidden : NULL);
+  }
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t slab = 0; slab < zl_slabs_of(scope->runtime, shape).count; slab++) {
+    of.weight = zl_slab(scope, weight, slab);
+    scan_slab(scope, call, stats, rows.labels, of, classes_of(scope, shape, slab));
+    zl_scope_unwind(scope, mark, NULL);
+  }
   if (call->attributes.merge)
     stats = call->attributes.merge(scope, &call->attributes, stats, rows.labels);
   zl_save(scope, call->node, stats);
@@ -209,53 +283,95 @@ static zl_tensor *head_forward(zl_scope *scope, const zl_call *call) {
   return zl_view_as(scope, picked(scope, losses, rows.places, ZL_FLOAT32), call->shape);
 }
 
-// All but `weight` have a row for each labelled one. It and dx are NULL together.
+// One product's part in a slab's backward. `weight` is NULL if dx is, and `dweight` if x is.
+typedef struct term {
+  zl_tensor *x, *dx; // with a row for each labelled one
+  zl_tensor *weight, *dweight;
+  bool adds_to_dweight;
+} term;
+
 typedef struct head_pass {
   labelled rows;
-  zl_tensor *x, *weight, *stats, *dloss, *dx;
+  zl_tensor *weight, *stats, *dloss;
+  term base, adapter;
+  zl_tensor *dup; // the slab of that gradient which is being filled
+  bool adds_to_dup;
   int64_t next_saved;
 } head_pass;
 
+static void term_backward(zl_scope *scope, const term *of, zl_tensor *dlogits, tile at,
+                          bool adds_to_dx) {
+  if (of->weight)
+    zl_multiply_into(scope, rows_of(scope, of->dx, at.rows), dlogits,
+                     rows_of(scope, of->weight, at.classes), NULL, 1, adds_to_dx);
+  if (of->dweight)
+    zl_multiply_into(scope, rows_of(scope, of->dweight, at.classes),
+                     zl_swap_dims(scope, dlogits, 0, 1), rows_of(scope, of->x, at.rows), NULL, 1,
+                     of->adds_to_dweight || at.rows.first > 0);
+}
+
+static void give_up_rows(zl_scope *scope, zl_node *node, head_pass *pass, zl_range classes) {
+  const zl_shape *shape = &node->inputs[UP].shape;
+  const up_rows rows = {classes, zl_slabs_of(scope->runtime, shape).rows};
+  for (int64_t slab = classes.first / rows.per_slab; overlap(rows, slab).count > 0; slab++) {
+    const zl_range whole = classes_of(scope, shape, slab);
+    const zl_range part = overlap(rows, slab);
+    if (part.first == whole.first)
+      pass->dup = zl_gradient_slab(scope, node, UP, slab, &pass->adds_to_dup);
+    zl_store(scope, rows_of(scope, pass->dup, counted_from(part, whole.first)),
+             rows_of(scope, pass->adapter.dweight, counted_from(part, classes.first)),
+             pass->adds_to_dup);
+    if (part.first + part.count == whole.first + whole.count)
+      zl_gradient_slab_written(scope, node, UP, slab);
+  }
+}
+
+static zl_tensor *take_next(zl_scope *scope, zl_node *node, head_pass *pass) {
+  zl_tensor *saved = zl_load(scope, node, pass->next_saved);
+  zl_forget(node, pass->next_saved++);
+  return saved;
+}
+
 static void slab_backward(zl_scope *scope, const zl_call *call, head_pass *pass, int64_t slab) {
   zl_node *node = call->node;
-  const zl_shape *shape = &node->inputs[1].shape;
-  const int64_t most = zl_slabs_of(scope->runtime, shape).rows;
-  const int64_t classes = zl_min(most, shape->size[0] - slab * most);
-  bool accumulate = false;
-  zl_tensor *dweight = pass->x ? zl_gradient_slab(scope, node, 1, slab, &accumulate) : NULL;
-  zl_tensor *weight = pass->dx ? zl_hold(scope, zl_slab(scope, pass->weight, slab)) : NULL;
+  const zl_range classes = classes_of(scope, &node->inputs[WEIGHT].shape, slab);
+  term *base = &pass->base;
+  if (base->x) base->dweight = zl_gradient_slab(scope, node, WEIGHT, slab, &base->adds_to_dweight);
+  if (base->dx) base->weight = zl_hold(scope, zl_slab(scope, pass->weight, slab));
+  if (is_adapted(call)) pass->adapter.weight = take_next(scope, node, pass);
   const int64_t mark = zl_scope_mark(scope);
-  for (tile at = {0}; next_tile(scope, classes, pass->rows.count, &at);) {
-    const zl_settings settings = tile_settings(call, slab * most + at.classes.first);
-    zl_tensor *logits = zl_load(scope, node, pass->next_saved);
-    zl_forget(node, pass->next_saved++);
+  for (tile at = {0}; next_tile(scope, classes.count, pass->rows.count, &at);) {
+    const zl_settings settings = tile_settings(call, classes.first + at.classes.first);
+    zl_tensor *logits = take_next(scope, node, pass);
     zl_tensor *dlogits = node->retained ? zl_empty_like(scope, logits) : logits;
     ZL_RUN(scope, ZL_KERNEL_LOSS_BACKWARD, &settings, dlogits, logits,
            rows_of(scope, pass->stats, at.rows), rows_of(scope, pass->rows.labels, at.rows),
            rows_of(scope, pass->dloss, at.rows));
-    if (weight)
-      zl_multiply_into(scope, rows_of(scope, pass->dx, at.rows), dlogits,
-                       rows_of(scope, weight, at.classes), NULL, 1, settings.accumulate);
-    if (dweight)
-      zl_multiply_into(scope, rows_of(scope, dweight, at.classes),
-                       zl_swap_dims(scope, dlogits, 0, 1), rows_of(scope, pass->x, at.rows), NULL,
-                       1, accumulate || at.rows.first > 0);
+    term_backward(scope, base, dlogits, at, settings.accumulate);
+    term_backward(scope, &pass->adapter, dlogits, at, settings.accumulate);
     zl_scope_unwind(scope, mark, NULL);
   }
-  zl_let_go(scope, weight);
-  if (dweight) zl_gradient_slab_written(scope, node, 1, slab);
+  zl_let_go(scope, base->weight);
+  if (base->dweight) zl_gradient_slab_written(scope, node, WEIGHT, slab);
+  if (pass->adapter.dweight) give_up_rows(scope, node, pass, classes);
+}
+
+static void give_rows(zl_scope *scope, zl_node *node, int input, zl_tensor *dx, zl_tensor *places,
+                      zl_dtype dtype) {
+  zl_give(scope, node, input,
+          zl_view_as(scope, picked(scope, dx, places, dtype), node->inputs[input].shape));
 }
 
 static void head_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradient) {
   zl_node *node = call->node;
-  const zl_shape *shape = &node->inputs[1].shape;
+  const zl_shape *shape = &node->inputs[WEIGHT].shape;
   const zl_slabs slabs = zl_slabs_of(scope->runtime, shape);
   zl_tensor *saved[SAVED_TILES];
   for (int i = 0; i < SAVED_TILES; i++) saved[i] = zl_load(scope, node, i);
   if (!zl_ok(scope)) return;
   head_pass pass = {.rows = {zl_tensor_count(saved[SAVED_LABELS]), saved[SAVED_LABELS],
                              saved[SAVED_TAKEN], saved[SAVED_PLACES]},
-                    .x = saved[SAVED_INPUT],
+                    .base.x = saved[SAVED_INPUT],
                     .weight = saved[SAVED_WEIGHT],
                     .stats = zl_load(scope, node, node->saved.count - 1),
                     .next_saved = SAVED_TILES};
@@ -263,20 +379,36 @@ static void head_backward(zl_scope *scope, const zl_call *call, zl_tensor *gradi
   pass.dloss = zl_as_vector(scope, picked(scope, gradient, pass.rows.taken, ZL_FLOAT32));
   const int64_t products = slabs.count + (shape->size[0] % zl_grain_of(scope->runtime).width != 0);
   if (pass.weight)
-    pass.dx = empty_results(scope, &pass.rows, shape->size[1],
-                            zl_sum_dtype(pass.weight->dtype, products));
+    pass.base.dx = empty_results(scope, &pass.rows, shape->size[1],
+                                 zl_sum_dtype(pass.weight->dtype, products));
+  if (is_adapted(call)) {
+    const int64_t rank = node->inputs[UP].shape.size[1];
+    pass.adapter.x = take_next(scope, node, &pass);
+    if (zl_wants(node, HIDDEN))
+      pass.adapter.dx = empty_results(scope, &pass.rows, rank, ZL_FLOAT32);
+    if (pass.adapter.x)
+      pass.adapter.dweight =
+          zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(classes_of(scope, shape, 0).count, rank));
+  }
   for (int64_t slab = 0; slab < slabs.count; slab++) slab_backward(scope, call, &pass, slab);
-  if (!pass.dx) return;
-  zl_tensor *dx = picked(scope, pass.dx, pass.rows.places, pass.weight->dtype);
-  zl_give(scope, node, 0, zl_view_as(scope, dx, node->inputs[0].shape));
+  if (pass.base.dx) give_rows(scope, node, X, pass.base.dx, pass.rows.places, pass.weight->dtype);
+  if (pass.adapter.dx)
+    give_rows(scope, node, HIDDEN, pass.adapter.dx, pass.rows.places, ZL_FLOAT32);
 }
 
+#define HEAD ZL_INPUT, ZL_TENSOR("weight"), ZL_TENSOR("labels")
+
 static const zl_op linear_cross_entropy = {
-    "linear_cross_entropy",
-    {ZL_INPUT, ZL_TENSOR("weight"), ZL_TENSOR("labels"), IGNORE_INDEX, ZL_SOFTCAP},
+    "linear_cross_entropy", {HEAD, IGNORE_INDEX, ZL_SOFTCAP}, head_rule,
+    head_forward,           .backward = head_backward,        .tiles = ZL_TILES_HEAD};
+
+static const zl_op adapted_cross_entropy = {
+    "adapted_cross_entropy",
+    {HEAD, ZL_TENSOR("hidden"), ZL_TENSOR("up"), IGNORE_INDEX, ZL_SOFTCAP},
     head_rule,
     head_forward,
     .backward = head_backward,
     .tiles = ZL_TILES_HEAD};
 
-const zl_op *const zl_loss_ops[] = {&cross_entropy, &linear_cross_entropy, NULL};
+const zl_op *const zl_loss_ops[] = {&cross_entropy, &linear_cross_entropy, &adapted_cross_entropy,
+                                    NULL};

@@ -23,6 +23,7 @@ zl_status zl_context_create(zl_context *outer, zl_context **context) {
                            .outer = zl_context_retain(outer),
                            .depth = outer->depth + 1,
                            .recording = outer->recording,
+                           .mode = outer->mode,
                            .span = zl_span_retain(outer->span),
                            .random = outer->random,
                            .micro_batch = outer->micro_batch,

@@ -47,6 +47,7 @@ struct zl_context {
   zl_context *outer;
   int depth;
   bool recording;
+  int64_t mode; // means something only to the front end; a segment is replayed in its first one
   struct zl_span *span;
   // Each of these is in `own`, of this context or an outer one.
   zl_random *random;

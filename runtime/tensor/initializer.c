@@ -65,8 +65,8 @@ zl_draw *zl_meta_draw(const zl_tensor *tensor) {
              : NULL;
 }
 
-static zl_tensor *make_meta(zl_scope *scope, zl_dtype dtype, zl_shape shape,
-                            zl_initializer *initializer) {
+zl_tensor *zl_meta_create(zl_scope *scope, zl_dtype dtype, zl_shape shape,
+                          zl_initializer *initializer) {
   zl_tensor *tensor = zl_hollow(scope, dtype, shape);
   if (tensor) {
     tensor->storage->initializer = initializer;
@@ -78,7 +78,7 @@ static zl_tensor *make_meta(zl_scope *scope, zl_dtype dtype, zl_shape shape,
 
 zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
                           zl_initializer *initializer) {
-  zl_tensor *tensor = make_meta(scope, dtype, shape, initializer);
+  zl_tensor *tensor = zl_meta_create(scope, dtype, shape, initializer);
   if (!scope->runtime->meta) zl_materialize(scope, tensor);
   return tensor;
 }
@@ -92,7 +92,7 @@ zl_tensor *zl_meta_derive(zl_scope *scope, const zl_tensor *meta, zl_dtype dtype
   if (initializer->depth > DEEPEST_INITIALIZER)
     zl_refuse(scope, "a meta tensor can be scaled or shifted at most %d times",
               DEEPEST_INITIALIZER);
-  return make_meta(scope, dtype, shape, initializer);
+  return zl_meta_create(scope, dtype, shape, initializer);
 }
 
 zl_tensor *zl_converted(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype) {
@@ -126,7 +126,7 @@ zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_t
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope) || !zl_tensor_is_meta(tensor)) return zl_copy(scope, tensor);
   tensor->storage->initializer->references++;
-  return make_meta(scope, tensor->dtype, tensor->shape, tensor->storage->initializer);
+  return zl_meta_create(scope, tensor->dtype, tensor->shape, tensor->storage->initializer);
 }
 
 void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector) {

@@ -6,8 +6,11 @@
 // NULL is harmless.
 void zl_initializer_release(zl_initializer *initializer);
 
-// Takes over the initializer, which may be NULL if the scope has failed. The tensor is meta if the
-// runtime is in meta mode, and filled otherwise.
+// Takes over the initializer, which may be NULL if the scope has failed.
+zl_tensor *zl_meta_create(zl_scope *scope, zl_dtype dtype, zl_shape shape,
+                          zl_initializer *initializer);
+
+// Likewise, but the tensor is filled unless the runtime is in meta mode.
 zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
                           zl_initializer *initializer);
 

@@ -12,6 +12,7 @@ struct zl_segment {
   int64_t references;
   zl_callback *replay;
   uint64_t began, ended; // the first run, on the runtime's clock
+  int64_t mode;
   ZL_ARRAY(slot) slots;
   ZL_ARRAY(zl_draw) draws; // other coroutines may have drawn between them
 };
@@ -44,6 +45,7 @@ zl_context *zl_segment_begin(zl_scope *scope, zl_callback *replay) {
   }
   *segment = (zl_segment){
       .references = 1, .replay = replay, .began = scope->runtime->clock, .ended = UINT64_MAX};
+  segment->mode = scope->runtime->context->mode;
   zl_context *context = begin_run(scope, segment, false);
   zl_segment_release(segment);
   return context;
@@ -104,6 +106,7 @@ static void replay(zl_scope *scope, zl_segment *segment) {
   zl_context *context = begin_run(scope, segment, true);
   if (!context) return;
   context->recording = true;
+  context->mode = segment->mode;
   context->own.random = *context->random; // so that the stream outside does not move
   context->random = &context->own.random;
   scope->runtime->context = context;

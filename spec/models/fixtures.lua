@@ -31,10 +31,21 @@ do
   fixtures.decoders[#fixtures.decoders + 1], fixtures[name] = case, case
 end
 
+fixtures.peft = {}
+for name, base in
+  ([[patterns:llama capped:gemma2 tied-adapters:qwen3 tied-copies:qwen2 gpt2-copies:gpt2
+  mixtral:mixtral qwen3_moe:qwen3_moe gemma3:gemma3]]):gmatch("(%S+):(%S+)")
+do
+  local case = { name = name, folder = fixtures[base].folder, adapter = root .. "peft/" .. name }
+  case.expected = files.read_json(case.adapter .. "/expected.json")
+  fixtures.peft[#fixtures.peft + 1], fixtures.peft[name] = case, case
+end
+
 -- Every case has the same ones.
 function fixtures.ids() return z.tensor(fixtures.gpt2.expected.ids, { dtype = "int64" }) end
 
--- A sharded model. The options are tp, blocks, precision, lora, dropout and recompute.
+-- A sharded model. The options are tp, stage, blocks, precision, vocabulary, lora, dropout and
+-- recompute.
 function fixtures.build(case, options)
   options = options or {}
   local loading = {
@@ -46,15 +57,18 @@ function fixtures.build(case, options)
     { device = "meta" },
     function() return z.models.load(case.folder, loading) end
   )
+  if options.vocabulary then z.models.resize_vocabulary(model, options.vocabulary) end
   if case.adapter or options.lora then
     z.lora(model, options.lora or { adapter = case.adapter, dropout = options.dropout })
   end
   local ranks = z.dist.Group { tp = options.tp or 1 }
   z.dist.distribute(model, z.models.layout(model), ranks.tp)
-  z.shard(
-    model,
-    { blocks = options.blocks, chunk_size = "7KiB", precision = options.precision or "fp32" }
-  )
+  z.shard(model, {
+    stage = options.stage,
+    blocks = options.blocks,
+    chunk_size = "7KiB",
+    precision = options.precision or "fp32",
+  })
   return model, ranks.dp
 end
 

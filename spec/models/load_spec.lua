@@ -107,7 +107,6 @@ describe("z.models.load", function()
     scale_attn_weights = false,
     scale_attn_by_inverse_layer_idx = true,
     add_cross_attention = true,
-    tie_word_embeddings = false,
     n_head = 5,
     n_layer = 1e9,
     n_embd = "24",

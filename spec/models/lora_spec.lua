@@ -137,7 +137,21 @@ describe("z.lora", function()
     local model = load()
     for text, options in pairs {
       ["'proj' matches no layer"] = { targets = { "q_proj", "proj" } },
-      ["'lm_head' matches no layer"] = { targets = { "lm_head" } },
+      ["'norm' matches no layer"] = { targets = { "norm" } },
+      ["'q_proj' matches no layer"] = { targets = { "q_proj" }, extra = { "self_attn" } },
+      ["the extra module 'wte' matches none"] = { extra = { "lm_head", "wte" } },
+      ["extra must be a list of names"] = { extra = "lm_head" },
+      ["their own extra modules"] = { adapter = adapted.adapter, extra = { "norm" } },
+      ["'proj', which matches no adapted layer"] = { rank_pattern = { proj = 2 } },
+      ["rank_pattern needs a whole number"] = { rank_pattern = { q_proj = 0.5 } },
+      ["alpha_pattern needs a finite number"] = { alpha_pattern = { q_proj = 1 / 0 } },
+      ["must map patterns to numbers"] = { alpha_pattern = { 2 } },
+      ["'*q_proj', which fails"] = { rank_pattern = { ["*q_proj"] = 2 } },
+      ["match limit"] = { rank_pattern = { ["((.*)*)*[xy]"] = 2 } },
+      ["cannot match its \\Z"] = { rank_pattern = { ["q_proj\\Z"] = 2 } },
+      ["cannot match its (?i"] = { rank_pattern = { ["(?i:Q)_proj"] = 2 } },
+      ["cannot match its {,"] = { rank_pattern = { ["q{,1}_proj"] = 2 } },
+      ["cannot match its [:alpha:]"] = { rank_pattern = { ["[[:alpha:]]_proj"] = 2 } },
       ["a list of names"] = { targets = "q_proj" },
       ["rank must be"] = { rank = 0 },
       ["dropout must be"] = { dropout = 2 },
@@ -145,7 +159,7 @@ describe("z.lora", function()
       ["their own targets"] = { adapter = adapted.adapter, targets = { "q_proj" } },
       ["adapter_config.json: No such file"] = { adapter = adapted.folder },
       ["is not a folder"] = { adapter = "nowhere" },
-      ["adapts no linear layer"] = { adapter = fixtures["gpt2+lora"].adapter },
+      ["adapts no layer"] = { adapter = fixtures["gpt2+lora"].adapter },
       ["only as a pickle"] = {
         adapter = scratch.folder { ["adapter_config.json"] = "{}", ["adapter_model.bin"] = "" },
       },
@@ -163,9 +177,11 @@ describe("z.lora", function()
     use_dora = true,
     bias = "all",
     lora_bias = true,
-    rank_pattern = { q_proj = 2 },
-    alpha_pattern = { q_proj = 2 },
-    modules_to_save = { "lm_head" },
+    rank_pattern = { ["\\q_proj"] = 2 },
+    alpha_pattern = { q_proj = "2" },
+    modules_to_save = "lm_head",
+    target_parameters = { "q_proj.weight" },
+    trainable_token_indices = { 1 },
     init_lora_weights = "pissa",
     kasa_config = { beta = 1 },
   } do
@@ -180,8 +196,15 @@ describe("z.lora", function()
     ["has no tensor " .. prefix .. "1.mlp.up_proj.lora_B.weight"] = function(_, tensors)
       tensors[prefix .. "1.mlp.up_proj.lora_B.weight"] = nil
     end,
-    ["lora_embedding_A, which adapts no"] = function(_, tensors)
-      tensors["base_model.model.model.embed_tokens.lora_embedding_A"] = z.ones(3, 67)
+    ["has no tensor base_model.model.lm_head.weight"] = function(config)
+      config.modules_to_save = { "lm_head" }
+    end,
+    ["model.norm.weight, which adapts no"] = function(_, tensors)
+      tensors["base_model.model.model.norm.weight"] = z.ones(16)
+    end,
+    ["lm_head.weight is [68, 16], but the model makes it [70, 16]"] = function(_, tensors)
+      tensors["base_model.model.model.embed_tokens.weight"] = z.ones(70, 16)
+      tensors["base_model.model.lm_head.weight"] = z.ones(68, 16)
     end,
   } do
     it("refuses adapters with: " .. text, function()

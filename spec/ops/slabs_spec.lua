@@ -35,7 +35,7 @@ describe("in slabs", function()
 
   it("cases without rows match PyTorch", function() check_all("no_rows", 4, "") end)
 
-  for _, op in ipairs { "embedding", "linear%(", "linear_cross_entropy", "copy_" } do
+  for _, op in ipairs { "embedding", "linear%(", "_cross_entropy", "copy_" } do
     it("large cases match PyTorch: " .. op, function() check_all("large", 700, op, 1e-4) end)
   end
 end)

@@ -77,7 +77,7 @@ function job.settings(model)
   for _, key in ipairs(family and family.dropouts or {}) do
     settings[key] = nil
   end
-  for _, key in ipairs(model.lora_config and { "lora_alpha", "use_rslora" } or {}) do
+  for _, key in ipairs(model.lora_config and { "lora_alpha", "use_rslora", "alpha_pattern" } or {}) do
     settings[key] = model.lora_config[key]
   end
   return settings

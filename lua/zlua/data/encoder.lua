@@ -36,6 +36,8 @@ function Encoder:ending(place)
   return native.pack_words { self.eos }
 end
 
+local advice = "; if tokens were added, z.models.resize_vocabulary(model, %d) gives them rows"
+
 ---Refuses ids that the model does not have.
 ---@param ids integer[]
 ---@param place string
@@ -43,10 +45,11 @@ function Encoder:check(ids, place)
   for _, id in ipairs(ids) do
     if id >= self.vocab_size then
       files.refuse(
-        "%s: a token has id %d, but the vocabulary is 0 to %d",
+        "%s: a token has id %d, but the vocabulary is 0 to %d%s",
         place,
         id,
-        self.vocab_size - 1
+        self.vocab_size - 1,
+        self.tokenizer and advice:format(self.tokenizer:size()) or ""
       )
     end
   end

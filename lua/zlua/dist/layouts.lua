@@ -78,11 +78,10 @@ layouts.register(layers.Linear, "row", function(module, group, options)
   return { weight = spec, lora_A = module.lora_A and spec }
 end)
 layouts.register(layers.Embedding, "column", function(...) return { weight = along(2, ...) } end)
-layouts.register(
-  layers.Embedding,
-  "row",
-  function(module, group, options) return { weight = along(1, module, group, options, true) } end
-)
+layouts.register(layers.Embedding, "row", function(module, group, options)
+  local spec = along(1, module, group, options, true)
+  return { weight = spec, lora_B = module.lora_B and spec }
+end)
 
 local function find_mode(module, name, path)
   local class, known = getmetatable(module), {}
@@ -241,8 +240,11 @@ function layouts.distribute(model, layout, group)
   for _, matched in ipairs(matches) do
     local specs = specs_for(matched, group)
     for _, field in ipairs(string_keys(specs, "each field of a mode's result")) do
-      check_cut(matched.module[field], specs[field], group, chosen, matched.name .. "." .. field)
-      chosen[matched.module[field]] = specs[field]
+      -- A copy that trains beside adapters is cut as its original is.
+      for _, holder in ipairs { matched.module, matched.module.lora_base } do
+        check_cut(holder[field], specs[field], group, chosen, matched.name .. "." .. field)
+        chosen[holder[field]] = specs[field]
+      end
     end
   end
   if size == 1 then return end

@@ -172,10 +172,7 @@ local function layout(config, all_traits)
   local units = config.num_key_value_heads
   local column, row = { "column", units = units }, { "row", units = units }
   local gathered = { "column", units = units, gather = true }
-  local modes = {
-    embed_tokens = "row",
-    lm_head = not config.tie_word_embeddings and { "column", uneven = true } or nil,
-  }
+  local modes = { embed_tokens = "row" }
   for _, traits in ipairs(all_traits) do
     local names, attention = traits.names, "layers.*.self_attn."
     local mlp = ("layers.*.%s.%s"):format(names.mlp, traits.experts and "experts.*." or "")

@@ -8,13 +8,13 @@ local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
-local lora = require "zlua.nn.lora"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
 local sources = require "zlua.models.source"
 local tables = require "zlua.tables"
+local vocabulary = require "zlua.models.vocabulary"
 local weights = require "zlua.models.weights"
 
 local caller = "z.models.export"
@@ -23,12 +23,8 @@ local longest_config = 2 ^ 20 -- that loading reads
 
 -- Each has the name of its file, which is started when the one before would grow too large.
 local function list_items(model, family, dtype, file_size)
-  local mergers = {}
-  for _, layer in pairs(lora.layers(model)) do
-    mergers[layer.weight] = lora.merger(layer)
-  end
   local items, count, filled, total = {}, 1, 0, 0
-  for _, base in ipairs(lora.base_parameters(model)) do
+  for _, base in ipairs(vocabulary.merged_parameters(model)) do
     local stored_name, transposed = family.stored_as(base.name)
     local bytes = base.parameter:numel() * element_sizes[dtype]
     if filled > 0 and filled + bytes > file_size then
@@ -40,7 +36,7 @@ local function list_items(model, family, dtype, file_size)
       parameter = base.parameter,
       dtype = dtype,
       transposed = transposed,
-      adjust = mergers[base.parameter],
+      adjust = base.adjust,
       must_be_finite = true,
       file = count,
     }
@@ -76,6 +72,7 @@ local function describe(model, family, dtype)
   for _, key in ipairs(family.dropouts) do -- the option belongs to a run, and not to the model
     if config[key] == origin.dropout then config[key] = origin.config[key] end
   end
+  if vocabulary.is_untied(model) then config.tie_word_embeddings = false end
   config_text.update(members, config)
   family.complete(members)
   return config_text.join(members) .. "\n"
@@ -84,7 +81,7 @@ end
 -- What the weights' files must agree with a config on: each shape, and each list of blocks.
 local function structure(model)
   local found = {}
-  for _, base in ipairs(lora.base_parameters(model)) do
+  for _, base in ipairs(vocabulary.merged_parameters(model)) do
     found[base.name] = "[" .. table.concat(base.parameter:shape(), ", ") .. "]"
   end
   for key, list in pairs(model) do

@@ -78,6 +78,9 @@ function GPT2:init(config)
     self.h[i] = Block(config)
   end
   self.ln_f = layer_norm(config)
+  if not config.tie_word_embeddings then
+    self.lm_head = parts.linear(config.n_embd, config.vocab_size, config.initializer_range, false)
+  end
 end
 
 ---@param ids zlua.Tensor
@@ -87,7 +90,7 @@ end
 ---@return zlua.Tensor head
 function GPT2:features(ids, positions, ...)
   local x = self.dropout(self.wte(ids) + self.wpe(positions))
-  return self.ln_f((parts.run_blocks(self.h, x, ...))), self.wte.weight
+  return self.ln_f((parts.run_blocks(self.h, x, ...))), (self.lm_head or self.wte).weight
 end
 
 return GPT2

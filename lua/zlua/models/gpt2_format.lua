@@ -14,6 +14,7 @@ local settings = require "zlua.models.settings"
 ---@field embd_pdrop number
 ---@field attn_pdrop number
 ---@field resid_pdrop number
+---@field tie_word_embeddings boolean
 
 local rules = {
   { "vocab_size", settings.count(2 ^ 24), 50257 },
@@ -35,7 +36,7 @@ local rules = {
   { "scale_attn_weights", settings.one_of(true), true },
   { "scale_attn_by_inverse_layer_idx", settings.one_of(false), false },
   { "add_cross_attention", settings.one_of(false), false },
-  { "tie_word_embeddings", settings.one_of(true), true },
+  { "tie_word_embeddings", settings.boolean, true },
   { "bos_token_id", settings.anything },
   { "eos_token_id", settings.anything },
   { "pad_token_id", settings.anything },

@@ -1,7 +1,9 @@
 -- What the built-in models share: a stack of blocks between token ids and a head.
+local adapted_cross_entropy = require("zlua.tensor.loss").adapted_cross_entropy
 local autograd = require "zlua.autograd"
 local check = require "zlua.check"
 local is_packed = require("zlua.data.batch").is_packed
+local lora = require "zlua.nn.lora"
 local mixture = require "zlua.models.mixture"
 local nn = require "zlua.nn"
 local z = require "zlua.tensor"
@@ -88,8 +90,16 @@ end
 ---@param weight zlua.Tensor the head's
 ---@return zlua.Tensor
 function parts.logits(model, x, weight)
-  local logits, cap = z.linear(x, weight), model.logit_cap
+  local head, cap = model.lm_head, model.logit_cap
+  local logits = head and head.lora_A and head:forward(x) or z.linear(x, weight)
   return cap and (logits / cap):tanh() * cap or logits
+end
+
+local function cross_entropy(model, x, weight, labels, options)
+  local head = model.lm_head
+  local hidden = lora.hidden(head, x)
+  if not hidden then return z.linear_cross_entropy(x, weight, labels, options) end
+  return adapted_cross_entropy(x, weight, labels, hidden * head.lora_scale, head.lora_B, options)
 end
 
 ---A subclass has `vocab_size`, `positions`, and `features(ids, positions, cache, packed)`, which
@@ -149,7 +159,7 @@ function LanguageModel:loss(ids, labels, options)
   local of_head =
     { reduction = options.reduction, ignore_index = options.ignore_index, softcap = self.logit_cap }
   local function head(x, weight, routings)
-    local loss = z.linear_cross_entropy(x, weight, labels, of_head)
+    local loss = cross_entropy(self, x, weight, labels, of_head)
     if not (routings and self.training) then return loss end
     local is_label = labels:ne(options.ignore_index or -100)
     local balance = mixture.balance(self, routings, is_label)

@@ -12,6 +12,7 @@ local origins = {}
 ---@field config table the settings, before any option changed them
 ---@field dropout number? the option
 ---@field config_text string?
+---@field has_own_vocabulary boolean? once its embedding or head is no longer that of its files
 ---@field wrapper zlua.Wrapper? if it is the text model of a multimodal one
 ---@field fingerprint string? of the weights' files: empty for a preset, nil if none were read
 ---@field repository zlua.Repository?

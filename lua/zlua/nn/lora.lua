@@ -1,26 +1,88 @@
--- Low-rank adapters: a frozen linear layer computes with W + scale B A, and only A and B train.
-local check = require "zlua.check"
+-- Low-rank adapters: a frozen layer computes with W + scale B A, and only A and B train. Beside
+-- them, a module may train copies of its parameters.
 local context = require "zlua.context"
+local execution = require "zlua.execution"
 local layers = require "zlua.nn.layers"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
+local tables = require "zlua.tables"
 local z = require "zlua.tensor"
 
 local lora = {}
 
-local Adapted = layers.Linear:extend("LoRALinear")
+-- Each adapted model has a number, its switch. A context's mode stands for the set of those that are
+-- off, so coroutines inherit that and recomputation restores it, with no state in the model.
+local modes = { [0] = { off = {}, next = {} } }
+local switches = 0
+
+local function is_on(module) return not modes[native.mode()].off[module.lora_switch] end
+
+---Calls `fn(...)` with a model's adapters off and its copies put aside.
+---@param switch integer from `lora.attach`
+---@param fn function
+---@param ... any
+---@return any ...
+function lora.without(switch, fn, ...)
+  local mode = modes[native.mode()]
+  if not mode.next[switch] then
+    modes[#modes + 1] = { off = tables.merged(mode.off, { [switch] = true }), next = {} }
+    mode.next[switch] = #modes
+  end
+  return execution.within(native.enter_mode(mode.next[switch]), fn, ...)
+end
+
+local AdaptedLinear = layers.Linear:extend("LoRALinear")
+
+---What B multiplies, or nil if the layer has no adapter that is on.
+---@param layer zlua.Module? a linear one
+---@param x zlua.Tensor
+---@return zlua.Tensor?
+function lora.hidden(layer, x)
+  if not (layer and layer.lora_A and is_on(layer)) then return nil end
+  local drops = layer.training and layer.lora_dropout > 0
+  return z.linear(drops and z.dropout(x, layer.lora_dropout) or x, layer.lora_A)
+end
 
 ---@param x zlua.Tensor
 ---@return zlua.Tensor
-function Adapted:forward(x)
-  local dropped = self.training and self.lora_dropout > 0 and z.dropout(x, self.lora_dropout) or x
-  local hidden = z.linear(dropped, self.lora_A)
+function AdaptedLinear:forward(x)
+  local hidden = lora.hidden(self, x)
+  if not hidden then return z.linear(x, self.weight, self.bias) end
   return native.ops.adapted_linear(x, self.weight, self.bias, hidden, self.lora_B, self.lora_scale)
 end
 
+-- B has a row for each id, as W has. So a tied head can share both matrices.
+local AdaptedEmbedding = layers.Embedding:extend("LoRAEmbedding")
+
+---@param ids zlua.Tensor
+---@return zlua.Tensor
+function AdaptedEmbedding:forward(ids)
+  local x = z.embedding(ids, self.weight)
+  if not is_on(self) then return x end
+  return x + (z.embedding(ids, self.lora_B) * self.lora_scale):matmul(self.lora_A)
+end
+
+local adapted_classes = { [layers.Linear] = AdaptedLinear, [layers.Embedding] = AdaptedEmbedding }
+
 ---@param module zlua.Module
----@return boolean
-function lora.is_adaptable(module) return getmetatable(module) == layers.Linear end
+---@return "linear"|"embedding"|nil kind nil unless it can have an adapter, or has one
+function lora.kind(module)
+  local class = getmetatable(module)
+  return (class == layers.Linear or class == AdaptedLinear) and "linear"
+    or (class == layers.Embedding or class == AdaptedEmbedding) and "embedding"
+    or nil
+end
+
+-- The field is looked up at each use, so code that borrows the parameter gets the right one too.
+local function with_copies(parent)
+  local class = parent:extend(parent._class_name)
+  function class.__index(module, key)
+    local copy = rawget(module, "lora_copy")[key]
+    if not copy then return class[key] end
+    return is_on(module) and copy or module.lora_base[key]
+  end
+  return class
+end
 
 ---The layers that have adapters, by name.
 ---@param model zlua.Module
@@ -28,21 +90,26 @@ function lora.is_adaptable(module) return getmetatable(module) == layers.Linear 
 function lora.layers(model)
   local found = {}
   for name, module in model:named_modules() do
-    if getmetatable(module) == Adapted then found[name] = module end
+    if lora.kind(module) and module.lora_A then found[name] = module end
   end
   return found
 end
 
----All the parameters but the adapters'.
+---All the parameters but the adapters', with one of each copied pair, under the name that it had.
 ---@param model zlua.Module
+---@param takes_copies boolean? in place of the originals
 ---@return { name: string, parameter: zlua.Tensor }[]
-function lora.base_parameters(model)
-  local is_adapter, found = {}, {}
-  for _, layer in pairs(lora.layers(model)) do
-    is_adapter[layer.lora_A], is_adapter[layer.lora_B] = true, true
+function lora.base_parameters(model, takes_copies)
+  local is_left_out, found = {}, {}
+  for _, module in model:named_modules() do
+    local pair = lora.kind(module) and module.lora_A and { module.lora_A, module.lora_B }
+    for _, parameter in pairs(pair or module[takes_copies and "lora_base" or "lora_copy"] or {}) do
+      is_left_out[parameter] = true
+    end
   end
   for name, parameter in model:named_parameters() do
-    found[#found + 1] = not is_adapter[parameter] and { name = name, parameter = parameter } or nil
+    name = name:gsub("%.lora_base%.", "."):gsub("%.lora_copy%.", ".")
+    found[#found + 1] = not is_left_out[parameter] and { name = name, parameter = parameter } or nil
   end
   return found
 end
@@ -77,58 +144,69 @@ function lora.merger(layer)
   end
 end
 
----@class zlua.Adapter
----@field layer zlua.Module
----@field name string
----@field a zlua.Tensor meta, [rank, inputs]
----@field b zlua.Tensor meta, [outputs, rank]
-
----Fresh values, with which the layer computes what it did before.
+---Fresh values, as PEFT draws them, with which the layer computes what it did before.
 ---@param layer zlua.Module
 ---@param rank integer
 ---@return zlua.Tensor a
 ---@return zlua.Tensor b
 function lora.initial_values(layer, rank)
-  local outputs, inputs = unpack(layer.weight:shape())
-  local bound = 1 / math.sqrt(inputs)
-  return native.with_meta(
-    true,
-    function() return z.rand(rank, inputs) * (2 * bound) - bound, z.zeros(outputs, rank) end
-  )
+  local rows, columns = unpack(layer.weight:shape())
+  local bound = 1 / math.sqrt(columns)
+  return native.with_meta(true, function()
+    if lora.kind(layer) == "embedding" then return z.randn(rank, columns), z.zeros(rows, rank) end
+    return z.rand(rank, columns) * (2 * bound) - bound, z.zeros(rows, rank)
+  end)
 end
 
----Freezes the model and gives it the adapters. A refusal changes nothing.
+---An adapter for a layer, or copies for any module. Values that are one tensor become one parameter.
+---@class zlua.Adaptation
+---@field module zlua.Module
+---@field a zlua.Tensor? meta, [rank, the weight's columns]
+---@field b zlua.Tensor? meta, [its rows, rank]
+---@field scale number?
+---@field copies table<string, zlua.Tensor>? their first values, by field
+
+---Freezes the model, and makes the changes.
 ---@param model zlua.Module
----@param adapters zlua.Adapter[]
----@param scale number
+---@param changes zlua.Adaptation[] to modules that are not yet split over ranks
 ---@param dropout number
-function lora.attach(model, adapters, scale, dropout)
-  for _, adapter in ipairs(adapters) do
-    if adapter.layer.weight:spec():is_shard() or native.is_sharded(adapter.layer.weight) then
-      check.fail(
-        "z.lora: %s is already split over ranks; add adapters before z.shard and z.dist.distribute",
-        adapter.name
-      )
-    end
-  end
+---@return integer switch
+---@return zlua.Tensor[] parameters the new ones
+function lora.attach(model, changes, dropout)
   for _, parameter in model:named_parameters() do
     parameter:requires_grad(false)
     -- z.dist.distribute writes those that have values, which would pass for training.
     local may_be_copied = parameter:device() ~= "meta" and native.process_group():size() > 1
     was_unchanged[parameter] = not may_be_copied and loaded.unchanged_as(parameter) or nil
   end
-  for _, adapter in ipairs(adapters) do
-    local layer = setmetatable(adapter.layer, Adapted)
-    layer.lora_A, layer.lora_B = native.with_meta(
-      true,
-      function() return context.Parameter(adapter.a), context.Parameter(adapter.b) end
-    )
-    layer.lora_scale, layer.lora_dropout = scale, dropout
-    if layer.weight:device() ~= "meta" then
-      native.materialize(layer.lora_A)
-      native.materialize(layer.lora_B)
+  local made, added = {}, {}
+  local function parameter_beside(base, values)
+    if not made[values] then
+      made[values] = native.with_meta(true, context.Parameter, values)
+      if base:device() ~= "meta" then native.materialize(made[values]) end
+      added[#added + 1] = made[values]
+    end
+    return made[values]
+  end
+  switches = switches + 1
+  for _, change in ipairs(changes) do
+    local module = change.module
+    module.lora_switch = switches
+    if change.copies then
+      module.lora_base, module.lora_copy = {}, {}
+      for _, field in ipairs(tables.sorted_keys(change.copies)) do
+        module.lora_copy[field] = parameter_beside(module[field], change.copies[field])
+        module.lora_base[field], module[field] = module[field], nil
+      end
+      setmetatable(module, with_copies(getmetatable(module)))
+    else
+      module.lora_A = parameter_beside(module.weight, change.a)
+      module.lora_B = parameter_beside(module.weight, change.b)
+      module.lora_scale, module.lora_dropout = change.scale, dropout
+      setmetatable(module, adapted_classes[getmetatable(module)])
     end
   end
+  return switches, added
 end
 
 return lora

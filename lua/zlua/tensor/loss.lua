@@ -43,6 +43,21 @@ function functions.linear_cross_entropy(x, weight, labels, options)
   return label_loss(labels, per_label, head_options(options))
 end
 
+---Likewise, of `z.linear(x, weight) + z.linear(hidden, up)`.
+---@param x zlua.Tensor
+---@param weight zlua.Tensor
+---@param labels zlua.Tensor
+---@param hidden zlua.Tensor [..., rank]
+---@param up zlua.Tensor [classes, rank]
+---@param options zlua.LabelOptions|{ softcap: number? }
+---@return zlua.Tensor
+local function adapted_cross_entropy(x, weight, labels, hidden, up, options)
+  local function per_label(settings)
+    return ops.adapted_cross_entropy(x, weight, labels, hidden, up, settings)
+  end
+  return label_loss(labels, per_label, head_options(options))
+end
+
 local reduction_option = arguments.optional(0, "reduction")
 
 -- Broadcasting [n, 1] against [n] would quietly compare every pair.
@@ -88,4 +103,4 @@ function functions.binary_cross_entropy_with_logits(logits, target, options)
   return pointwise_loss(logits, target, options, logistic_error)
 end
 
-return { functions = functions }
+return { functions = functions, adapted_cross_entropy = adapted_cross_entropy }

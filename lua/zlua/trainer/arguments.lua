@@ -108,6 +108,7 @@ local function add_flags(parser)
     1e-9
   )
   parser:option("--lora-targets", "The layers to adapt, as q_proj,v_proj or all-linear.")
+  parser:option("--lora-extra", "Modules to train whole beside them, as embed_tokens,lm_head.")
   parser:option("--adapter", "Saved adapters to start from.")
   parser:flag("--merge", "Also export the model with its adapters merged in.")
   parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
@@ -159,8 +160,8 @@ local function check_together(args)
     files.refuse("--machine and --json need --plan")
   end
   local adapts = args.lora or args.adapter
-  if (args.lora_alpha or args.lora_targets or args.merge) and not adapts then
-    files.refuse("--lora-alpha, --lora-targets and --merge need --lora or --adapter")
+  if (args.lora_alpha or args.lora_targets or args.lora_extra or args.merge) and not adapts then
+    files.refuse("--lora-alpha, --lora-targets, --lora-extra and --merge need --lora or --adapter")
   end
   if (args.merge or args.save_every or args.resume) and not args.out then
     files.refuse("--merge, --save-every and --resume need --out")

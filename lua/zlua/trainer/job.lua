@@ -49,9 +49,11 @@ local function load_model(args, recompute)
   if not (args.lora or args.adapter) then return model end
   local lora =
     { rank = args.lora, alpha = args.lora_alpha, adapter = args.adapter, dropout = args.dropout }
-  for target in (args.lora_targets or ""):gmatch("[^, ]+") do
-    lora.targets = lora.targets or {}
-    table.insert(lora.targets, target)
+  for _, option in ipairs { "targets", "extra" } do
+    for name in (args["lora_" .. option] or ""):gmatch("[^, ]+") do
+      lora[option] = lora[option] or {}
+      table.insert(lora[option], name)
+    end
   end
   return z.lora(model, lora)
 end

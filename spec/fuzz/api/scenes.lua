@@ -118,6 +118,7 @@ function scenes.examples()
     ["z.memory.simulate"] = { trace, { ram = "1MiB" } },
     ["z.models.export"] = { model, "out", { dtype = "float16" } },
     ["z.models.generate"] = { model, { 1, 2 }, {} },
+    ["z.models.resize_vocabulary"] = { z.models.load("model"), 300 },
     ["z.shard"] = { toy.model(), { chunk_size = 256, scheduler = values.scheduler() } },
     ["z.trainer.evaluate"] = { model, z.data.Loader("text.txt", { seq = 4, epochs = 1 }) },
   }
