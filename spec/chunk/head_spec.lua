@@ -53,6 +53,30 @@ describe("the fused head", function()
     end)
   end
 
+  it("does so with an adapter too, whose slabs end elsewhere, and keeps to tiles", function()
+    local function run(group, loss_of)
+      z.seed(3)
+      local model = Model()
+      model.up = z.nn.Parameter(z.randn(CLASSES, 4))
+      z.shard(model, { chunk_size = 240, blocks = 3, group = group })
+      local loss = z.accumulate(lengths, function(length)
+        local ids, labels = batch_of(length)
+        local x = model(ids)
+        return loss_of(x, model.embedding.weight, labels, x:narrow(2, 1, 4), model.up):sum()
+      end, { group = group })
+      return { loss, model.up:grad():totable(), model.mix.weight:grad():totable() }
+    end
+    local function unfused(x, weight, labels, hidden, up)
+      local logits = z.linear(x, weight) + z.linear(hidden, up)
+      return z.cross_entropy(logits, labels, { reduction = "sum" })
+    end
+    local result = run(native.process_group(), native.ops.adapted_cross_entropy)
+    local before = native.launches().loss_scan
+    assert.same_bits(run(alone, native.ops.adapted_cross_entropy), result)
+    assert.is_true(native.launches().loss_scan - before > 50)
+    assert.close(run(alone, unfused), result, 1e-4)
+  end)
+
   it("makes no logits for rows without a label", function()
     local function tiles(rows, labelled)
       local before = native.launches().loss_scan

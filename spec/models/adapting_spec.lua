@@ -48,6 +48,21 @@ describe("z.lora", function()
     assert.is_nil(exported(model).ensure_weight_tying)
   end)
 
+  it("ties a saved pair only if it has the same values twice", function()
+    for _, name in ipairs { "capped", "gpt2-copies" } do
+      local case = fixtures.peft[name]
+      local folder = fixtures.changed(
+        case.adapter,
+        function(config) config.ensure_weight_tying = true end
+      )
+      assert.close(
+        case.expected.logits,
+        z.lora(load(case), { adapter = folder })(fixtures.ids()),
+        1e-5
+      )
+    end
+  end)
+
   it("takes each layer's rank and alpha from the first pattern, in sorted order", function()
     local ranks, alphas = { q_proj = 2, ["layers\\.1\\..*"] = 3 }, { ["0.self_attn.v_proj"] = 1 }
     local model = z.lora(load(fixtures.llama), { rank_pattern = ranks, alpha_pattern = alphas })
@@ -192,6 +207,15 @@ describe("z.models.resize_vocabulary", function()
     local again = z.lora(load(fixtures.qwen2), { adapter = folder })
     assert.equal(70, again.vocab_size)
     assert.same_bits(logits, again(fixtures.ids()))
+  end)
+
+  it("is what a loader advises for a token that has no row", function()
+    local tokenizer = z.data.Tokenizer(fixtures.root .. "tokenizers/smollm2")
+    local path = scratch.folder { ["a.jsonl"] = '{"text": "Hello there"}' } .. "/a.jsonl"
+    assert.fails(
+      function() z.data.Loader(path, { seq = 4, tokenizer = tokenizer, eos = 0, vocab_size = 2 }) end,
+      ("resize_vocabulary(model, %d)"):format(tokenizer:size())
+    )
   end)
 
   it("refuses by name what it cannot do", function()

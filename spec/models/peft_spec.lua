@@ -22,8 +22,10 @@ local function is_left_out(case, name)
     or name:find("lm_head%.base_layer") and case.name ~= "patterns"
 end
 
-for _, case in ipairs(fixtures.peft) do
-  local tp, expected = case.name:find("gpt2") and 1 or z.dist.size(), case.expected
+local peft, tp = fixtures.peft, z.dist.size()
+
+for _, case in ipairs(tp == 1 and peft or { peft.patterns, peft["tied-copies"], peft.mixtral }) do
+  local expected = case.expected
 
   describe(("%s, at tp %d,"):format(case.name, tp), function()
     it("gives PEFT's logits and tokens, and exports its tensors", function()
@@ -48,9 +50,13 @@ for _, case in ipairs(fixtures.peft) do
       assert.same({}, ours)
     end)
 
+    if tp > 1 and case.name == "mixtral" then return end -- its many collectives are slow
+
     it("takes PEFT's steps, and exports what it has learnt both ways", function()
       -- The head's B then has slabs that end inside the weight's.
-      if tp == 1 and not case.name:find("moe") then native.configure { slab_elements = 130 } end
+      if case.name == "capped" or case.name:find("^tied") and tp == 1 then
+        native.configure { slab_elements = 130 }
+      end
       local model, group = fixtures.build(case, { tp = tp, recompute = 1 })
       local step = fixtures.trainer(model, group)
       if case.name == "tied-adapters" then -- PEFT has two optimizers' states for the one adapter
@@ -74,7 +80,7 @@ for _, case in ipairs(fixtures.peft) do
   end)
 end
 
-for _, name in ipairs { "patterns", "tied-copies" } do
+for _, name in ipairs(tp > 1 and { "patterns", "tied-copies" } or {}) do
   local case = fixtures.peft[name]
 
   it(name .. " resumes with the same bits at another stage, and stays near them in bf16", function()

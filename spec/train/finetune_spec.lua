@@ -70,13 +70,14 @@ describe("train.lua", function()
         { cwd = cwd },
         "train.lua --model FIXTURES/qwen2 --data FIXTURES/gpt2/tokens.bin --seq 16 --steps 1"
           .. " --lora 2 --lora-alpha 6 --lora-targets up_proj,down_proj --out run"
+          .. " --lora-extra embed_tokens,lm_head"
       )
     )
     local config = files.read_json(cwd .. "/run/adapter/adapter_config.json")
     table.sort(config.target_modules)
     assert.same(
-      { 2, 6, { "down_proj", "up_proj" } },
-      { config.r, config.lora_alpha, config.target_modules }
+      { 2, 6, { "down_proj", "up_proj" }, { "embed_tokens", "lm_head" } },
+      { config.r, config.lora_alpha, config.target_modules, config.modules_to_save }
     )
     assert.is_false(files.exists(cwd .. "/run/model"))
   end)

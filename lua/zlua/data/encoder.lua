@@ -44,12 +44,13 @@ local advice = "; if tokens were added, z.models.resize_vocabulary(model, %d) gi
 function Encoder:check(ids, place)
   for _, id in ipairs(ids) do
     if id >= self.vocab_size then
+      local size = self.tokenizer and self.tokenizer:size() or 0
       files.refuse(
         "%s: a token has id %d, but the vocabulary is 0 to %d%s",
         place,
         id,
         self.vocab_size - 1,
-        self.tokenizer and advice:format(self.tokenizer:size()) or ""
+        id < size and advice:format(size) or ""
       )
     end
   end

@@ -241,7 +241,7 @@ function layouts.distribute(model, layout, group)
     local specs = specs_for(matched, group)
     for _, field in ipairs(string_keys(specs, "each field of a mode's result")) do
       -- A copy that trains beside adapters is cut as its original is.
-      for _, holder in ipairs { matched.module, matched.module.lora_base } do
+      for _, holder in ipairs { matched.module.lora_copy or matched.module, matched.module.lora_base } do
         check_cut(holder[field], specs[field], group, chosen, matched.name .. "." .. field)
         chosen[holder[field]] = specs[field]
       end

@@ -112,11 +112,8 @@ local function fresh(model, all, options)
     local rank, scale = size_of(site.live)
     site.scale, site.a, site.b = scale, lora.initial_values(site.module, rank)
   end
-  local embedding, head = all.embedding, all.head
-  if head and head.module._is_tied and head.a and embedding.a then
-    if head.scale == embedding.scale and head.a:size(1) == embedding.a:size(1) then
-      head.a, head.b = embedding.a, embedding.b
-    end
+  if sites.could_share(all.embedding, all.head) then
+    all.head.a, all.head.b = all.embedding.a, all.embedding.b
   end
   return { config = config }
 end

@@ -4,6 +4,7 @@ local config_file = require "zlua.models.config_file"
 local experts = require "zlua.models.adapters.experts"
 local files = require "zlua.io.files"
 local json = require "zlua.json"
+local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local patterns = require "zlua.models.adapters.patterns"
 local safetensors = require "zlua.io.safetensors"
@@ -169,7 +170,10 @@ end
 local function take_adapters(plan, all, file)
   local found, keys = {}, {}
   for _, site in ipairs(all) do
-    for _, name in ipairs(site.kind and not site.extra and { site.stored, site.live } or {}) do
+    local is_adaptable = site.kind
+      and not site.extra
+      and not (plan.is_fused and site.role == "expert")
+    for _, name in ipairs(is_adaptable and { site.stored, site.live } or {}) do
       local a, b = sites.matrix_names(site, name)
       if file.unused[a] or file.unused[b] then
         found[#found + 1] = { site = site, name = name }
@@ -213,15 +217,23 @@ local function take_fused(config, all, file)
   end
 end
 
--- With ensure_weight_tying the head follows the embedding, and the file has their values twice.
-local function tie(embedding, head)
-  if embedding.copies and head.copies then head.copies = embedding.copies end
-  if embedding.a and head.a then
-    if embedding.scale ~= head.scale or embedding.a:size(1) ~= head.a:size(1) then
-      files.refuse("ensure_weight_tying needs one rank and alpha for the embedding and the head")
-    end
-    head.a, head.b = embedding.a, embedding.b
-  end
+-- With ensure_weight_tying the head follows the embedding, and the file has their values twice. PEFT
+-- ignores the setting if it does not know the embedding by its name, so the values decide.
+local function shares_copy(all, file)
+  local own = file.unused[sites.prefix .. all.head.live .. ".weight"]
+  local other = file.unused[sites.prefix .. all.embedding.live .. ".weight"]
+  return all.embedding.extra and own and other and are_equal(own, other)
+end
+
+local function values_of(meta)
+  local values = native.with_meta(true, native.parameter, meta)
+  native.materialize(values)
+  return values:detach()
+end
+
+local function shares_adapter(embedding, head)
+  if not sites.could_share(embedding, head) then return false end
+  return native.is_dry() or values_of(embedding.a):ne(values_of(head.a)):sum():item() == 0
 end
 
 ---Gives the sites their saved values. The model is not changed.
@@ -243,7 +255,8 @@ function read.plan(model, all, options)
   plan.is_fused = config.target_parameters[1] ~= nil
   local is_tied = config.ensure_weight_tying and all.head and all.head.module._is_tied
   sites.mark_extras(all, config.modules_to_save)
-  if is_tied and all.embedding.extra then
+  local has_one_copy = is_tied and shares_copy(all, file)
+  if has_one_copy then
     all.head.extra, all.head.copies = all.head, { weight = all.head.module.weight }
   end
   if all.head then take_vocabulary(plan, model, all, file) end
@@ -254,7 +267,10 @@ function read.plan(model, all, options)
   if left then
     files.refuse("%s has a tensor %s, which adapts no layer of this model", file.path, left)
   end
-  if is_tied then tie(all.embedding, all.head) end
+  if has_one_copy then all.head.copies = all.embedding.copies end
+  if is_tied and shares_adapter(all.embedding, all.head) then
+    all.head.a, all.head.b = all.embedding.a, all.embedding.b
+  end
   return plan
 end
 

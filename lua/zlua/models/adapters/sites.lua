@@ -103,6 +103,17 @@ function sites.matrix_names(site, name)
   return name .. ".lora_A.weight", name .. ".lora_B.weight", false
 end
 
+---Whether a head is tied to the embedding, and their adapters have one rank and scale.
+---@param embedding zlua.Site?
+---@param head zlua.Site?
+---@return boolean
+function sites.could_share(embedding, head)
+  if not (head and embedding and head.module._is_tied and head.a and embedding.a) then
+    return false
+  end
+  return head.scale == embedding.scale and head.a:size(1) == embedding.a:size(1)
+end
+
 local function own_fields(site)
   local fields, module = {}, site.module
   for key, value in pairs(module) do
