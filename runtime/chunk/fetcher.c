@@ -183,7 +183,7 @@ void zl_fetcher_withhold(const zl_parameter *parameter, bool withheld) {
     zl_chunk *chunk = parameter->members[slab].chunk;
     if (!chunk) continue;
     chunk->withheld = withheld;
-    zl_buffer_withhold(chunk->weights->storage->buffer, withheld);
+    zl_buffer_withhold(chunk->weights->storage->buffer, ZL_BY_ROUTING, withheld);
   }
 }
 

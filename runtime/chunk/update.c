@@ -111,7 +111,7 @@ void zl_update_start(zl_scope *scope, zl_update **owed) {
     zl_update_settle(scope, owed);
     return;
   }
-  zl_buffer_withhold(result_of(update), true);
+  zl_buffer_withhold(result_of(update), ZL_BY_UPDATE, true);
   const zl_range all = {0, zl_tensor_count(update->weights)};
   for (zl_range page = {0}; update->gradient && zl_next_page(update->gradient, all, &page);)
     zl_check(scope, zl_buffer_evict(zl_buffer_at(update->gradient, page.first)));
@@ -154,7 +154,7 @@ void zl_update_settle(zl_scope *scope, zl_update **owed) {
     zl_scope_unwind(scope, mark, NULL);
   }
   scope->on_host = false;
-  zl_buffer_withhold(result_of(update), false);
+  zl_buffer_withhold(result_of(update), ZL_BY_UPDATE, false);
   if (!zl_ok(scope)) return;
   zl_update_release(update);
   *owed = NULL;

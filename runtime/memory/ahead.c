@@ -49,7 +49,7 @@ static bool survey_use(zl_memory *memory, zl_chapter *chapter, int64_t use, int6
     if (ahead->loads + zl_max(ahead->growth, ahead->net) > window || ahead->count == MOST_LOADS)
       return false;
     ahead->growth = zl_max(ahead->growth, ahead->net);
-    if (is_load && !buffer->address && !buffer->withheld) {
+    if (is_load && !buffer->address && !buffer->withheld_by) {
       zl_history_next_use(&memory->history, buffer);
       ahead->upcoming[ahead->count++] = &buffer->seen;
     }

@@ -73,8 +73,8 @@ void zl_buffer_spare(zl_buffer *buffer) {
   buffer->spared = true;
 }
 
-void zl_buffer_withhold(zl_buffer *buffer, bool withheld) {
-  buffer->withheld = withheld;
+void zl_buffer_withhold(zl_buffer *buffer, zl_withholder by, bool withheld) {
+  buffer->withheld_by = withheld ? buffer->withheld_by | by : buffer->withheld_by & ~by;
 }
 
 bool zl_buffer_is_pinned(const zl_buffer *buffer) {

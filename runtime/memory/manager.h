@@ -37,7 +37,8 @@ struct zl_buffer {
   int64_t references, pins;
   char *name;
   int64_t identity; // its id, or that of the buffer that it backs
-  bool temporary, withheld, spared;
+  bool temporary, spared;
+  uint8_t withheld_by;
   zl_tier home; // ZL_TIER_COUNT until the policy has been asked
 
   bool born, leaving, prefetched;
@@ -113,6 +114,7 @@ struct zl_memory {
   int64_t pinned, leaving;   // bytes
 
   zl_buffer *moving, **moving_end; // leaving, loading or storing, oldest first
+  int64_t polls_to_skip;
   zl_extents disk_gaps;
   int failed_errno; // of a move that no call has reported yet
   bool failed_write;

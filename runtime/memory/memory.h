@@ -136,8 +136,9 @@ zl_tier zl_buffer_tier(const zl_buffer *buffer);
 zl_status zl_buffer_write_back(zl_buffer *buffer);
 // Offers it to the policy only when nothing else can make room.
 void zl_buffer_spare(zl_buffer *buffer);
-// While it is withheld, it is not prefetched.
-void zl_buffer_withhold(zl_buffer *buffer, bool withheld);
+// While either withholds it, it is not prefetched.
+typedef enum zl_withholder { ZL_BY_UPDATE = 1, ZL_BY_ROUTING = 2 } zl_withholder;
+void zl_buffer_withhold(zl_buffer *buffer, zl_withholder by, bool withheld);
 bool zl_buffer_is_pinned(const zl_buffer *buffer);
 // Its copy in RAM if it is a device's, and else NULL.
 zl_buffer *zl_buffer_backing(const zl_buffer *buffer);

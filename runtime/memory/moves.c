@@ -189,22 +189,34 @@ static void finish_transfer(zl_buffer *buffer) {
   }
 }
 
-void zl_moves_poll(zl_memory *memory) {
+// A host that is far ahead leaves thousands moving. The whole list is then walked less often, so
+// that the cost for each poll is fixed, and meanwhile only as far as `awaited`.
+static void poll(zl_memory *memory, const zl_buffer *awaited) {
+  enum { MOVING_PER_POLL = 64 };
+  const bool is_whole = --memory->polls_to_skip < 0;
+  int64_t unfinished = 0;
   zl_buffer **link = &memory->moving;
-  while (*link) {
+  while (*link && (is_whole || awaited)) {
     zl_buffer *buffer = *link;
+    if (buffer == awaited) awaited = NULL;
     if (buffer->motion != ZL_STILL && zl_event_happened(buffer->moved)) finish_transfer(buffer);
     if (buffer->leaving && is_idle(buffer)) free_address(buffer);
     zl_buffer_check(buffer);
     if (buffer->motion != ZL_STILL || buffer->leaving) {
       link = &buffer->next_moving;
+      unfinished++;
       continue;
     }
     *link = buffer->next_moving;
     buffer->listed = false;
     if (buffer->references == 0) destroy(buffer);
   }
-  memory->moving_end = link;
+  if (!*link) memory->moving_end = link;
+  if (is_whole) memory->polls_to_skip = unfinished / MOVING_PER_POLL;
+}
+
+void zl_moves_poll(zl_memory *memory) {
+  poll(memory, NULL);
 }
 
 zl_status zl_moves_failure(zl_memory *memory) {
@@ -222,7 +234,7 @@ zl_status zl_moves_await(zl_buffer *buffer) {
   for (zl_lane lane = first_awaited_lane(buffer); lane < ZL_LANE_HOST && buffer->leaving; lane++)
     ZL_TRY(zl_observe_wait(buffer, buffer->used[lane]));
   memory->stats.stall_seconds += memory->disk->seconds(memory->disk) - began;
-  zl_moves_poll(memory);
+  poll(memory, buffer);
   return zl_moves_failure(memory);
 }
 

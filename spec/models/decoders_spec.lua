@@ -135,10 +135,12 @@ describe("a config", function()
     end
   end)
 
-  it(
-    "with YaRN has the positions that its factor gives",
-    function() assert.equal(1024, z.models.load(fixtures["qwen2-yarn"].folder).positions) end
-  )
+  it("with YaRN has the positions that its factor gives, and so has its export", function()
+    local model, folder = z.models.load(fixtures["qwen2-yarn"].folder), scratch.folder()
+    z.models.export(model, folder)
+    assert.equal(1024, model.positions)
+    assert.equal(1024, files.read_json(folder .. "/config.json").max_position_embeddings)
+  end)
 
   for _, case in ipairs {
     { "gemma2", { hidden_activation = "relu" }, 'hidden_activation is "relu"' },
@@ -327,7 +329,11 @@ describe("z.models.register", function()
       ["block 1: score_cap is -1"] = block { score_cap = -1 },
       ["both named up_proj"] = block { names = { gate = "up_proj" } },
       ["experts need a count"] = block { experts = { count = 2 } },
-      ["rope must be false"] = block { rope = {} },
+      ["rope must be false"] = block { rope = { rope_type = "dynamic", rope_theta = 3 } },
+      ['mlp is "forward", and zlua needs a name that is not taken'] = block {
+        names = { mlp = "forward" },
+      },
+      ['up is "names"'] = block { names = { up = "names" } },
     } do
       assert.fails(function() load(fields) end, reason)
     end

@@ -141,6 +141,12 @@ describe("nn.Experts", function()
     assert.is_true(group:stats().prefetched > 0)
   end)
 
+  it("gives an idle expert its zeros though the chosen one is frozen", function()
+    local experts, weights = nn.Experts { nn.ReLU(), nn.Linear(2, 2) }, z.ones(1, 1)
+    experts(z.ones(1, 2), integers { { 0 } }, weights:requires_grad(true)):sum():backward()
+    assert.same({ 0, 0 }, experts[2].bias:grad():totable())
+  end)
+
   it("takes any leading dims, no rows, and an expert that is chosen twice", function()
     local model, x = routed(), z.randn(2, 2, width)
     local choices = integers { { { 1, 1 }, { 0, 5 } }, { { 4, 0 }, { 2, 1 } } }
@@ -153,6 +159,11 @@ describe("nn.Experts", function()
     local experts, x, weights = routed().experts, z.ones(2, width), z.ones(2, 1)
     assert.fails(function() nn.Experts {} end, "a list of modules")
     assert.fails(function() nn.Experts { nn.ReLU(), 3 } end, "expert 2")
+    assert.fails(function() nn.Experts { nn.ReLU(), nil, nn.ReLU(), nil } end, "expert 2")
+    assert.fails(function() nn.Experts { nn.ReLU(), shared = nn.ReLU() } end, "expert 2")
+    local uneven, each = nn.Experts { nn.ReLU(), nn.Linear(width, 3) }, integers { { 0 }, { 1 } }
+    assert.fails(function() uneven(x, each, weights) end, "must return [1, 5], not [1, 3]")
+    assert.fails(function() experts(x:to("int64"), each, weights) end, "input must hold floats")
     assert.fails(
       function() experts(x, integers { { 0 }, { 6 } }, weights) end,
       "choice 6 is outside 0 to 5"

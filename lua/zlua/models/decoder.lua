@@ -149,7 +149,7 @@ local Decoder = parts.LanguageModel:extend("Decoder")
 function Decoder:init(config, traits)
   local width, vocab_size, first = config.hidden_size, config.vocab_size, traits[1]
   self.config, self.vocab_size = config, vocab_size
-  self.positions, self.longest_short = rope.reach(config)
+  self.positions, self.longest_short = config.max_position_embeddings, rope.longest_short(config)
   self.embedding_scale = first.embedding_scale
   self.logit_scale, self.logit_cap = first.logit_scale, first.logit_cap
   self.embed_tokens = parts.embedding(vocab_size, width, config.initializer_range)

@@ -142,18 +142,18 @@ function rope.configure(config, values, origin)
     config.partial_rotary_factor = main.partial_rotary_factor or 1
   end
   if main.rope_type == "longrope" then config[original] = main[original] end
+  -- Users add YaRN to a config as it is, and transformers 4 then warns of the positions.
+  if main.rope_type == "yarn" and main.factor then
+    local reach = math.min(math.floor(main.factor * main[original]), 2 ^ 24)
+    config.max_position_embeddings = math.max(config.max_position_embeddings, reach)
+  end
 end
 
 ---@param config zlua.DecoderConfig
----@return integer positions the most that the model takes
----@return integer? longest_short under LongRoPE, the most for which it has its short factors
-function rope.reach(config)
-  local scaling, positions = config.rope_parameters, config.max_position_embeddings
-  if scaling.rope_type == "yarn" and scaling.factor then -- which users add to a config as it is
-    positions =
-      math.max(positions, math.min(math.floor(scaling.factor * scaling[original]), 2 ^ 24))
-  end
-  return positions, scaling.rope_type == "longrope" and scaling[original] or nil
+---@return integer? positions under LongRoPE, the most for which it has its short factors
+function rope.longest_short(config)
+  local scaling = config.rope_parameters
+  return scaling.rope_type == "longrope" and scaling[original] or nil
 end
 
 local function clamp(fraction) return math.max(0, math.min(1, fraction)) end

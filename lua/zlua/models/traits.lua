@@ -1,5 +1,6 @@
 -- How one block of a decoder differs from Llama's, as a family's description gives it.
 local check = require "zlua.check"
+local Module = require("zlua.nn.module").Module
 local settings = require "zlua.models.settings"
 local tables = require "zlua.tables"
 
@@ -32,8 +33,15 @@ local tables = require "zlua.tables"
 
 local most_experts = 2 ^ 12
 
+-- A part is a field of its block or its MLP, beside these and those of any module.
+local own_fields =
+  " self_attn names rope recompute branch_scale branch_dropout gate_up_proj is_gelu "
+
 local function is_name(value)
   if type(value) ~= "string" or not value:find("^%a[%w_]*$") then return "a name" end
+  if Module[value] or own_fields:find(" " .. value .. " ") then
+    return "a name that is not taken"
+  end
 end
 
 local function or_false(test)
@@ -81,7 +89,7 @@ local function read(given, own_rules, origin)
 end
 
 local function read_names(given, origin)
-  local names, roles = read(given, name_rules, origin), { self_attn = "attention" }
+  local names, roles = read(given, name_rules, origin), {}
   for _, role in ipairs(tables.sorted_keys(names)) do
     local name = names[role]
     if roles[name] then
@@ -116,10 +124,13 @@ return function(given, config, origin)
   local traits = read(given, rules, origin)
   traits.names, traits.window = read_names(traits.names, origin), traits.window or nil
   traits.experts = traits.experts and read_experts(traits.experts, origin) or nil
-  if traits.rope == nil then
-    traits.rope = config.rope_parameters.full_attention or config.rope_parameters
-  end
-  if traits.rope and not traits.rope.rope_theta then
+  local main = config.rope_parameters.full_attention or config.rope_parameters
+  if traits.rope == nil then traits.rope = main end
+  if
+    traits.rope
+    and traits.rope ~= main
+    and traits.rope ~= config.rope_parameters.sliding_attention
+  then
     check.fail("%s: rope must be false, or settings from config.rope_parameters", origin)
   end
   for trait, key in pairs {

@@ -20,7 +20,11 @@ function Experts:init(modules)
   check.that(parts.is_module(self), self, caller, "self", "a layer")
   local is_list = type(modules) == "table" and not getmetatable(modules) and modules[1]
   check.that(is_list, modules, caller, "the experts", "a list of modules")
-  for i = 1, #modules do
+  local count = 0
+  for _ in pairs(modules) do -- so that a gap or a name is refused, and not passed over
+    count = count + 1
+  end
+  for i = 1, count do
     check.that(parts.is_module(modules[i]), modules[i], caller, "expert " .. i, "a module")
     self[i] = modules[i]
   end
@@ -99,11 +103,14 @@ local function find_routes(layer, choices)
   return { taken = taken, places = places, counts = counts, is_needed = is_needed }
 end
 
-local function check_output(output, number, count)
-  if native.role(output) and output:dim() == 2 and output:size(1) == count then return output end
+local function check_output(output, number, count, earlier)
+  local is_matrix, width = native.role(output) and output:dim() == 2, earlier and earlier:size(2)
+  if is_matrix and output:size(1) == count and output:size(2) == (width or output:size(2)) then
+    return output
+  end
   local found = native.role(output) and "[" .. table.concat(output:shape(), ", ") .. "]"
-  local format = "%s: expert %d was given %d rows, and must return [%d, outputs], not %s"
-  check.fail(format, caller, number, count, count, found or type(output))
+  local format = "%s: expert %d was given %d rows, and must return [%d, %s], not %s"
+  check.fail(format, caller, number, count, count, width or "outputs", found or type(output))
 end
 
 local function run_experts(layer, rows, routes)
@@ -113,7 +120,8 @@ local function run_experts(layer, rows, routes)
     local count = routes.counts[number]
     if routes.is_needed[number] then
       native.take_fork(draws, number)
-      outputs[#outputs + 1] = check_output(expert(sorted:narrow(1, first, count)), number, count)
+      local output = expert(sorted:narrow(1, first, count))
+      outputs[#outputs + 1] = check_output(output, number, count, outputs[1])
     else
       wave.pass_over(carried, expert)
     end
@@ -121,6 +129,12 @@ local function run_experts(layer, rows, routes)
   end
   native.take_fork(draws)
   return z.cat(outputs)
+end
+
+local function weighted_sums(layer, rows, routes, weights)
+  local outputs = run_experts(layer, rows, routes)
+  local dtype = outputs:dtype()
+  return (z.embedding(routes.places, outputs) * weights:to(dtype)):sum(2):to(dtype)
 end
 
 -- Apart from the call, whose tensors these closures would otherwise keep alive.
@@ -143,6 +157,9 @@ local function check_shapes(x, choices, weights)
     local format = "%s: an input of [%s] needs a list of choices for each row, not [%s]"
     check.fail(format, caller, table.concat(x:shape(), ", "), text)
   end
+  if not x:dtype():find("float") then
+    check.fail("%s: the input must hold floats, not %s", caller, x:dtype())
+  end
   local found = table.concat(check.tensor(weights, caller, "the weights"):shape(), ", ")
   if found ~= text then
     check.fail("%s: the weights must have the choices' shape, [%s], not [%s]", caller, text, found)
@@ -163,14 +180,13 @@ function Experts:forward(x, choices, weights)
     count = count * size
   end
   local routes = autograd.once(find_routes, self, choices:reshape(count, each))
+  local rows, factors = x:reshape(count, x:size(-1)), weights:reshape(count, each, 1)
   withhold(self, routes, false)
   local mark = native.enter_span(backward_events(self, routes))
-  local outputs = execution.within(mark, run_experts, self, x:reshape(count, x:size(-1)), routes)
+  local sums = execution.within(mark, weighted_sums, self, rows, routes, factors)
   withhold(self, routes, true)
-  local dtype = outputs:dtype()
-  local terms = z.embedding(routes.places, outputs) * weights:reshape(count, each, 1):to(dtype)
-  shape[#shape + 1] = outputs:size(2)
-  return terms:sum(2):to(dtype):reshape(shape)
+  shape[#shape + 1] = sums:size(2)
+  return sums:reshape(shape)
 end
 
 return experts
