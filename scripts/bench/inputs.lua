@@ -1,7 +1,9 @@
 -- Makes the models and the tokens that zlua and PyTorch share.
+local experts = require "scripts.bench.experts"
 local files = require "zlua.io.files"
 local gpt2 = require "zlua.models.gpt2_format"
 local gpu_jobs = require "scripts.bench.gpu_jobs"
+local merged = require("zlua.tables").merged
 local shell = require "scripts.bench.shell"
 local z = require "zlua"
 
@@ -14,7 +16,7 @@ local function tiny(layers, positions)
 end
 
 -- Models that are not presets.
-local shapes = {
+local shapes = merged(experts.shapes, {
   ["qwen2.5-0.5b"] = gpu_jobs[2].config,
   ["tiny-deep"] = tiny(40, 256),
   ["tiny-long"] = tiny(4, 1024),
@@ -38,7 +40,7 @@ local shapes = {
     num_key_value_heads = 1,
     tie_word_embeddings = true,
   },
-}
+})
 
 ---Exports random weights, the first time that they are asked for.
 ---@param paths bench.Paths

@@ -22,7 +22,7 @@ local parser = z.trainer
   .parser("bench", "Measures zlua beside PyTorch. The status is 1 if a run or a check fails.")
   :usage("Usage: scripts/bench/run [options] [suites]")
 parser
-  :argument("suites", "What to measure. (default: all but gpu, waves, gathers and xl)")
+  :argument("suites", "What to measure. (default: all but gpu, waves, gathers, experts and xl)")
   :args("*")
   :choices(names)
 parser:option("--only", "Set-ups to run, with commas, from: " .. keys .. ".")

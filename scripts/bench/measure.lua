@@ -48,6 +48,7 @@ local function pytorch(paths, setup)
   }
   if setup.tuned then append(words, tuned_allocator) end
   append(words, paths.python, paths.root .. "/scripts/bench/peer.py")
+  if setup.experts then append(words, "--experts", setup.experts) end
   return append(words, "--mode", setup.mode, "--ranks", setup.ranks)
 end
 
@@ -77,7 +78,8 @@ local function train(paths, work, setup)
     words = pytorch(paths, setup)
   end
   local out, tokens = paths.scratch .. "/out", inputs.tokens(paths, work, steps)
-  append(words, "--model", inputs.model(paths, work.model), "--data", tokens, "--out", out)
+  local model = inputs.model(paths, setup.model or work.model)
+  append(words, "--model", model, "--data", tokens, "--out", out)
   append(words, "--batch", work.batch, "--seq", work.seq, "--steps", steps)
   append(words, "--lr", 1e-4, "--weight-decay", 0.1, "--clip", 1)
   append(words, "--device", work.device or "cpu", "--precision", work.precision or "fp32")

@@ -43,6 +43,7 @@ class Loss(torch.nn.Module):
             args.model,
             dtype=torch.float32,
             attn_implementation="sdpa",
+            experts_implementation=args.experts,
             use_cache=False,
             **(GPT2_SETTINGS if is_gpt2 else {}),
         )
@@ -180,6 +181,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
+    parser.add_argument("--experts", choices=["eager", "grouped_mm"])
     parser.add_argument("--recompute", action="store_true")
     args = parser.parse_args()
     args.out.mkdir(parents=True)

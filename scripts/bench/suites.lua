@@ -17,6 +17,8 @@
 ---@field ranks integer
 ---@field budget number? in bytes
 ---@field mode string? peer.py's
+---@field experts string? the implementation of them that transformers is to use
+---@field model string? in place of the work's, for its time alone
 ---@field recompute boolean?
 ---@field wave integer? if its flags set one
 ---@field tuned boolean? whether glibc's allocator is
@@ -40,6 +42,7 @@
 ---@field setups bench.Setup[] times are given relative to the first on as many ranks
 ---@field left_out bench.Setup[]? those that were not chosen
 
+local experts = require "scripts.bench.experts"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
@@ -211,6 +214,8 @@ local function xl(options)
   }
 end
 
+local function mixture(options) return experts.works(options, setup) end
+
 local function gpu(options)
   local function on_gpu(model, batch, seq, precision)
     local result = work(model, batch, seq, 10 * options.steps, {
@@ -251,5 +256,6 @@ return {
   { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true, by_name = true },
   { name = "waves", rounds = 2, steps = 5, works = waves, disk = true, by_name = true },
   { name = "gathers", rounds = 1, steps = 1, works = gathers, by_name = true },
+  { name = "experts", rounds = 2, steps = 2, works = mixture, disk = true, by_name = true },
   { name = "xl", rounds = 1, steps = 1, works = xl, disk = true, by_name = true },
 }

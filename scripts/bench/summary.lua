@@ -65,6 +65,7 @@ end
 local model_names = {
   gpt2 = "GPT-2 124M",
   ["gpt2-xl"] = "GPT-2 XL",
+  ["small-mixtral"] = "A mixture of 8 experts",
   ["smollm2-135m"] = "SmolLM2-135M shape",
   ["qwen2.5-0.5b"] = "Qwen2.5-0.5B shape",
 }
@@ -108,7 +109,7 @@ function summary.check(work)
       complain("failed: %s", last_lines(setup.failure))
     end
     if not setup.failure and #setup.runs == 0 then complain("did not run") end
-    for _, run in ipairs(setup.runs) do
+    for _, run in ipairs(setup.model and {} or setup.runs) do -- another model has other losses
       -- Runs differ in length, so each step's loss is that of the first run to get so far.
       for step = #expected + 1, #run.losses do
         expected[step] = run.losses[step]
@@ -140,7 +141,7 @@ local function what_held(work, difference)
     if steps[setup.program] and #setup.runs > 0 then
       steps[setup.program] = math.max(steps[setup.program], #setup.runs[1].losses)
     end
-    if setup.program == "zlua" or setup.program == "counted" then
+    if (setup.program == "zlua" or setup.program == "counted") and not setup.model then
       zlua_runs[setup.ranks] = (zlua_runs[setup.ranks] or 0) + #setup.runs
       repeats = repeats or zlua_runs[setup.ranks] > 1
     end

@@ -1,10 +1,11 @@
 -- zlua's targets for speed, each beside the figure that the results give.
+local experts = require "scripts.bench.experts"
 local summary = require "scripts.bench.summary"
 
 local MiB = 2 ^ 20
 
 -- A side of a comparison is the fields that its set-ups have, with false for those they lack.
-local zlua = { program = "zlua", ranks = 1, budget = false }
+local zlua = { program = "zlua", ranks = 1, budget = false, model = false }
 local two_ranks = { program = "zlua", ranks = 2 }
 local installed, any_pytorch = { key = "eager" }, { program = "pytorch" }
 local fsdp2, base = { key = "fsdp2" }, { program = "scaling", grows = false }
@@ -102,6 +103,12 @@ add(
 )
 targets[#targets].under_work = 1
 add(xl, "peak in 1024 MiB", "peak", roomy, "MiB", "at most", 1024)
+
+local mixture, dense = { "experts", "small-mixtral" }, { model = "small-mixtral-dense" }
+time(mixture, "against a dense model with as many active parameters", zlua, dense, 1.3)
+speed(mixture, "the fastest PyTorch", zlua, any_pytorch, 1, "over")
+local quarter = experts.quarter_of_state("small-mixtral")
+add(mixture, "peak in a quarter of its state", "peak", within(quarter), "MiB", "at most", quarter)
 
 add({ "startup", "tiny" }, "time", "seconds", { program = "startup" }, "ms", "under", 50)
 for _, grows in ipairs { "layers", "steps", "data" } do

@@ -2,6 +2,7 @@
 local z = require "zlua"
 
 local files = require "zlua.io.files"
+local lfs = require "lfs"
 local safetensors = require "zlua.io.safetensors"
 local shell = require "scripts.bench.shell"
 
@@ -9,6 +10,7 @@ local root = arg[0]:match("^(.*)/scripts/compare/")
 local parser = z.trainer.parser("scripts/compare/run", "Compares zlua with transformers and PEFT.")
 parser:argument("models", "Folders or names on the Hub. (default: three small ones)"):args("*")
 parser:option("--venv", "An environment that has requirements.txt. (default: made in build/)")
+parser:flag("--exports", "Compare only the exports of the specs' small random models.")
 parser:flag("--templates", "Compare only the chat templates of the trl package.")
 local args = parser:parse()
 local models = args.models[1] and args.models
@@ -31,10 +33,13 @@ local chat = {
 }
 
 local function train(name, out, ...)
-  local words = { root .. "/build/zlua", "train.lua", "--model", name, "--out", folder .. out, ... }
+  local words = { root .. "/build/zlua", "train.lua", "--model", name, "--out", folder .. out }
   local flags =
     "--device cpu --seq %d --batch 1 --steps %d --lr %g --schedule constant --no-shuffle"
   for word in flags:format(seq, steps, lr):gmatch("%S+") do
+    words[#words + 1] = word
+  end
+  for _, word in ipairs { ... } do -- the last of a flag counts
     words[#words + 1] = word
   end
   shell.run(words)
@@ -70,20 +75,52 @@ local function compute(name)
   files.write_json(folder .. "/zlua.json", ours)
 end
 
+-- Each is trained at a rate that leaves no weight as it was.
+local function export_families()
+  local fixtures, ids = root .. "/spec/fixtures", {}
+  for i = 1, 24 do -- past every window, and into LongRoPE's long factors
+    ids[i] = i * i % 61
+  end
+  for name in lfs.dir(fixtures .. "/decoders") do
+    if name:find("^%w") then
+      local data = { "--data", fixtures .. "/gpt2/tokens.bin", "--seq", 16, "--lr", 1e-2 }
+      train(fixtures .. "/decoders/" .. name, "/" .. name, unpack(data))
+      save_logits(load(("%s/%s/model"):format(folder, name)), ids, name)
+    end
+  end
+  files.write_json(folder .. "/ids.json", ids)
+end
+
 local venv = args.venv or shell.make_venv(root .. "/build/compare-peer", root .. "/scripts/compare")
-print("chat templates")
-files.make_folder(folder)
-shell.run { venv .. "/bin/python", root .. "/scripts/compare/templates.py", folder }
-local all_agree = require("scripts.compare.templates")(folder)
-for _, name in ipairs(args.templates and {} or models) do
-  print(name)
+local is_whole, all_agree = not (args.templates or args.exports), true
+
+local function begin(title)
+  print(title)
   shell.run { "rm", "-rf", folder }
   files.make_folder(folder)
-  compute(name)
+end
+
+local function check_with(script)
   local agrees, output =
-    shell.try { venv .. "/bin/python", root .. "/scripts/compare/peer.py", folder }
+    shell.try { venv .. "/bin/python", root .. "/scripts/compare/" .. script, folder }
   print(output)
   all_agree = all_agree and agrees
+end
+
+if is_whole or args.templates then
+  begin("chat templates")
+  shell.run { venv .. "/bin/python", root .. "/scripts/compare/templates.py", folder }
+  all_agree = require("scripts.compare.templates")(folder)
+end
+if is_whole or args.exports then
+  begin("exports of each family")
+  export_families()
+  check_with("exports.py")
+end
+for _, name in ipairs(is_whole and models or {}) do
+  begin(name)
+  compute(name)
+  check_with("peer.py")
 end
 shell.run { "rm", "-rf", folder }
 if not all_agree then z.trainer.refuse("some results differ") end

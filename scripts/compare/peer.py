@@ -1,31 +1,16 @@
 """Checks the results that main.lua has left in a folder. Prints a line for each check."""
 
 import json
-import logging
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import transformers
+from checks import Check, complaints, logits_error, report
 from peft import PeftModel
-from safetensors.torch import load_file
 from torch.nn import Module
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-# A check's name, the difference that it found, and the most that is allowed.
-Check = tuple[str, float, float]
-
-
-class Complaints(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.count = 0
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.count += 1
 
 
 def load(name: str | Path) -> Module:
@@ -34,11 +19,6 @@ def load(name: str | Path) -> Module:
 
 def unequal(ours: list[int], theirs: list[int]) -> int:
     return sum(a != b for a, b in zip(ours, theirs, strict=False)) + abs(len(ours) - len(theirs))
-
-
-def logits_error(model: Module, ids: list[int], path: Path) -> float:
-    with torch.no_grad():
-        return (model(torch.tensor([ids])).logits - load_file(path)[path.stem]).abs().max().item()
 
 
 def loss_of(model: Module, sample: torch.Tensor) -> torch.Tensor:
@@ -89,19 +69,15 @@ def check_training(
 
 
 def check_exports(ours: dict, samples: torch.Tensor, loss: float, folder: Path) -> Iterator[Check]:
-    complaints, ids, adapted = Complaints(), ours["ids"][1], folder / "adapted.safetensors"
-    transformers.logging.add_handler(complaints)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    ids, adapted = ours["ids"][1], folder / "adapted.safetensors"
+    with complaints() as caught:
         model, info = AutoModelForCausalLM.from_pretrained(
             folder / "full/model", output_loading_info=True
         )
         yield from check_tokens(ours, folder / "full/model", "ids, by the export,")
         peft = PeftModel.from_pretrained(load(ours["model"]), folder / "lora/adapter")
-    for warning in caught:
-        print(warning.message)
     yield "missing or unexpected keys", sum(len(keys) for keys in info.values()), 0
-    yield "warnings", complaints.count + len(caught), 0
+    yield "warnings", len(caught), 0
     with torch.no_grad():
         theirs = torch.stack([loss_of(model, sample) for sample in samples]).mean().item()
     yield "the export's loss", abs(loss - theirs), 1e-4
@@ -123,15 +99,5 @@ def run_checks(folder: Path) -> Iterator[Check]:
     yield from check_exports(ours, samples, metrics[-1]["val_loss"], folder)
 
 
-def main() -> None:
-    transformers.logging.disable_progress_bar()
-    failed = False
-    for name, difference, limit in run_checks(Path(sys.argv[1])):
-        agrees = difference <= limit
-        print(f"  {'ok  ' if agrees else 'FAIL'} {name}: {difference:.2g} (at most {limit:g})")
-        failed = failed or not agrees
-    sys.exit(failed)
-
-
 if __name__ == "__main__":
-    main()
+    report(run_checks(Path(sys.argv[1])))

@@ -44,6 +44,20 @@ describe("the benchmark's targets", function()
     has(all, "products alone | at most 1.12× | 1.250× | **missed** |")
   end)
 
+  it("compare a mixture with its dense twin, whose losses are its own", function()
+    local results, setups = results_of("experts", {
+      ["zlua, dense"] = { 4, 900 },
+      zlua = { 5, 1500 },
+      ["PyTorch, eager experts, tuned"] = { 7, 3000 },
+      ["PyTorch, grouped_mm experts, tuned"] = { 6, 3000 },
+      ["zlua in 204 MiB"] = { 9, 200 },
+    })
+    setups[1].runs[1].losses = { 8 }
+    has({ experts = results }, "active parameters | at most 1.3× | 1.250× | met |")
+    has({ experts = results }, "the fastest PyTorch | over 1× | 1.200× | met |")
+    has({ experts = results }, "its state | at most 204 MiB | 200.0 MiB | met |")
+  end)
+
   it("compare two ranks with FSDP2 and with one process", function()
     local figures = {
       FSDP2 = { 10, 3000 },

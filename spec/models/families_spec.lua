@@ -7,9 +7,21 @@ after_each(fixtures.release)
 
 local stored_dtypes = { qwen2 = "bfloat16", qwen3 = "float16" }
 
+-- The emulator is slow, so by its number of GPUs it takes only those that give one other work.
+-- The rest differ from these in names, in numbers, or in where they put the same ops.
+local on_gpus = {
+  " gemma2 gemma3_text phi3 phi3-longrope olmo2 granite qwen3_moe ",
+  " gemma2 phi3-longrope mixtral ",
+  "",
+}
+
 local cases = { unpack(fixtures.all) }
 for _, case in ipairs(z.dist.size() < 3 and fixtures.decoders or {}) do
-  cases[#cases + 1], stored_dtypes[case.name] = case, "bfloat16"
+  if
+    z.machine().device == "cpu" or on_gpus[z.dist.size()]:find(" " .. case.name .. " ", 1, true)
+  then
+    cases[#cases + 1], stored_dtypes[case.name] = case, "bfloat16"
+  end
 end
 
 for _, case in ipairs(cases) do

@@ -4,6 +4,7 @@
 local command = require "spec.support.command"
 local faults = require "spec.faults.job"
 local harness = require "spec.memory.harness"
+local merged = require("zlua.tables").merged
 local native = require "zlua.native"
 local runs = require "spec.checkpoint.runs"
 local scratch = require "spec.support.scratch"
@@ -24,11 +25,28 @@ local function generator(seed)
   return draw
 end
 
+-- A few tokens leave some of Qwen's experts idle, and others needed by only one rank.
+local kinds = {
+  { model_type = "gpt2" },
+  { model_type = "llama" },
+  { model_type = "qwen2" },
+  { model_type = "qwen3" },
+  { model_type = "gpt2" },
+  {
+    model_type = "qwen3_moe",
+    num_experts = 12,
+    num_experts_per_tok = 2,
+    moe_intermediate_size = 8,
+  },
+  { model_type = "mixtral", num_local_experts = 4, router_jitter_noise = 0.1, sliding_window = 9 },
+  { model_type = "gemma2", sliding_window = 9 },
+}
+
 local function draw_config(draw)
-  local kind = draw { "gpt2", "llama", "qwen2", "qwen3" }
+  local kind = draw(kinds)
   local width, layers, vocabulary = draw { 16, 32, 96 }, draw(3), draw { 256, 259, 3001 }
-  local config = { model_type = kind, vocab_size = vocabulary }
-  if kind == "gpt2" then
+  local config = merged(kind, { vocab_size = vocabulary })
+  if kind.model_type == "gpt2" then
     config.n_embd, config.n_layer, config.n_head, config.n_positions = width, layers, 4, 64
     return config
   end
@@ -61,7 +79,8 @@ end
 
 local function draw_task(draw, seen)
   local data, validation = draw { "txt", "jsonl" }, draw { false, "txt", "jsonl" }
-  local model = harness.model(draw_config(draw))
+  local config = draw_config(draw)
+  local model, is_routed = harness.model(config), config.num_experts or config.num_local_experts
   local inputs = { ["train." .. data] = draw_data(draw, data, 30) }
   if validation then inputs["val." .. validation] = draw_data(draw, validation, draw(5)) end
   local folder = scratch.folder(inputs)
@@ -76,9 +95,11 @@ local function draw_task(draw, seen)
     ("--seed %d --dropout %g"):format(draw(100), draw { 0, 0.1 }),
     ("--precision %s --habit %s --out run"):format(precision, habit),
     adapting,
+    is_routed and "--router-loss 0.1" or "",
     validation and ("--val-data %s/val.%s --eval-every 2"):format(folder, validation) or "",
   }
   seen(data, precision, "habit " .. habit, adapting ~= "" and "LoRA", validation and "evaluation")
+  seen(is_routed and "experts")
   return table.concat(flags, " ")
 end
 

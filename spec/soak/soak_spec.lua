@@ -17,12 +17,10 @@ describe("random jobs", function()
     end
   end)
 
-  it(
-    "keep their bits through kills and faults",
-    function()
-      assert_reached("stage 3 on several ranks", "evaluation", "jsonl", "kill", "resume", "fault")
-    end
-  )
+  it("keep their bits through kills and faults", function()
+    assert_reached("stage 3 on several ranks", "evaluation", "jsonl", "kill", "resume", "fault")
+    assert_reached("experts")
+  end)
 
   it("keep to the least budget", function()
     if harness.sanitized then return pending(harness.why_no_sizes) end
