@@ -135,6 +135,15 @@ describe("a config", function()
     end
   end)
 
+  it("is exported with the types that transformers 5 insists on", function()
+    local gone, folder = "absent", scratch.folder()
+    local changes = { attn_logit_softcapping = gone, query_pre_attn_scalar = gone }
+    z.models.export(z.models.load(with(fixtures.gemma2, changes)), folder)
+    local text = scratch.read(folder .. "/config.json")
+    assert.matches('"attn_logit_softcapping": 50.0,', text, 1, true)
+    assert.matches('"query_pre_attn_scalar": 256,', text, 1, true)
+  end)
+
   it("with YaRN has the positions that its factor gives, and so has its export", function()
     local model, folder = z.models.load(fixtures["qwen2-yarn"].folder), scratch.folder()
     z.models.export(model, folder)
@@ -187,7 +196,8 @@ describe("LongRoPE", function()
   end)
 
   it("turns every pass of a long prompt alike", function()
-    local model, prompt = z.models.load(with(case, { original_max_position_embeddings = 515 })), {}
+    local lengths = { original_max_position_embeddings = 515, max_position_embeddings = 600 }
+    local model, prompt = z.models.load(with(case, lengths)), {}
     for i = 1, 520 do
       prompt[i] = i * i % 67
     end

@@ -84,7 +84,10 @@ local function own_rule(key, kind)
     "the setting " .. key,
     "a list of choices, or one of " .. choices
   )
-  return { key, kinds[name], nullable = mark == "?", is_by_layer = name:find("^layer_") ~= nil }
+  local rule = { key, kinds[name], nullable = mark == "?" }
+  rule.is_by_layer, rule.is_float =
+    name:find("^layer_") ~= nil, name == "positive" or name == "fraction"
+  return rule
 end
 
 local function rules_of(description)
@@ -155,8 +158,11 @@ local function traits_of(description, config, origin)
 end
 
 local function complete(rules, members)
-  for _, rule in ipairs(rules) do -- where it is missing, transformers would take the default
-    if rule.nullable and rule[3] ~= nil then members[rule[1]] = members[rule[1]] or "null" end
+  for _, rule in ipairs(rules) do
+    local key = rule[1]
+    -- transformers would take the default for a missing key, and refuse 30 for 30.0.
+    if rule.nullable and rule[3] ~= nil then members[key] = members[key] or "null" end
+    if rule.is_float and members[key] then members[key] = members[key]:gsub("^%d+$", "%0.0") end
   end
   -- transformers 4 warns of RoPE's numbers that are not spelt as floats.
   for _, key in ipairs { "rope_scaling", "rope_parameters" } do

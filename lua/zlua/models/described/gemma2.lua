@@ -9,7 +9,7 @@ return {
     hidden_act = "ignored",
     hidden_activation = { "gelu_pytorch_tanh", "gelu_new", "gelu_fast" },
     attention_bias = "boolean",
-    query_pre_attn_scalar = "positive",
+    query_pre_attn_scalar = "count",
     sliding_window = "count?",
     layer_types = "layer_types",
     attn_logit_softcapping = "positive?",
