@@ -178,7 +178,7 @@ local function layout(config, all_traits)
   local units = config.num_key_value_heads
   local column, row = { "column", units = units }, { "row", units = units }
   local gathered = { "column", units = units, gather = true }
-  local modes = { embed_tokens = "row" }
+  local modes = { embed_tokens = "row" } ---@type table<string, string|table>
   for _, traits in ipairs(all_traits) do
     local names, attention = traits.names, "layers.*.self_attn."
     local mlp = ("layers.*.%s.%s"):format(names.mlp, traits.experts and "experts.*." or "")

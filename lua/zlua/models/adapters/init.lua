@@ -68,6 +68,7 @@ end
 local function fresh_config(options)
   local rank = check.integer(options.rank or 8, "z.lora", "rank", 1, patterns.highest_rank)
   local alpha = check.number(options.alpha or rank, "z.lora", "alpha", 1e-30)
+  ---@type table<string, any>
   local config = { r = rank, lora_alpha = alpha, lora_dropout = 0, use_rslora = false }
   for _, key in ipairs(patterns.keys) do
     local values = options[key] or {}
@@ -144,6 +145,13 @@ local function take_over(model, plan, edition)
   end
 end
 
+-- A tied head becomes a layer of the model once it could differ from the embedding.
+local function add_tied_head(model, embedding, head)
+  if head.module._is_tied and (head.a or head.copies or embedding.a or embedding.copies) then
+    head.module.weight, model.lm_head = embedding.module.weight, head.module
+  end
+end
+
 ---@class zlua.LoraOptions
 ---@field rank integer? 8 by default
 ---@field alpha number? the change is scaled by alpha / rank; the rank by default
@@ -187,14 +195,7 @@ function adapters.add(model, options)
     edition = plan.source:seal("adapter", { plan.path }, is_meta)
     if all.head then take_over(model, plan, edition) end
   end
-  local embedding, head = all.embedding, all.head
-  if
-    head
-    and head.module._is_tied
-    and (head.a or head.copies or embedding.a or embedding.copies)
-  then
-    head.module.weight, model.lm_head = embedding.module.weight, head.module
-  end
+  if all.head then add_tied_head(model, all.embedding, all.head) end
   local switch, added = lora.attach(model, changes, config.lora_dropout)
   loaded.note_edition(added, edition)
   local extras = {}

@@ -69,6 +69,7 @@ function patterns.match(config, key, names)
   for _, entry in ipairs(config[key]) do
     local matches, problem = native.match_starts(("(.*\\.)?(%s)$"):format(entry[1]), names)
     if not matches then files.refuse("%s has '%.60s', which fails: %s", key, entry[1], problem) end
+    ---@cast matches -nil
     for i, name in ipairs(names) do
       entries[name] = entries[name] or matches[i] and entry or nil
     end

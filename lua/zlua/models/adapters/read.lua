@@ -88,7 +88,7 @@ File.__index = File
 local function open(path, wrapper)
   local file = setmetatable({ path = path, unused = {} }, File)
   for _, stored in ipairs(safetensors.list(path)) do
-    local name = stored.name
+    local name = stored.name ---@type string?
     if wrapper then
       local inner = config_file.unwrap_name((name:gsub("^base_model%.model%.", "")), wrapper)
       name = inner and sites.prefix .. inner:gsub("^model%.", wrapper.prefix)

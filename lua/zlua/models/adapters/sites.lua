@@ -48,7 +48,8 @@ end
 ---@param model zlua.Module
 ---@return zlua.Sites
 function sites.list(model)
-  local all, mixture = {}, nil
+  local all = {}
+  local mixture ---@type zlua.Site the latest
   local embedding = families.of(model) and vocabulary.embedding(model)
   local function add(name, module)
     local site = { module = module, name = name, kind = lora.kind(module) }
