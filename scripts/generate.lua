@@ -5,6 +5,7 @@ local parser = z.trainer.parser("generate.lua", "Continues a prompt, or answers 
 parser:option("--model", "A model's folder, or ORG/NAME on the Hub."):count(1)
 parser:option("--prompt", "The text to go on from."):count(1)
 parser:option("--adapter", "Saved LoRA adapters to apply.")
+parser:option("--quantize", "Keep the linear layers in fewer bits."):choices { "nf4", "int8" }
 parser:flag("--chat", "Send the prompt as a user's message, in the model's chat template.")
 parser:option("--system", "With --chat: a system message.")
 parser:option("--chat-template", "With --chat: a Jinja file, in place of the model's template.")
@@ -37,7 +38,7 @@ local function load_model()
   for _, parameter in model:named_parameters() do
     parameter:requires_grad(false)
   end
-  return model
+  return args.quantize and z.quantize(model, { format = args.quantize }) or model
 end
 local model = load_model()
 local tokenizer = model.tokenizer -- without one, bytes are the tokens

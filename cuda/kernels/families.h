@@ -15,6 +15,8 @@ void run_indexed(const zl_cuda_context &context, const zl_launch &work);
 void run_embedding(const zl_cuda_context &context, const zl_launch &work);
 void run_embedding_backward(const zl_cuda_context &context, const zl_launch &work);
 zl_status run_matmul(const zl_cuda_context &context, const zl_launch &work);
+void run_encode(const zl_cuda_context &context, const zl_launch &work);
+void run_decode(const zl_cuda_context &context, const zl_launch &work);
 void run_swiglu(const zl_cuda_context &context, const zl_launch &work);
 void run_swiglu_backward(const zl_cuda_context &context, const zl_launch &work);
 void run_layer_norm(const zl_cuda_context &context, const zl_launch &work);

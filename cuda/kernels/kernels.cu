@@ -41,6 +41,12 @@ zl_status run(const zl_cuda_context &context, const zl_launch &work) {
     case ZL_KERNEL_EMBEDDING_BACKWARD:
       run_embedding_backward(context, work);
       break;
+    case ZL_KERNEL_ENCODE:
+      run_encode(context, work);
+      break;
+    case ZL_KERNEL_DECODE:
+      run_decode(context, work);
+      break;
     case ZL_KERNEL_SWIGLU:
       run_swiglu(context, work);
       break;

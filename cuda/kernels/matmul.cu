@@ -49,8 +49,9 @@ void add_bias_first(const zl_cuda_context &context, zl_product &job) {
   const zl_shape shape = {3, {job.shape.batches, job.shape.rows, job.shape.columns}};
   zl_launch work = {};
   work.kernel = job.accumulate ? ZL_KERNEL_ADD : ZL_KERNEL_COPY;
-  work.views[0] = {job.out.data, job.out.dtype, shape, {job.out.batch_stride, job.out.leading, 1}};
-  work.views[1] = {const_cast<void *>(job.bias), job.a.dtype, shape, {0, 0, 1}};
+  work.views[0] = {
+      job.out.data, job.out.dtype, shape, {job.out.batch_stride, job.out.leading, 1}, {}, 0};
+  work.views[1] = {const_cast<void *>(job.bias), job.a.dtype, shape, {0, 0, 1}, {}, 0};
   if (job.accumulate) work.views[2] = work.views[0];
   run_pointwise(context, work);
   job.bias = nullptr;

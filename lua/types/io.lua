@@ -146,6 +146,12 @@ local Safetensors = {}
 ---@return string? message
 function Safetensors:load(entry, transposed, dtype) end
 
+---@param entry integer
+---@param most integer
+---@return string? bytes its first ones
+---@return string? message
+function Safetensors:bytes(entry, most) end
+
 ---@param a integer
 ---@param other zlua.Safetensors
 ---@param b integer

@@ -213,7 +213,6 @@
 ---@field misfit fun(tensor: zlua.Tensor, spec: zlua.Spec): string?
 ---@field convert fun(parameter: zlua.Tensor, dtype: zlua.Dtype?, spec: zlua.Spec?)
 ---@field set_group fun(parameter: zlua.Tensor, group: zlua.ProcessGroup)
----@field tile_size fun(tensor: zlua.Tensor): integer
 ---@field traffic fun(): { all_reduces: integer, all_gathers: integer, all_to_alls: integer, bytes_sent: integer }
 ---memory.c
 ---@field memory_stats fun(): zlua.MemoryStats
@@ -256,6 +255,12 @@
 ---parameter.c
 ---@field master fun(parameter: zlua.Tensor): zlua.Tensor
 ---@field has_master fun(tensor: zlua.Tensor): boolean whether it is all of a sharded parameter of halves
+---@field quantize fun(parameter: zlua.Tensor, encoding: string)
+---@field encoding fun(tensor: zlua.Tensor): string?
+---@field words fun(tensor: zlua.Tensor): zlua.Tensor?
+---@field slab_length fun(parameter: zlua.Tensor, slab: integer): integer
+---@field make_rows fun(meta: zlua.Tensor, first: integer, count: integer): zlua.Tensor
+---@field load_nf4 fun(parameter: zlua.Tensor, block: integer, nested_block: integer, nested_offset: number, ...: zlua.Safetensors|integer): true?, string?
 ---@field is_sharded fun(tensor: zlua.Tensor): boolean
 ---@field chunk_ids fun(parameter: zlua.Tensor): first: integer?, last: integer?
 ---@field keep_narrow fun(parameter: zlua.Tensor, half: string) for a float32 one whose values all fit that half

@@ -25,6 +25,7 @@ local z = {
   optim = require "zlua.optim",
   policy = require "zlua.policy",
   Profile = require "zlua.profile",
+  quantize = require "zlua.nn.quantize",
   recompute = autograd.recompute,
   seconds = native.seconds,
   seed = native.seed,

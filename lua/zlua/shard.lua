@@ -30,7 +30,9 @@ local function find_halves(parameters, precision)
   local halves = {}
   for _, parameter in ipairs(parameters) do
     local dtype = precision == "fp32" and loaded.frozen_as(parameter) or dtypes[precision]
-    if parameter:dtype() == "float32" and dtype ~= "float32" then halves[parameter] = dtype end
+    if parameter:dtype() == "float32" and dtype ~= "float32" and not native.encoding(parameter) then
+      halves[parameter] = dtype
+    end
   end
   return halves
 end
@@ -189,6 +191,7 @@ function shard.shard(model, options)
     if precision == "fp32" and halves[parameter] then
       native.keep_narrow(parameter, halves[parameter])
     end
+    loaded.settle(parameter)
     records[parameter] = setmetatable(
       { model = model, frozen = not parameter:requires_grad() },
       { __mode = "v" }

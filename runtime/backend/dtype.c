@@ -2,9 +2,10 @@
 
 #include <string.h>
 
-static const char *const names[ZL_DTYPE_COUNT] = {
+static const char *const names[ZL_ENCODINGS_END] = {
     [ZL_BOOL] = "bool",         [ZL_INT64] = "int64",     [ZL_FLOAT16] = "float16",
-    [ZL_BFLOAT16] = "bfloat16", [ZL_FLOAT32] = "float32",
+    [ZL_BFLOAT16] = "bfloat16", [ZL_FLOAT32] = "float32", [ZL_NF4] = "nf4",
+    [ZL_INT8] = "int8",
 };
 
 const char *zl_dtype_name(zl_dtype dtype) {

@@ -8,6 +8,7 @@ enum {
   INT = 1 << ZL_INT64,
   FLOAT = 1 << ZL_FLOAT32,
   HALF = 1 << ZL_FLOAT16 | 1 << ZL_BFLOAT16,
+  ENCODED = 1 << ZL_NF4 | 1 << ZL_INT8,
   REAL = FLOAT | HALF,
   NUMBER = REAL | INT,
   ANY = NUMBER | BOOL | ZL_ALWAYS_NARROW,
@@ -22,6 +23,8 @@ static double elements(const zl_view *view) {
 // An absent view has no dims, and like a lone number it costs nothing.
 static double bytes_of(const zl_view *view) {
   double bytes = view->shape.rank > 0 ? (double)zl_dtype_size(view->dtype) : 0;
+  if (zl_dtype_is_encoding(view->dtype))
+    bytes = (double)view->blocks.words * sizeof(uint32_t) / (double)view->blocks.elements;
   for (int dim = 0; dim < view->shape.rank; dim++) {
     if (view->stride[dim] > 0) bytes *= (double)view->shape.size[dim];
   }
@@ -133,8 +136,11 @@ const zl_kernel_info zl_kernels[ZL_KERNEL_COUNT] = {
     [ZL_KERNEL_EMBEDDING] = {"embedding", 1, .accepts = {REAL, WEIGHT, INT}, true, count_lookup},
     [ZL_KERNEL_EMBEDDING_BACKWARD] = {"embedding_backward", 1, .accepts = {FLOAT, REAL, INT}, true,
                                       count_lookup},
-    [ZL_KERNEL_MATMUL] = {"matmul", 1, .accepts = {REAL, REAL, WEIGHT, REAL},
+    [ZL_KERNEL_MATMUL] = {"matmul", 1, .accepts = {REAL, REAL, WEIGHT | ENCODED, REAL},
                           .count_work = count_product},
+    [ZL_KERNEL_ENCODE] = {"encode", 1, .accepts = {ENCODED, FLOAT}},
+    [ZL_KERNEL_DECODE] = {"decode", 1, .accepts = {REAL | ZL_ALWAYS_NARROW, ENCODED},
+                          .activity = "decoding"},
     [ZL_KERNEL_SWIGLU] = {"swiglu", 1, .accepts = {REAL, REAL, REAL}},
     [ZL_KERNEL_SWIGLU_BACKWARD] = {"swiglu_backward", 2, .accepts = {REAL, REAL, REAL, REAL, REAL}},
     [ZL_KERNEL_LAYER_NORM] = {"layer_norm", 2, .accepts = {REAL, FLOAT, REAL, REAL, REAL}},

@@ -84,9 +84,13 @@ typedef enum zl_kernel {
   // by `scale` before the bias is added. With `accumulate`, all that is added to out.
   // Rows of out are contiguous. Either the rows or the columns of a are, and likewise of b, and
   // they do not overlap. G has any stride, 0 included.
-  // On a back end that does not take halves, b alone may still be float16 or bfloat16. It is
+  // On a back end that does not take halves, b alone may still be halves, or encoded. It is
   // widened as it is read, and the result has the bits that a float32 copy of b would give.
   ZL_KERNEL_MATMUL,
+
+  // On [n]: see backend/encoding.h.
+  ZL_KERNEL_ENCODE, // out (encoded, from the start of a block) <- x
+  ZL_KERNEL_DECODE, // out <- x (encoded)
 
   // Per element, on [n].
   ZL_KERNEL_SWIGLU,          // out <- gate, up
@@ -201,8 +205,8 @@ typedef struct zl_work {
 // What a view may be: a bit for each dtype, and these.
 enum {
   // Halves are taken even by a back end that computes only on float32.
-  ZL_ALWAYS_NARROW = 1 << ZL_DTYPE_COUNT,
-  // Such a back end reads a float32 weight that is kept as halves without a copy.
+  ZL_ALWAYS_NARROW = 1 << ZL_ENCODINGS_END,
+  // Such a back end reads a float32 weight that is kept narrower without a copy.
   ZL_AS_KEPT = ZL_ALWAYS_NARROW << 1,
 };
 

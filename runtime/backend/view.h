@@ -1,7 +1,7 @@
 // Shapes, and the plain views that kernels work on.
 #pragma once
 
-#include "backend/dtype.h"
+#include "backend/encoding.h"
 #include "base/sizes.h"
 
 enum { ZL_MAX_DIMS = 8 };
@@ -31,6 +31,9 @@ typedef struct zl_view {
   zl_dtype dtype;
   zl_shape shape;
   int64_t stride[ZL_MAX_DIMS]; // in elements, never negative; means nothing where the size is 1
+  // If it is encoded, `data` is a block, and the first element is number `first` from there.
+  zl_blocks blocks;
+  int64_t first;
 } zl_view;
 
 // The product of the sizes from dim `first` up to, but not including, `end`.

@@ -2,6 +2,8 @@
 #include "io/safetensors.h"
 
 #include "bind/io.h"
+#include "dist/parameter.h"
+#include "io/stored_nf4.h"
 
 static void release_archive(void *archive) {
   zl_safetensors_close(archive);
@@ -50,6 +52,42 @@ static int load(lua_State *L) {
   zl_tensor *tensor = zl_safetensors_load(&scope, archive, entry, transposed, dtype);
   if (!zl_ok(&scope)) return zl_return_failure(L, zl_scope_close(&scope));
   return zl_return_tensor(L, &scope, result, tensor);
+}
+
+// load_nf4(parameter, block, nested block, nested offset, then an archive and an entry for each
+// part, or two nils) gives the parameter that matrix.
+static int load_nf4(lua_State *L) {
+  static const char caller[] = "load_nf4";
+  zl_enter(L);
+  zl_tensor *parameter = zl_tensor_argument(L, 1, caller, "the parameter");
+  zl_stored_nf4 stored = {
+      .shape = *zl_whole_shape(parameter),
+      .block = zl_bounded_argument(L, 2, ZL_NF4_BLOCK, INT32_MAX, caller, "block"),
+      .nested_block = zl_bounded_argument(L, 3, 1, INT32_MAX, caller, "nested block"),
+      .nested_offset = (float)luaL_checknumber(L, 4)};
+  for (int part = 0, at = 5; part < ZL_NF4_PART_COUNT; part++, at += 2) {
+    if (part > ZL_NF4_ABSMAX && lua_isnoneornil(L, at)) continue;
+    const zl_safetensors *archive = zl_object_argument(L, at, &archive_type, caller, "a part");
+    stored.parts[part] = (zl_stored_part){archive, entry_argument(L, at + 1, archive)};
+  }
+  if (stored.shape.rank != 2 || parameter->storage->source)
+    zl_error(L, "%s: the parameter must be a matrix in no chunk", caller);
+  zl_scope scope = zl_begin(L);
+  zl_parameter_encode(&scope, parameter, zl_stored_nf4_load(&scope, &stored));
+  return zl_return_status(L, zl_scope_close(&scope));
+}
+
+// archive:bytes(entry, most) returns its first bytes as a string.
+static int first_bytes(lua_State *L) {
+  const zl_safetensors *archive = zl_object_argument(L, 1, &archive_type, "bytes", "self");
+  const zl_safetensors_entry *entry = &archive->entries[entry_argument(L, 2, archive)];
+  const int64_t count =
+      zl_min(entry->bytes, zl_bounded_argument(L, 3, 0, 1 << 20, "bytes", "most"));
+  char *bytes = lua_newuserdata(L, count);
+  const zl_status status = zl_file_read(archive->file, entry->offset, count, bytes);
+  if (status != ZL_OK) return zl_return_failure(L, status);
+  lua_pushlstring(L, bytes, count);
+  return 1;
 }
 
 // archive:equal(entry, other_archive, other_entry)
@@ -127,10 +165,15 @@ static int close_archive(lua_State *L) {
 }
 
 void zl_open_safetensors(lua_State *L) {
-  zl_add_type(
-      L, &archive_type,
-      (luaL_Reg[]){
-          {"load", load}, {"equal", equal}, {"write", write_rows}, {"close", close_archive}, {0}});
-  zl_add_functions(
-      L, (luaL_Reg[]){{"open_safetensors", open_archive}, {"create_safetensors", create}, {0}});
+  zl_add_type(L, &archive_type,
+              (luaL_Reg[]){{"load", load},
+                           {"bytes", first_bytes},
+                           {"equal", equal},
+                           {"write", write_rows},
+                           {"close", close_archive},
+                           {0}});
+  zl_add_functions(L, (luaL_Reg[]){{"open_safetensors", open_archive},
+                                   {"create_safetensors", create},
+                                   {"load_nf4", load_nf4},
+                                   {0}});
 }

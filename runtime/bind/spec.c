@@ -119,7 +119,9 @@ static int misfit(lua_State *L) {
   const zl_tensor *tensor = zl_tensor_argument(L, 1, "misfit", "the tensor");
   const zl_spec spec = *spec_argument(L, 2, "misfit");
   zl_scope scope = zl_begin(L);
-  zl_spec_fit(&scope, spec, zl_whole_shape(tensor));
+  const zl_spec fitted = zl_spec_fit(&scope, spec, zl_whole_shape(tensor));
+  const char *problem = zl_ok(&scope) ? zl_encoded_misfit(tensor, &fitted) : NULL;
+  if (problem) zl_refuse(&scope, "%s", problem);
   if (zl_scope_close(&scope) == ZL_OK) return 0;
   lua_pushstring(L, zl_message());
   return 1;
@@ -147,11 +149,6 @@ static int set_group(lua_State *L) {
   return 0;
 }
 
-static int tile_size(lua_State *L) {
-  lua_pushnumber(L, (double)zl_tensor_count(zl_tensor_argument(L, 1, "tile_size", "the tensor")));
-  return 1;
-}
-
 static int traffic(lua_State *L) {
   const zl_traffic counts = zl_look(L)->runtime->traffic;
   lua_newtable(L);
@@ -174,8 +171,6 @@ void zl_open_spec(lua_State *L) {
                                    {"misfit", misfit},
                                    {"convert", convert},
                                    {"set_group", set_group},
-                                   {"tile_size", tile_size},
                                    {"traffic", traffic},
-
                                    {0}});
 }

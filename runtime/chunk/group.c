@@ -8,6 +8,7 @@
 #include "chunk/reduce.h"
 #include "chunk/update.h"
 #include "dist/collectives.h"
+#include "tensor/encoded.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
@@ -71,21 +72,29 @@ int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements) {
   return zl_round_up(elements, runtime->backend->grain.alignment);
 }
 
+// Of the parameter's elements, or of its words if it is encoded.
+static zl_range kept_of_slab(const zl_tensor *tensor, int64_t slab) {
+  const int64_t elements = zl_slabs_of(tensor->storage->runtime, &tensor->shape).elements;
+  return zl_kept_range(tensor->storage, slab * elements,
+                       zl_min(elements, zl_tensor_count(tensor) - slab * elements));
+}
+
+int64_t zl_slab_length(const zl_tensor *parameter, int64_t slab) {
+  return kept_of_slab(parameter, slab).count;
+}
+
 static slab_span span_of(const zl_runtime *runtime, zl_placement placement) {
-  const zl_slabs slabs = zl_slabs_of(runtime, &placement.parameter->shape);
-  const int64_t count = zl_tensor_count(placement.parameter);
-  if (placement.slab == ZL_ALL_SLABS) {
-    const int64_t full = slabs.count - 1;
-    return (slab_span){
-        0, slabs.count,
-        full * zl_slab_footprint(runtime, slabs.elements) + count - full * slabs.elements};
-  }
-  return (slab_span){placement.slab, placement.slab + 1,
-                     zl_min(slabs.elements, count - placement.slab * slabs.elements)};
+  slab_span span = {placement.slab, placement.slab + 1, 0};
+  if (placement.slab == ZL_ALL_SLABS)
+    span = (slab_span){0, zl_slabs_of(runtime, &placement.parameter->shape).count, 0};
+  for (int64_t slab = span.first; slab < span.end; slab++)
+    span.elements =
+        zl_slab_footprint(runtime, span.elements) + zl_slab_length(placement.parameter, slab);
+  return span;
 }
 
 static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_placement placement,
-                            zl_dtype dtype) {
+                            zl_dtype dtype, zl_dtype kept) {
   const zl_tensor *tensor = placement.parameter;
   const zl_text label = zl_tensor_label(tensor);
   const zl_parameter *parameter = zl_parameter_of(tensor);
@@ -95,6 +104,9 @@ static void check_placement(zl_scope *scope, const zl_chunk_group *group, zl_pla
   if (tensor->dtype != dtype)
     zl_refuse(scope, "%s is %s, and the chunk holds %s", label.chars, zl_dtype_name(tensor->dtype),
               zl_dtype_name(dtype));
+  if (zl_tensor_is_encoded(tensor) && kept != ZL_FLOAT32)
+    zl_refuse(scope, "%s is quantized, and cannot share a chunk of %s", label.chars,
+              zl_dtype_name(kept));
   const int stride = zl_tensor_is_tiled(tensor) ? zl_group_ranks(tensor->spec.group).stride *
                                                       zl_group_ranks(tensor->spec.group).size
                                                 : 1;
@@ -165,9 +177,8 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   zl_member member = {.chunk = chunk,
                       .index = chunk->members.count,
                       .offset = zl_slab_footprint(scope->runtime, chunk->used)};
-  const int64_t slab_elements = zl_slabs_of(scope->runtime, &tensor->shape).elements;
-  const int64_t first = slab * slab_elements;
-  member.count = zl_min(slab_elements, zl_tensor_count(tensor) - first);
+  const int64_t first = kept_of_slab(tensor, slab).first;
+  member.count = zl_slab_length(tensor, slab);
   chunk->trains |= tensor->requires_grad;
   if (tensor->requires_grad) zl_master_ensure(scope, chunk);
   zl_master_invalidate(chunk);
@@ -185,6 +196,10 @@ static void place_slab(zl_scope *scope, zl_chunk *chunk, zl_tensor *tensor, int6
   zl_initializer_release(storage->initializer);
   storage->buffer = NULL;
   storage->initializer = NULL;
+  if (zl_tensor_is_encoded(tensor)) {
+    if (tensor->dtype == ZL_FLOAT32) tensor->dtype = chunk->group->precision;
+    return;
+  }
   storage->dtype = chunk->dtype;
   if (!storage->narrowed) tensor->dtype = chunk->dtype;
 }
@@ -199,7 +214,7 @@ static void place(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
 }
 
 void zl_chunk_append(zl_scope *scope, zl_chunk *chunk, zl_placement placement) {
-  check_placement(scope, chunk->group, placement, chunk->given_dtype);
+  check_placement(scope, chunk->group, placement, chunk->given_dtype, chunk->dtype);
   if (!zl_ok(scope)) return;
   const int64_t elements = span_of(scope->runtime, placement).elements;
   const int64_t room = chunk->size - zl_slab_footprint(scope->runtime, chunk->used);
@@ -229,7 +244,7 @@ void zl_parameter_restore(zl_scope *scope, zl_tensor *tensor, zl_tensor *values)
     zl_fetcher_invalidate(scope, chunk);
     if (tensor->requires_grad) zl_master_ensure(scope, chunk);
     zl_master_invalidate(chunk);
-    const int64_t first = slab * parameter->weights.slab_elements;
+    const int64_t first = kept_of_slab(tensor, slab).first;
     zl_member_fill(scope, member, chunk->weights, ZL_STAGE_OF_WEIGHTS, values, first);
     zl_member_fill(scope, member, chunk->master, ZL_STAGE_OF_STATE, values, first);
     tensor->storage->version = ++scope->runtime->clock;
@@ -270,7 +285,7 @@ zl_chunk *zl_chunk_allocate(zl_scope *scope, zl_chunk_group *group, const zl_pla
   const int64_t element = zl_dtype_size(dtype);
   int64_t needed = 0;
   for (int i = 0; i < count && zl_ok(scope); i++) {
-    check_placement(scope, group, placements[i], given);
+    check_placement(scope, group, placements[i], given, dtype);
     if (!zl_ok(scope)) break;
     const int64_t offset = zl_slab_footprint(scope->runtime, needed / element);
     needed =

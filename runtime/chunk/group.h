@@ -19,6 +19,8 @@ enum { ZL_ALL_SLABS = -1 };
 // The elements that a slab takes up if another follows it. cuBLAS chooses its order of summation by
 // alignment, so on a device each starts at a multiple of 256 bytes, wherever it is packed.
 int64_t zl_slab_footprint(const zl_runtime *runtime, int64_t elements);
+// How many of a chunk's elements hold the slab.
+int64_t zl_slab_length(const zl_tensor *parameter, int64_t slab);
 
 typedef struct zl_placement {
   zl_tensor *parameter;

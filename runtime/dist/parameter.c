@@ -4,6 +4,7 @@
 #include "dist/transform.h"
 #include "ops/ops.h"
 #include "ops/rules.h"
+#include "tensor/encoded.h"
 #include "tensor/initializer.h"
 
 typedef struct tile_initializer {
@@ -57,17 +58,110 @@ static void fill_tile(const zl_initializer *initializer, zl_scope *scope, zl_ten
   }
 }
 
-static void destroy(zl_initializer *initializer) {
-  free(initializer);
-}
-
 static zl_tensor *own_tile(zl_scope *scope, zl_tensor *whole, const zl_spec *spec) {
   if (!zl_ok(scope)) return NULL;
   if (!zl_tensor_is_meta(whole)) return zl_cut_tile(scope, whole, spec);
   tile_initializer *self = zl_scope_allocate(scope, 1, sizeof *self);
   if (!self) return NULL;
-  *self = (tile_initializer){{.references = 1, .fill = fill_tile, .destroy = destroy}, *spec};
+  *self = (tile_initializer){{.references = 1, .fill = fill_tile, .destroy = zl_initializer_free},
+                             *spec};
   return zl_meta_derive(scope, whole, whole->dtype, zl_own_tile_shape(spec), &self->initializer);
+}
+
+// Cuts int8's rows, each of which keeps its scale.
+typedef struct row_cutter {
+  zl_block_initializer blocks;
+  zl_spec spec; // of the words after the scales
+} row_cutter;
+
+static zl_tensor *cut_rows(zl_scope *scope, zl_tensor *rows, zl_spec spec) {
+  if (!zl_ok(scope)) return NULL;
+  spec.whole.size[0] = rows->shape.size[0];
+  const int64_t width = zl_own_tile_shape(&spec).size[1];
+  zl_tensor *own = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(spec.whole.size[0], 1 + width));
+  zl_store(scope, zl_slice(scope, own, 1, 0, 1), zl_slice(scope, rows, 1, 0, 1), false);
+  zl_tensor *codes = zl_copy(scope, zl_slice(scope, rows, 1, 1, spec.whole.size[1]));
+  if (zl_ok(scope))
+    zl_store(scope, zl_slice(scope, own, 1, 1, width), zl_cut_tile(scope, codes, &spec), false);
+  return own;
+}
+
+static zl_tensor *make_cut_rows(const zl_block_initializer *initializer, zl_scope *scope,
+                                zl_range rows) {
+  const zl_spec *spec = &((const row_cutter *)initializer)->spec;
+  const zl_initializer *base = initializer->initializer.base;
+  const int64_t words = 1 + spec->whole.size[1];
+  zl_tensor *whole = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(rows.count, words));
+  base->fill(base, scope, zl_as_vector(scope, whole), rows.first * words);
+  return cut_rows(scope, whole, *spec);
+}
+
+static zl_tensor *own_part_of_rows(zl_scope *scope, zl_tensor *words, zl_spec spec) {
+  spec.whole.size[1] /= 4;
+  if (!zl_ok(scope) || !zl_tensor_is_meta(words)) return cut_rows(scope, words, spec);
+  const int64_t own = 1 + zl_own_tile_shape(&spec).size[1];
+  row_cutter *self = zl_scope_allocate(scope, 1, sizeof *self);
+  if (!self) return NULL;
+  *self = (row_cutter){{{.references = 1, .fill = zl_fill_blocks, .destroy = zl_initializer_free},
+                        own,
+                        zl_blocks_in_piece(scope->runtime, 4 * spec.whole.size[1]),
+                        make_cut_rows},
+                       spec};
+  return zl_meta_derive(scope, words, ZL_FLOAT32, ZL_SHAPE(spec.whole.size[0], own),
+                        &self->blocks.initializer);
+}
+
+const char *zl_encoded_misfit(const zl_tensor *parameter, const zl_spec *spec) {
+  if (!zl_tensor_is_encoded(parameter) || spec->count == 0) return NULL;
+  const bool is_nf4 = parameter->storage->dtype == ZL_NF4, cuts_rows = spec->dims[0] == 1;
+  if (spec->count > 1 || (cuts_rows && spec->uneven))
+    return "a quantized matrix can be cut only by whole rows, or evenly within each";
+  const int64_t run =
+      zl_whole_shape(parameter)->size[1] / (cuts_rows ? spec->parts[0] * spec->sections : 1);
+  if (is_nf4 && run % ZL_NF4_BLOCK != 0)
+    return "a rank's part of each row must be a multiple of NF4's 64 elements; use a smaller tp, "
+           "or int8";
+  return !is_nf4 && cuts_rows && run % 4 != 0
+             ? "a rank's part of each row must be a multiple of 4 elements of int8"
+             : NULL;
+}
+
+// A tile has the very codes and scales that the whole has.
+static zl_tensor *own_encoded_tile(zl_scope *scope, const zl_tensor *whole, const zl_spec *spec) {
+  const char *misfit = zl_encoded_misfit(whole, spec);
+  if (misfit) zl_refuse(scope, "%s cannot be cut: %s", zl_tensor_label(whole).chars, misfit);
+  if (!zl_ok(scope)) return NULL;
+  const zl_storage *storage = whole->storage;
+  zl_tensor *words = zl_words_of(scope, whole);
+  if (storage->dtype == ZL_INT8 && spec->dims[0] == 1) {
+    words = own_part_of_rows(scope, words, *spec);
+  } else {
+    zl_spec of_words = *spec;
+    of_words.whole.size[1] = zl_kept_range(storage, 0, whole->shape.size[1]).count;
+    words = own_tile(scope, zl_view_as(scope, words, of_words.whole), &of_words);
+  }
+  zl_tensor *tile = zl_encoded(scope, words, storage->dtype, whole->dtype, zl_own_tile_shape(spec));
+  if (tile) tile->storage->version = storage->version;
+  return tile;
+}
+
+static void take_values(zl_scope *scope, zl_tensor *parameter, zl_tensor *values,
+                        const zl_spec *spec) {
+  if (values && parameter->storage->name)
+    zl_check(scope, zl_tensor_set_name(values, parameter->storage->name));
+  if (!values || !zl_ok(scope)) return;
+  if (values->storage->buffer) zl_buffer_set_kind(values->storage->buffer, ZL_KIND_PARAMETER);
+  zl_tensor_swap_values(parameter, zl_as_tile(scope, values, spec));
+}
+
+void zl_parameter_encode(zl_scope *scope, zl_tensor *parameter, zl_tensor *encoded) {
+  if (!zl_ok(scope)) return;
+  const zl_spec spec = parameter->spec;
+  encoded->dtype = parameter->dtype;
+  encoded->storage->version = parameter->storage->version;
+  take_values(scope, parameter, spec.count > 0 ? own_encoded_tile(scope, encoded, &spec) : encoded,
+              &spec);
+  if (zl_ok(scope)) parameter->requires_grad = false;
 }
 
 void zl_parameter_convert(zl_scope *scope, zl_tensor *parameter, zl_dtype dtype, zl_spec spec) {
@@ -80,15 +174,19 @@ void zl_parameter_convert(zl_scope *scope, zl_tensor *parameter, zl_dtype dtype,
   if (parameter->storage->source) problem = "is already in a chunk; lay a model out before z.shard";
   if (parameter->role != ZL_PARAMETER) problem = "is not a parameter";
   if (problem) zl_refuse(scope, "%s %s", zl_tensor_label(parameter).chars, problem);
-  zl_tensor *values = cuts ? own_tile(scope, parameter, &spec) : parameter;
-  if (dtype != parameter->dtype) values = zl_converted(scope, values, dtype);
-  if (values && parameter->storage->name)
-    zl_check(scope, zl_tensor_set_name(values, parameter->storage->name));
-  if (!values || !zl_ok(scope)) return;
-  if (values->storage->buffer) zl_buffer_set_kind(values->storage->buffer, ZL_KIND_PARAMETER);
-  zl_tensor_swap_values(parameter, zl_as_tile(scope, values, cuts ? &spec : &parameter->spec));
+  const bool is_encoded = zl_tensor_is_encoded(parameter);
+  zl_tensor *values = parameter;
+  if (cuts)
+    values =
+        is_encoded ? own_encoded_tile(scope, parameter, &spec) : own_tile(scope, parameter, &spec);
+  if (dtype != parameter->dtype)
+    values = is_encoded ? zl_alias(scope, values) : zl_converted(scope, values, dtype);
+  if (!zl_ok(scope)) return;
+  values->dtype = dtype;
+  take_values(scope, parameter, values, cuts ? &spec : &parameter->spec);
   // The ranks of a tile's group work on the same samples, so they must draw the same dropout masks.
-  if (cuts) scope->runtime->context->random->replica = zl_group_ranks(spec.group).first;
+  if (cuts && zl_ok(scope))
+    scope->runtime->context->random->replica = zl_group_ranks(spec.group).first;
 }
 
 typedef struct whole_source {

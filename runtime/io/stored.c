@@ -48,7 +48,7 @@ static zl_tensor *read_rows(zl_scope *scope, const zl_stored *stored, int64_t ro
 typedef struct stored_initializer {
   zl_initializer initializer;
   zl_stored stored;
-  struct stat loaded; // the file, when the tensor was made
+  zl_watched_file watched;
 } stored_initializer;
 
 static void inspect(zl_scope *scope, const zl_file *file, struct stat *about) {
@@ -56,15 +56,21 @@ static void inspect(zl_scope *scope, const zl_file *file, struct stat *about) {
     zl_check(scope, zl_path_fail("read", file->path));
 }
 
-// An open file outlives its name, but it can still be written over.
-static void require_unchanged(zl_scope *scope, const stored_initializer *self) {
+zl_watched_file zl_watch_file(zl_scope *scope, zl_file *file) {
   struct stat now = {0};
-  inspect(scope, self->stored.file, &now);
-  const struct timespec then = self->loaded.st_mtim;
-  if (zl_ok(scope) && (now.st_size != self->loaded.st_size || now.st_mtim.tv_sec != then.tv_sec ||
+  inspect(scope, file, &now);
+  zl_file_retain(file);
+  return (zl_watched_file){file, now.st_size, now.st_mtim};
+}
+
+void zl_require_unchanged(zl_scope *scope, const zl_watched_file *watched) {
+  struct stat now = {0};
+  inspect(scope, watched->file, &now);
+  const struct timespec then = watched->modified;
+  if (zl_ok(scope) && (now.st_size != watched->size || now.st_mtim.tv_sec != then.tv_sec ||
                        now.st_mtim.tv_nsec != then.tv_nsec)) {
     zl_check(scope, zl_fail(ZL_IO, "cannot read %s: it has changed since it was opened",
-                            self->stored.file->path));
+                            watched->file->path));
   }
 }
 
@@ -86,7 +92,7 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
     zl_scope_unwind(scope, mark, NULL);
     next += count;
   }
-  require_unchanged(scope, self);
+  zl_require_unchanged(scope, &self->watched);
 }
 
 static void destroy(zl_initializer *initializer) {
@@ -98,9 +104,8 @@ zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dty
   stored_initializer *self = zl_scope_allocate(scope, 1, sizeof *self);
   if (!self) return NULL;
   *self = (stored_initializer){.initializer = {.references = 1, .fill = fill, .destroy = destroy},
-                               .stored = *stored};
-  zl_file_retain(stored->file);
-  inspect(scope, stored->file, &self->loaded);
+                               .stored = *stored,
+                               .watched = zl_watch_file(scope, stored->file)};
   return zl_initialized(scope, dtype, stored->shape, &self->initializer);
 }
 

@@ -1,8 +1,21 @@
 // A tensor's elements in a file, moved a piece at a time so that temporaries stay small.
 #pragma once
 
+#include <time.h>
+
 #include "io/file.h"
 #include "tensor/tensor.h"
+
+// An open file outlives its name, but it can still be written over.
+typedef struct zl_watched_file {
+  zl_file *file;
+  int64_t size;
+  struct timespec modified;
+} zl_watched_file;
+
+// Retains the file.
+zl_watched_file zl_watch_file(zl_scope *scope, zl_file *file);
+void zl_require_unchanged(zl_scope *scope, const zl_watched_file *watched);
 
 typedef struct zl_stored {
   zl_file *file;

@@ -100,7 +100,8 @@ DLManagedTensor *zl_export(zl_scope *scope, zl_exports *exports, zl_tensor *tens
   zl_runtime *runtime = scope->runtime;
   if (runtime->backend->dry) zl_refuse(scope, "a dry run's tensors have no values to share");
   // When a replica is dropped is a shared decision, which no deleter may have a part in.
-  if (zl_ok(scope) && tensor->storage->source) tensor = zl_copy(scope, tensor);
+  if (zl_ok(scope) && (tensor->storage->source || tensor->storage->narrowed))
+    tensor = zl_copy(scope, tensor);
   loan *lent = zl_scope_allocate(scope, 1, sizeof *lent);
   zl_operand operand = {.tensor = tensor, .access = ZL_READ};
   if (!lent || !zl_acquire(scope, ZL_LANE_COMPUTE, &operand, &lent->pin, 1)) {

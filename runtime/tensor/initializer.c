@@ -1,5 +1,6 @@
 #include "tensor/initializer.h"
 
+#include "tensor/encoded.h"
 #include "tensor/launch.h"
 
 enum { DEEPEST_INITIALIZER = 64 };
@@ -18,6 +19,10 @@ void zl_initializer_release(zl_initializer *initializer) {
   if (!initializer || --initializer->references > 0) return;
   zl_initializer_release(initializer->base);
   initializer->destroy(initializer);
+}
+
+void zl_initializer_free(zl_initializer *initializer) {
+  free(initializer);
 }
 
 static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
@@ -83,9 +88,15 @@ zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
   return tensor;
 }
 
+// Its initializer makes words, which are no values to build on.
+static void require_plain(zl_scope *scope, const zl_tensor *meta) {
+  if (zl_tensor_is_encoded(meta)) zl_require_values(scope, meta);
+}
+
 zl_tensor *zl_meta_derive(zl_scope *scope, const zl_tensor *meta, zl_dtype dtype, zl_shape shape,
                           zl_initializer *initializer) {
   if (!initializer) return NULL;
+  require_plain(scope, meta);
   initializer->base = meta->storage->initializer;
   initializer->base->references++;
   initializer->depth = initializer->base->depth + 1;
@@ -125,11 +136,13 @@ zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_t
 
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope) || !zl_tensor_is_meta(tensor)) return zl_copy(scope, tensor);
+  require_plain(scope, tensor);
   tensor->storage->initializer->references++;
   return zl_meta_create(scope, tensor->dtype, tensor->shape, tensor->storage->initializer);
 }
 
 void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector) {
+  if (zl_ok(scope) && zl_tensor_is_encoded(tensor)) tensor = zl_words_of(scope, tensor);
   if (!zl_ok(scope)) return;
   const zl_storage *storage = tensor->storage;
   if (storage->initializer) {
@@ -148,7 +161,8 @@ void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_ten
 void zl_materialize(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope) || !zl_tensor_is_meta(tensor)) return;
   zl_storage *storage = tensor->storage;
-  zl_tensor *values = zl_empty(scope, tensor->dtype, ZL_SHAPE(storage->count));
+  zl_tensor *values = zl_empty(scope, zl_tensor_is_encoded(tensor) ? ZL_FLOAT32 : tensor->dtype,
+                               ZL_SHAPE(zl_kept_range(storage, 0, storage->count).count));
   zl_storage_export(scope, tensor, 0, values);
   if (!zl_ok(scope)) return;
   storage->buffer = zl_buffer_retain(values->storage->buffer);

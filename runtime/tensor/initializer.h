@@ -6,6 +6,9 @@
 // NULL is harmless.
 void zl_initializer_release(zl_initializer *initializer);
 
+// The `destroy` of one that owns nothing.
+void zl_initializer_free(zl_initializer *initializer);
+
 // Takes over the initializer, which may be NULL if the scope has failed.
 zl_tensor *zl_meta_create(zl_scope *scope, zl_dtype dtype, zl_shape shape,
                           zl_initializer *initializer);
@@ -35,7 +38,7 @@ zl_tensor *zl_converted(zl_scope *scope, zl_tensor *tensor, zl_dtype dtype);
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor);
 
 // Writes a storage's own elements, from `first` on, into a contiguous vector of any dtype,
-// whether the tensor is meta or not.
+// whether the tensor is meta or not. Of an encoded one, it writes words.
 void zl_storage_export(zl_scope *scope, zl_tensor *tensor, int64_t first, zl_tensor *vector);
 
 // Gives a meta tensor its values. Any other is left alone.

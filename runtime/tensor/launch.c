@@ -4,17 +4,23 @@
 #include <string.h>
 
 #include "cpu/watch.h"
+#include "tensor/encoded.h"
 #include "tensor/recompute.h"
 
 static int64_t first_slab(const zl_tensor *tensor) {
   return tensor->offset / tensor->storage->source->slab_elements;
 }
 
-static int64_t last_slab(const zl_tensor *tensor) {
+static int64_t last_element(const zl_tensor *tensor) {
   int64_t last = tensor->offset;
   for (int dim = 0; dim < tensor->shape.rank; dim++)
     last += zl_max(tensor->shape.size[dim] - 1, 0) * tensor->stride[dim];
-  return zl_min(last, tensor->storage->count - 1) / tensor->storage->source->slab_elements;
+  return zl_min(last, tensor->storage->count - 1);
+}
+
+static bool spans_slabs(const zl_tensor *tensor) {
+  const zl_source *source = tensor->storage->source;
+  return source && first_slab(tensor) != last_element(tensor) / source->slab_elements;
 }
 
 static bool has_elements(const zl_operand *operand) {
@@ -31,14 +37,16 @@ static bool is_used(const zl_operand *operand) {
 // One slab at a time, so that only one has to be gathered.
 static void copy_joined(zl_scope *scope, const zl_operand *operand, bool back) {
   const zl_tensor *tensor = operand->tensor;
-  const int64_t size = tensor->storage->source->slab_elements;
+  const zl_source *source = tensor->storage->source;
+  const int64_t size = source ? source->slab_elements : tensor->storage->count;
   const int64_t total = zl_tensor_count(operand->joined);
-  for (int64_t done = 0; done < total && zl_ok(scope); done += size) {
-    const int64_t count = zl_min(size, total - done);
-    zl_tensor *slab = zl_storage_range(scope, tensor, first_slab(tensor) * size + done, count);
+  for (int64_t done = 0, count = 0; done < total && zl_ok(scope); done += count) {
+    count = zl_min(size - (tensor->offset + done) % size, total - done);
+    zl_tensor *kept = zl_storage_range(scope, tensor, tensor->offset + done, count);
     zl_tensor *copy = zl_storage_range(scope, operand->joined, done, count);
-    if (slab) slab->dtype = tensor->storage->dtype;
-    zl_store(scope, back ? slab : copy, back ? copy : slab, false);
+    if (kept) kept->dtype = tensor->storage->dtype;
+    ZL_RUN(scope, zl_tensor_is_encoded(tensor) ? ZL_KERNEL_DECODE : ZL_KERNEL_COPY, NULL,
+           back ? kept : copy, back ? copy : kept);
   }
 }
 
@@ -50,27 +58,29 @@ static void admit(zl_scope *scope, zl_operand *operand) {
     zl_refuse(scope, "this view of %s was made before z.shard changed its precision",
               zl_tensor_label(tensor).chars);
   }
-  if (operand->access == ZL_WRITE) zl_check(scope, zl_require_wide(tensor));
+  if (operand->access == ZL_WRITE && widens) zl_check(scope, zl_require_wide(tensor));
   if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
-  if (!tensor->storage->source || (first_slab(tensor) == last_slab(tensor) && !widens)) return;
-  const int64_t size = tensor->storage->source->slab_elements;
-  const int64_t end = zl_min((last_slab(tensor) + 1) * size, tensor->storage->count);
-  operand->joined = zl_empty(scope, tensor->dtype, ZL_SHAPE(end - first_slab(tensor) * size));
+  if (!widens && !spans_slabs(tensor)) return;
+  operand->joined =
+      zl_empty(scope, tensor->dtype, ZL_SHAPE(last_element(tensor) + 1 - tensor->offset));
   if (operand->joined) copy_joined(scope, operand, false);
 }
 
-// Where the operand's own first element is.
+// Where the operand's own first element is, or the block that holds it.
 static zl_place locate(zl_scope *scope, zl_operand *operand) {
+  if (operand->joined) return (zl_place){operand->joined->storage->buffer, 0};
   const zl_tensor *tensor = operand->tensor;
-  zl_source *source = tensor->storage->source;
-  zl_place place = {operand->joined ? operand->joined->storage->buffer : tensor->storage->buffer,
-                    0};
-  if (source && !operand->joined) {
+  const zl_storage *storage = tensor->storage;
+  zl_source *source = storage->source;
+  zl_place place = {storage->buffer, 0};
+  if (source) {
     place = source->methods->acquire(source, scope, first_slab(tensor), operand->access);
     operand->acquired = zl_ok(scope);
   }
-  place.offset += (source ? tensor->offset % source->slab_elements : tensor->offset) *
-                  zl_dtype_size(tensor->dtype);
+  const int64_t start = source ? first_slab(tensor) * source->slab_elements : 0;
+  place.offset +=
+      (zl_kept_range(storage, tensor->offset, 0).first - zl_kept_range(storage, start, 0).first) *
+      zl_dtype_size(zl_tensor_is_encoded(tensor) ? ZL_FLOAT32 : tensor->dtype);
   return place;
 }
 
@@ -108,6 +118,10 @@ bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pin
     operands[i].view =
         (zl_view){.data = pins[i].address, .dtype = tensor->dtype, .shape = tensor->shape};
     memcpy(operands[i].view.stride, tensor->stride, sizeof tensor->stride);
+    if (zl_dtype_is_encoding(tensor->dtype)) {
+      operands[i].view.blocks = tensor->storage->blocks;
+      operands[i].view.first = tensor->offset % tensor->storage->blocks.elements;
+    }
     if (operands[i].access == ZL_WRITE) tensor->storage->version = ++scope->runtime->clock;
   }
   return true;
@@ -127,7 +141,7 @@ zl_tensor *zl_hold(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope)) return NULL;
   zl_source *source = tensor->storage->source;
   if (!source || zl_tensor_count(tensor) == 0) return tensor;
-  if (first_slab(tensor) != last_slab(tensor)) return zl_copy(scope, tensor);
+  if (spans_slabs(tensor)) return zl_copy(scope, tensor);
   source->methods->acquire(source, scope, first_slab(tensor), ZL_READ);
   return zl_ok(scope) ? tensor : NULL;
 }
@@ -143,8 +157,12 @@ static bool is_too_narrow(const zl_backend *backend, unsigned accepts, const zl_
          !(accepts >> tensor->dtype & 1 && (backend->takes_halves || accepts & ZL_ALWAYS_NARROW));
 }
 
-static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor) {
-  if (!tensor || !tensor->storage->narrowed) return tensor;
+// A view in halves needs its elements rounded as well as decoded.
+static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor, unsigned accepts) {
+  if (!tensor || !tensor->storage->narrowed || tensor->dtype != ZL_FLOAT32 ||
+      !(accepts >> tensor->storage->dtype & 1) ||
+      (zl_tensor_is_encoded(tensor) && spans_slabs(tensor)))
+    return tensor;
   zl_tensor *kept = zl_alias(scope, tensor);
   if (kept) kept->dtype = tensor->storage->dtype;
   return kept;
@@ -222,8 +240,9 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   const int64_t mark = zl_scope_mark(scope);
   for (int i = 0; i < count; i++) {
     const bool takes_kept = !backend->takes_halves && info->accepts[i] & ZL_AS_KEPT;
-    operands[i] = (zl_operand){.tensor = takes_kept ? as_kept(scope, tensors[i]) : tensors[i],
-                               .access = i < info->outputs ? ZL_WRITE : ZL_READ};
+    operands[i] = (zl_operand){
+        .tensor = takes_kept ? as_kept(scope, tensors[i], info->accepts[i]) : tensors[i],
+        .access = i < info->outputs ? ZL_WRITE : ZL_READ};
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
     fetches |= tensors[i] && tensors[i]->storage->source;
   }

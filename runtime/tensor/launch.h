@@ -9,7 +9,8 @@ typedef struct zl_operand {
   zl_access access;
   zl_view view; // filled in by zl_acquire
 
-  zl_tensor *joined; // a temporary copy, when the tensor lies across slabs or is kept narrower
+  zl_tensor *joined; // a copy from its first element to its last, if those lie across slabs or are
+                     // kept narrower
   bool acquired;
 } zl_operand;
 

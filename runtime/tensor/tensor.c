@@ -58,6 +58,13 @@ void zl_tensor_swap_values(zl_tensor *leaf, zl_tensor *other) {
 }
 
 zl_status zl_require_wide(const zl_tensor *tensor) {
+  if (zl_dtype_is_encoding(tensor->storage->dtype)) {
+    return zl_fail(
+        ZL_INVALID,
+        "%s is quantized to %s, so it can be neither written nor trained; train adapters "
+        "with z.lora, or keep it out of z.quantize by leaving it unfrozen",
+        zl_tensor_label(tensor).chars, zl_dtype_name(tensor->storage->dtype));
+  }
   if (!tensor->storage->narrowed || !tensor->storage->source) return ZL_OK;
   return zl_fail(ZL_INVALID,
                  "%s is frozen and kept as its file's %s, which would round new values; write or "
@@ -77,7 +84,7 @@ bool zl_tensor_is_contiguous(const zl_tensor *tensor) {
 
 bool zl_tensor_is_whole_halves(const zl_tensor *tensor) {
   const zl_storage *storage = tensor->storage;
-  return storage->source && storage->source->methods->keep_exact &&
+  return storage->source && storage->source->methods->keep_exact && !storage->narrowed &&
          zl_dtype_is_half(tensor->dtype) && zl_tensor_count(tensor) == storage->count &&
          zl_tensor_is_contiguous(tensor);
 }

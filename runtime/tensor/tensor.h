@@ -60,10 +60,11 @@ typedef struct zl_storage {
   int64_t bound;
   uint64_t written_by; // of a module's buffer: the birth of the last micro-batch that wrote it
   char *name;          // for messages, or NULL
-  // A float32 parameter whose values are all halves may be kept so in its chunk. `dtype` is then
-  // that half, its views stay float32, and each use widens a slab.
+  // A frozen parameter may be kept narrower than its views: as halves in its chunk, or encoded (see
+  // encoded.h). `dtype` is then that half or encoding, and each use widens what it reads.
   bool narrowed;
-  zl_dtype narrow_dtype;
+  zl_dtype narrow_dtype; // of its chunk
+  zl_blocks blocks;      // of an encoding
   zl_source *source;
   zl_buffer *buffer;
   zl_initializer *initializer;

@@ -83,6 +83,16 @@ function job.settings(model)
   return settings
 end
 
+---@param parts zlua.JobParts
+---@return table<string, string> encodings of those that are quantized, by name
+function job.encodings(parts)
+  local encodings = {}
+  for _, part in ipairs(parts.tensors) do
+    encodings[part.name] = native.encoding(part.tensor)
+  end
+  return encodings
+end
+
 ---Stands for the files that the model was loaded from, as they were then.
 ---@param model zlua.Module
 ---@return string? fingerprint nil unless it is a preset or has weights from files

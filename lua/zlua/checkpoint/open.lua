@@ -32,6 +32,10 @@ end
 
 local function show_shape(shape) return shape and "[" .. shape .. "]" or "absent" end
 
+local function show_encoding(encoding)
+  return encoding and "quantized to " .. encoding or "not quantized"
+end
+
 local function check_model(self, model, parts)
   local saved, shapes = files.need(self.manifest.model, self.path .. " holds no model"), {}
   local settings = job.settings(model)
@@ -43,6 +47,7 @@ local function check_model(self, model, parts)
     shapes[part.name] = table.concat(part.tensor:shape(), ", ")
   end
   require_same(self, "model", saved.shapes, shapes, show_shape)
+  require_same(self, "model", saved.encodings or {}, job.encodings(parts), show_encoding)
   local base = job.fingerprint(model)
   if saved.base and saved.base ~= base then
     if next(saved.frozen) then
@@ -103,12 +108,15 @@ local function find(self, name)
   return (files.need(self.stored[name], ("%s has no tensor %s"):format(self.path, name)))
 end
 
--- The stored tensor as a meta one, cut as the target is.
+-- The stored tensor as a meta one, cut as the target is. Decoded values encode to the codes and
+-- scales that they came from.
 local function tile_for(self, name, target)
   local stored = find(self, name)
   local whole = safetensors.read(stored, target:shape(), "the model", {})
-  if not target:spec():is_shard() then return whole end
+  local encoding = native.encoding(target)
+  if not (encoding or target:spec():is_shard()) then return whole end
   local tile = native.parameter(whole)
+  if encoding then native.quantize(tile, encoding) end
   native.convert(tile, nil, target:spec())
   return tile
 end

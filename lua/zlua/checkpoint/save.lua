@@ -29,6 +29,8 @@ local function describe_model(model, parts, items)
       add(items, "model." .. part.name, tensor:master(), native.is_sharded(tensor))
     end
   end
+  local encodings = job.encodings(parts)
+  described.encodings = next(encodings) and encodings or nil
   described.base = job.fingerprint(model)
   return described
 end

@@ -24,19 +24,21 @@ local least_stretch = 2 ^ 20 -- bytes; smaller ones are packed as they come
 function layout.pieces(parameters, halves, stretches, experts)
   local pieces, open = {}, {}
   for _, parameter in ipairs(parameters) do
-    local count, elements, alignment = native.slabs(parameter)
+    local count, _, alignment = native.slabs(parameter)
     -- Frozen parameters stay apart, so that their chunks need no gradient or optimizer memory.
-    local half = halves and halves[parameter]
-    local family = parameter:dtype() .. (half or "") .. tostring(parameter:requires_grad())
+    local half, encoding = halves and halves[parameter], native.encoding(parameter)
+    local family = parameter:dtype()
+      .. (half or encoding or "")
+      .. tostring(parameter:requires_grad())
     if experts and experts[parameter] then family = ("%s %p"):format(family, experts[parameter]) end
-    local element_size = half and 2 or parameter:element_size()
+    local element_size = half and 2 or encoding and 4 or parameter:element_size()
     local owner = stretches and stretches[parameter]
     if not open[family] or open[family].owner ~= owner then
       open[family] = { owner = owner, bytes = 0 }
     end
     local stretch = open[family]
     for slab = 1, count do
-      local length = math.min(elements, native.tile_size(parameter) - (slab - 1) * elements)
+      local length = native.slab_length(parameter, slab)
       local bytes = math.ceil(length / alignment) * alignment * element_size
       pieces[#pieces + 1] = { parameter, slab, bytes = bytes, family = family, stretch = stretch }
       stretch.bytes, stretch.first = stretch.bytes + bytes, stretch.first or pieces[#pieces]

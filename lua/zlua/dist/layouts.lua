@@ -213,9 +213,10 @@ function layouts.synchronize(tensor, group)
   if tensor:device() == "meta" then
     native.agree_on_draw(group, tensor)
   else
-    execution.no_grad(
-      function() native.ops.copy_(tensor:tile(), native.broadcast(group, tensor:tile(), 0)) end
-    )
+    execution.no_grad(function()
+      local own = native.words(tensor) or tensor:tile()
+      native.ops.copy_(own, native.broadcast(group, own, 0))
+    end)
   end
 end
 

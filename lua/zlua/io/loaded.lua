@@ -25,6 +25,30 @@ function loaded.frozen_as(parameter)
   return not parameter:requires_grad() and loaded.unchanged_as(parameter) or nil
 end
 
+-- Meta tensors, which hold no bytes but may keep a file open.
+local originals = setmetatable({}, { __mode = "k" })
+
+---Remembers how to make a meta parameter's values again, in case it is quantized.
+---@param parameter zlua.Tensor
+function loaded.note_original(parameter)
+  if parameter:device() == "meta" and parameter:dim() == 2 and not parameter:spec():is_shard() then
+    originals[parameter] = native.parameter(parameter)
+  elseif not native.is_unwritten(parameter) then
+    originals[parameter] = nil
+  end
+end
+
+---A quantized parameter's values from before, as a meta tensor, if those can be made again.
+---@param parameter zlua.Tensor
+---@return zlua.Tensor?
+function loaded.original(parameter)
+  return native.encoding(parameter) and originals[parameter] or nil
+end
+
+---For a parameter that can no longer be quantized.
+---@param parameter zlua.Tensor
+function loaded.settle(parameter) originals[parameter] = loaded.original(parameter) end
+
 ---The files that one load found.
 ---@class zlua.Edition
 ---@field name string

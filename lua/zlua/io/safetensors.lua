@@ -54,6 +54,7 @@ end
 ---@field path string
 ---@field name string
 ---@field tensor zlua.Tensor which may be gathered as it is read
+---@field is_remade boolean? it is a meta matrix, whose rows are made as they are written
 ---@field writer integer? the rank that writes the file, 0 by default
 ---@field dtype string? in the file; the tensor's by default
 ---@field transposed boolean? the file holds its transpose
@@ -87,7 +88,9 @@ local function each_piece(item, visit)
     local last = math.min(slab_start + slab_rows - 1, tensor:size(1))
     -- To a dry run, a slab's other pieces are like its first.
     for first = slab_start, native.is_dry() and slab_start or last, piece_rows do
-      local rows = tensor:narrow(1, first, math.min(piece_rows, last - first + 1))
+      local count = math.min(piece_rows, last - first + 1)
+      local rows = item.is_remade and native.make_rows(tensor, first, count)
+        or tensor:narrow(1, first, count)
       visit(item.adjust and item.adjust(rows, first) or rows:clone(), first)
     end
   end

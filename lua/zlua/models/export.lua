@@ -8,6 +8,7 @@ local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
 local iteration = require "zlua.iteration"
+local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local publish = require "zlua.io.publish"
@@ -51,9 +52,33 @@ local function list_items(model, family, dtype, file_size)
   return items, count > 1 and files.need(native.json_encode(index, 2)) .. "\n"
 end
 
+-- Returns which values the quantized weights are written with, if there are any.
+local function choose_base(items, wanted)
+  local quantized, lacking = {}, nil
+  for _, item in ipairs(items) do
+    if native.encoding(item.parameter) then
+      quantized[#quantized + 1], item.original = item, loaded.original(item.parameter)
+      lacking = lacking or not item.original and item.name
+    end
+  end
+  if lacking and wanted == "original" then
+    files.refuse(
+      '%s: %s has no values but its quantized ones, so the base must be "quantized"',
+      caller,
+      lacking
+    )
+  end
+  local base = lacking and "quantized" or wanted or "original"
+  for _, item in ipairs(base == "quantized" and quantized or {}) do
+    item.original = nil
+  end
+  return quantized[1] and base or nil
+end
+
 local function write_weights(items, staged)
   for _, item in ipairs(items) do
-    item.path, item.tensor = staged(item.file), item.parameter:master()
+    item.path, item.is_remade = staged(item.file), item.original ~= nil
+    item.tensor = item.original or item.parameter:master()
   end
   safetensors.save(items)
 end
@@ -62,6 +87,7 @@ end
 local function describe(model, family, dtype)
   local origin = origins.of(model)
   local members = config_text.split(origin.config_text or "{}")
+  members.quantization_config = nil
   for key in pairs(origin.config) do
     if model.config[key] == nil then members[key] = nil end
   end
@@ -132,18 +158,23 @@ end
 ---and none takes its name until all are on the disk. A dry run touches no file.
 ---@param model zlua.Module from `z.models.load`, sharded or not
 ---@param folder string
----@param options { dtype: "float32"|"bfloat16"|"float16"|nil, file_size: integer|string|nil }?
+---@param options { dtype: "float32"|"bfloat16"|"float16"|nil, file_size: integer|string|nil, base: "original"|"quantized"|nil }?
+---@return "original"|"quantized"|nil base which values it wrote for the quantized weights, if any
 return function(model, folder, options)
   local family = families.of_model(model, caller)
   check.path(folder, caller, "the folder")
-  options = check.options(options, caller, "dtype", "file_size")
+  options = check.options(options, caller, "dtype", "file_size", "base")
   local dtype =
     check.choice(options.dtype or "float32", caller, "dtype", "float32", "bfloat16", "float16")
   local file_size = native.size(options.file_size or 5e9, caller, "file_size")
   local items, index = list_items(model, family, dtype, file_size)
+  local base = choose_base(
+    items,
+    options.base and check.choice(options.base, caller, "base", "original", "quantized")
+  )
   if native.is_dry() then
     iteration.run(caller, write_weights, items, tostring)
-    return
+    return base
   end
   local config = describe(model, family, dtype)
   check_loadable(model, family, config)
@@ -161,4 +192,5 @@ return function(model, folder, options)
       files.write_text(staged("config.json"), config)
     end)
   end, is_replaced)
+  return base
 end

@@ -36,12 +36,12 @@ function kept.keep(folder, names)
   return by_name
 end
 
----@param original zlua.KeptFile of up to 1 MiB, as files of settings are
+---@param original zlua.KeptFile of up to 4 MiB, as files of settings are
 ---@return string
 function kept.read(original)
   if original.text then return original.text end
   original.file:seek("set")
-  return original.file:read(2 ^ 20) or ""
+  return original.file:read(2 ^ 22) or ""
 end
 
 ---@param original zlua.KeptFile

@@ -1,5 +1,6 @@
 -- Making a model from a preset or a Hugging Face folder. It is always built as meta, so that no
 -- weight is drawn only to be replaced, and no more of a file is read than a rank keeps.
+local bitsandbytes = require "zlua.models.bitsandbytes"
 local check = require "zlua.check"
 local config_file = require "zlua.models.config_file"
 local families = require "zlua.models.families"
@@ -7,7 +8,7 @@ local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
-local settings = require "zlua.models.settings"
+local quantize = require "zlua.nn.quantize"
 local sources = require "zlua.models.source"
 local weights = require "zlua.models.weights"
 
@@ -38,7 +39,6 @@ local function describe(name)
       types
     )
   end
-  settings.read(values, { { "quantization_config", settings.absent } }, path)
   return family, --[[@as zlua.Family]]
     values,
     path,
@@ -88,6 +88,7 @@ return function(name, options)
     "true, false or a number of blocks"
   )
   local family, values, origin, source, text, wrapper = describe(name)
+  local is_quantized = bitsandbytes.check(values, origin)
   local config = family.configure(values, origin)
   check_architecture(values.architectures, config, origin)
   for _, key in ipairs(options.dropout and family.dropouts or {}) do
@@ -102,8 +103,9 @@ return function(name, options)
   end
   if source and check.boolean(options.weights, caller, "weights", true) then
     native.with_meta(true, weights.attach, model, family, source, wrapper)
-  elseif native.is_dry() then
-    assume_stored_dtype(model, values.dtype or values.torch_dtype)
+  else
+    if native.is_dry() then assume_stored_dtype(model, values.dtype or values.torch_dtype) end
+    if is_quantized then quantize(model) end
   end
   model._origin = origins.read(source, family.configure(values, origin))
   model._origin.config_text, model._origin.wrapper = text, wrapper

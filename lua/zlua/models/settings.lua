@@ -26,6 +26,11 @@ function settings.positive(value)
 end
 
 ---@type zlua.SettingTest
+function settings.number(value)
+  if type(value) ~= "number" then return "a number" end
+end
+
+---@type zlua.SettingTest
 function settings.whole(value)
   if type(value) ~= "number" or value % 1 ~= 0 then return "a whole number" end
 end

@@ -1,5 +1,6 @@
 -- Giving a meta model the weights in a folder's safetensors files. Nothing is read until a rank
 -- fills its shards.
+local bitsandbytes = require "zlua.models.bitsandbytes"
 local config_file = require "zlua.models.config_file"
 local context = require "zlua.context"
 local files = require "zlua.io.files"
@@ -116,13 +117,18 @@ function weights.attach(model, family, source, wrapper)
   local unused = by_name(listed, family, model.config.tie_word_embeddings, origin)
   for name, old in model:named_parameters() do
     local stored_name, transposed = family.stored_as(name)
-    local stored = files.need(unused[stored_name], origin .. " has no tensor " .. stored_name)
-    unused[stored_name] = nil
-    local options = { transposed = transposed, dtype = "float32" }
-    local parameter =
-      context.Parameter(safetensors.read(stored, old:shape(), "config.json", options))
-    replace(model, name, parameter)
-    loaded.note(parameter, stored.dtype)
+    if bitsandbytes.attach(old, stored_name, unused) then
+      loaded.note(old, "float32")
+    else
+      local stored = files.need(unused[stored_name], origin .. " has no tensor " .. stored_name)
+      unused[stored_name] = nil
+      local options = { transposed = transposed, dtype = "float32" }
+      local parameter =
+        context.Parameter(safetensors.read(stored, old:shape(), "config.json", options))
+      replace(model, name, parameter)
+      loaded.note(parameter, stored.dtype)
+      loaded.note_original(parameter)
+    end
   end
   for _, stored in ipairs(listed) do
     if unused[stored.name] then

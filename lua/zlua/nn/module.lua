@@ -162,7 +162,9 @@ local function describe(module)
     rows[#rows + 1] = {
       "  " .. name,
       "[" .. table.concat(parameter:shape(), ", ") .. "]",
-      parameter:dtype() .. (parameter:requires_grad() and "" or ", frozen"),
+      parameter:dtype() .. (parameter:requires_grad() and "" or ", frozen") .. (native.encoding(
+        parameter
+      ) and " as " .. native.encoding(parameter) or ""),
       native.spec_text(native.spec(parameter)),
       not first and "-" or first == last and tostring(first) or first .. " to " .. last,
       native.tier(parameter) or "meta",

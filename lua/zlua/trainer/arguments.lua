@@ -110,7 +110,16 @@ local function add_flags(parser)
   parser:option("--lora-targets", "The layers to adapt, as q_proj,v_proj or all-linear.")
   parser:option("--lora-extra", "Modules to train whole beside them, as embed_tokens,lm_head.")
   parser:option("--adapter", "Saved adapters to start from.")
+  parser
+    :option("--quantize", "Keep the frozen base's linear layers in fewer bits.")
+    :choices { "nf4", "int8" }
   parser:flag("--merge", "Also export the model with its adapters merged in.")
+  parser
+    :option(
+      "--merge-base",
+      "Which of a quantized base's values to merge into. (default: the original, if any)"
+    )
+    :choices { "original", "quantized" }
   parser:size("--memory", "A rank's peak resident size. (default: its share of what is free)")
   parser:size("--gpu-memory", "What a rank may use of its GPU. (default: nearly all)")
   parser:option("--spill-dir", "Where to keep what does not fit. (default: $TMPDIR or /var/tmp)")
@@ -163,6 +172,10 @@ local function check_together(args)
   if (args.lora_alpha or args.lora_targets or args.lora_extra or args.merge) and not adapts then
     files.refuse("--lora-alpha, --lora-targets, --lora-extra and --merge need --lora or --adapter")
   end
+  if args.quantize and not adapts then
+    files.refuse("--quantize needs --lora or --adapter, since only frozen weights are quantized")
+  end
+  if args.merge_base and not args.merge then files.refuse("--merge-base needs --merge") end
   if (args.merge or args.save_every or args.resume) and not args.out then
     files.refuse("--merge, --save-every and --resume need --out")
   end

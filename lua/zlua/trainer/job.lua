@@ -1,7 +1,9 @@
 -- Building a training job from its flags: the model, the data, the optimizer and their plan.
 local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
+local loaded = require "zlua.io.loaded"
 local mixture = require "zlua.models.mixture"
+local native = require "zlua.native"
 local output = require "zlua.trainer.output"
 local wording = require "zlua.wording"
 local z = require "zlua"
@@ -55,7 +57,26 @@ local function load_model(args, recompute)
       table.insert(lora[option], name)
     end
   end
-  return z.lora(model, lora)
+  z.lora(model, lora)
+  return args.quantize and z.quantize(model, { format = args.quantize }) or model
+end
+
+-- For a folder that was saved quantized.
+local function check_quantized(args, model)
+  for _, parameter in model:named_parameters() do
+    if native.encoding(parameter) and not model.lora_config then
+      files.refuse("%s is quantized, so only adapters can train; give --lora", args.model)
+    elseif
+      native.encoding(parameter)
+      and args.merge_base == "original"
+      and not loaded.original(parameter)
+    then
+      files.refuse(
+        "%s is quantized, so it has no original to merge into; leave out --merge-base",
+        args.model
+      )
+    end
+  end
 end
 
 local function open_data(recipe, job, path, split)
@@ -93,6 +114,7 @@ end
 function building.open(recipe, args)
   configure(args)
   local model = load_model(args, false)
+  check_quantized(args, model)
   args.seq = args.seq or math.min(256, model.positions)
   if args.seq > model.positions then
     files.refuse("--seq is %d, but %s has %d positions", args.seq, args.model, model.positions)

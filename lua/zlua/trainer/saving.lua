@@ -7,6 +7,11 @@ local saving = {}
 local remembered_flags =
   { "steps", "lr", "schedule", "warmup", "weight_decay", "clip", "dropout", "router_loss" }
 
+local bases = {
+  original = ", merged into the original base and not the quantized one",
+  quantized = ", merged into the quantized base, decoded",
+}
+
 ---@param job zlua.TrainingJob
 ---@param state table?
 function saving.save(job, state)
@@ -27,8 +32,9 @@ function saving.export(job)
     lines[1] = ("saved the adapters in %s/adapter"):format(args.out)
   end
   if args.merge or not adapts then
-    z.models.export(job.model, folder, { dtype = args.out_dtype })
-    lines[#lines + 1] = "saved the model in " .. folder
+    local base =
+      z.models.export(job.model, folder, { dtype = args.out_dtype, base = args.merge_base })
+    lines[#lines + 1] = "saved the model in " .. folder .. (bases[base] or "")
   elseif files.exists(folder) then
     lines[#lines + 1] = folder .. " is from an earlier run; --resume --merge renews it"
   end

@@ -34,15 +34,36 @@ INLINE void fetch_columns(matrix b, int64_t inner) {
   }
 }
 
+// Rows past the end repeat the last.
+INLINE void point_at_rows(int rows, const float *a[FEW_ROWS], const product *whole) {
+#pragma GCC unroll 8
+  for (int row = 0; row < rows; row++) {
+    a[row] = whole->a.data + least(row, whole->rows - 1) * whole->a.row_stride;
+  }
+}
+
+// Ends the block of the inner dim that began at `start`, and clears the sums for the next.
+INLINE void store_sums(int rows, floats sums[FEW_ROWS], const product *whole, int64_t column,
+                       int64_t start) {
+#pragma GCC unroll 8
+  for (int row = 0; row < rows; row++) {
+    floats sum = sums[row];
+    sums[row] = splat(0);
+    if (row >= whole->rows) continue;
+    float *to = whole->out.data + row * whole->out.row_stride + column;
+    if (whole->scale) sum *= *whole->scale;
+    if (whole->bias && start == 0) sum += load(whole->bias + column);
+    if (whole->accumulate || start > 0) sum += load(to);
+    store(to, sum);
+  }
+}
+
 // At most `rows` contiguous rows times LANES contiguous columns of b.
 INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int64_t block_depth) {
   const matrix b = matrix_from(whole->b, 0, column);
   const int64_t size = zl_dtype_size(b.dtype);
   const float *a[FEW_ROWS];
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; row++) {
-    a[row] = whole->a.data + least(row, whole->rows - 1) * whole->a.row_stride;
-  }
+  point_at_rows(rows, a, whole);
   const matrix next = matrix_from(b, 0, column + LANES + LANES <= whole->columns ? LANES : 0);
   for (int64_t start = 0; start < whole->depth; start += block_depth) {
     int64_t end = least(start + block_depth, whole->depth), inner = start;
@@ -58,16 +79,7 @@ INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int6
       load_edge_columns(edge, b.bytes + inner * size, b.dtype, b.column_stride, LANES, end - inner);
       add_steps(rows, sums, a, inner, edge, end - inner);
     }
-#pragma GCC unroll 8
-    for (int row = 0; row < rows; row++) {
-      if (row >= whole->rows) break;
-      float *to = whole->out.data + row * whole->out.row_stride + column;
-      floats sum = sums[row];
-      if (whole->scale) sum *= *whole->scale;
-      if (whole->bias && start == 0) sum += load(whole->bias + column);
-      if (whole->accumulate || start > 0) sum += load(to);
-      store(to, sum);
-    }
+    store_sums(rows, sums, whole, column, start);
   }
 }
 

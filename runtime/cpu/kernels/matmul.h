@@ -3,7 +3,7 @@
 // columns may be cut up in whatever way suits the threads.
 #pragma once
 
-#include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/few_encoded.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/spread.h"
 #include "cpu/kernels/transpose.h"
@@ -27,7 +27,7 @@ typedef struct lookahead {
 } lookahead;
 
 INLINE lookahead look_ahead(matrix values, int64_t rows, int64_t columns) {
-  if (rows <= 0 || columns <= 0) return (lookahead){0};
+  if (rows <= 0 || columns <= 0 || zl_dtype_is_encoding(values.dtype)) return (lookahead){0};
   int64_t size = zl_dtype_size(values.dtype);
   if (values.column_stride == 1)
     return (lookahead){values.bytes, 0, columns * size, rows, values.row_stride * size};
@@ -140,7 +140,34 @@ INLINE void pack_rows(float *panels, int64_t width, matrix from, int64_t rows, i
   }
 }
 
+// By way of a few lines of floats, which stay in the first-level cache.
+static void pack_encoded(float *panels, matrix b, int64_t depth, int64_t columns) {
+  enum { LINE = BLOCK_DEPTH + LANES };
+  ALIGNED float lines[LANES * LINE];
+  for (int64_t row = 0; b.column_stride == 1 && row < depth; row++) {
+    decode_run(lines, matrix_from(b, row, 0), columns);
+    for (int64_t column = 0; column < columns; column += LANES)
+      store(panels + column / PANEL * PANEL * (depth + 1) + row * PANEL + column % PANEL,
+            load_left(lines + column, columns - column));
+  }
+  for (int64_t column = 0; b.column_stride != 1 && column < columns; column += LANES) {
+    for (int64_t line = 0; line < LANES; line++) {
+      if (column + line < columns) {
+        decode_run(lines + line * LINE, matrix_from(b, 0, column + line), depth);
+      } else {
+        memset(lines + line * LINE, 0, depth * sizeof *lines);
+      }
+    }
+    transpose(panels + column / PANEL * PANEL * (depth + 1) + column % PANEL, PANEL, lines,
+              ZL_FLOAT32, LINE, LANES, depth);
+  }
+}
+
 static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns) {
+  if (zl_dtype_is_encoding(b.dtype)) {
+    pack_encoded(panels, b, depth, columns);
+    return;
+  }
   if (b.column_stride == 1) {
     pack_rows(panels, PANEL, b, depth, columns);
     return;
@@ -270,7 +297,10 @@ static void multiply(product whole, packing *scratch) {
   int64_t depth = piece_size(whole.depth, BLOCK_DEPTH, 16);
   int64_t column = 0;
   if (whole.rows <= FEW_ROWS && whole.a.column_stride == 1 && whole.b.column_stride != 1) {
-    for (; column + LANES <= whole.columns; column += LANES) multiply_few(&whole, column, depth);
+    const bool is_encoded = zl_dtype_is_encoding(whole.b.dtype);
+    if (is_encoded) column = multiply_few_encoded(&whole, depth);
+    for (; !is_encoded && column + LANES <= whole.columns; column += LANES)
+      multiply_few(&whole, column, depth);
   }
   int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
   for (; column < whole.columns; column += columns) {
@@ -303,10 +333,11 @@ typedef struct matmul_job {
 
 static matrix matrix_of(const zl_view *view, int64_t batch) {
   const int64_t *size = view->shape.size, *stride = view->stride;
-  char *bytes = view->data;
-  if (bytes) bytes += batch * stride[0] * zl_dtype_size(view->dtype);
-  return (matrix){
-      {.bytes = bytes}, size[1] == 1 ? 1 : stride[1], size[2] == 1 ? 1 : stride[2], view->dtype};
+  matrix own = matrix_from(
+      (matrix){{view->data}, stride[0], 0, view->dtype, view->blocks, view->first}, batch, 0);
+  own.row_stride = size[1] == 1 ? 1 : stride[1];
+  own.column_stride = size[2] == 1 ? 1 : stride[2];
+  return own;
 }
 
 static void multiply_tiles(const void *job, int64_t first, int64_t end) {

@@ -1,7 +1,7 @@
 // How a matrix product is described, to each of the ways of computing it.
 #pragma once
 
-#include "backend/dtype.h"
+#include "backend/encoding.h"
 #include "cpu/kernels/vector.h"
 
 enum { CACHE_LINE = 64 }; // bytes
@@ -13,21 +13,35 @@ typedef struct matrix {
     char *bytes;
   };
   int64_t row_stride, column_stride;
-  zl_dtype dtype; // only a product's b may be halves
+  zl_dtype dtype;   // only a product's b may be halves, or encoded
+  zl_blocks blocks; // with `first`, as in an encoded view
+  int64_t first;
 } matrix;
 
 INLINE matrix float_matrix(float *data, int64_t row_stride, int64_t column_stride) {
-  return (matrix){{data}, row_stride, column_stride, ZL_FLOAT32};
+  return (matrix){{data}, row_stride, column_stride, .dtype = ZL_FLOAT32};
 }
 
 INLINE matrix matrix_from(matrix whole, int64_t row, int64_t column) {
   int64_t offset = row * whole.row_stride + column * whole.column_stride;
-  if (whole.bytes) whole.bytes += offset * (whole.dtype == ZL_FLOAT32 ? 4 : 2);
+  if (zl_dtype_is_encoding(whole.dtype)) {
+    whole.first += offset;
+  } else if (whole.bytes) {
+    whole.bytes += offset * (whole.dtype == ZL_FLOAT32 ? 4 : 2);
+  }
   return whole;
 }
 
+// The one that holds an encoded matrix's first element.
+INLINE const uint32_t *block_of(matrix whole) {
+  return (const uint32_t *)whole.bytes + whole.first / whole.blocks.elements * whole.blocks.words;
+}
+
 INLINE matrix transposed(matrix whole) {
-  return (matrix){{.bytes = whole.bytes}, whole.column_stride, whole.row_stride, whole.dtype};
+  const int64_t row_stride = whole.row_stride;
+  whole.row_stride = whole.column_stride;
+  whole.column_stride = row_stride;
+  return whole;
 }
 
 // What causal attention lets a product skip, in row r, on one side of column r + `diagonal`.

@@ -3,6 +3,7 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/draw.h"
+#include "cpu/kernels/encoding.h"
 #include "cpu/kernels/index.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/norm.h"
@@ -66,6 +67,8 @@ const zl_cpu_kernels ZL_KERNEL_TABLE = {
         [ZL_KERNEL_EMBEDDING] = run_embedding,
         [ZL_KERNEL_EMBEDDING_BACKWARD] = run_embedding_backward,
         [ZL_KERNEL_MATMUL] = run_matmul,
+        [ZL_KERNEL_ENCODE] = run_encode,
+        [ZL_KERNEL_DECODE] = run_decode,
         [ZL_KERNEL_SWIGLU] = run_swiglu,
         [ZL_KERNEL_SWIGLU_BACKWARD] = run_swiglu_backward,
         [ZL_KERNEL_LAYER_NORM] = run_layer_norm,
