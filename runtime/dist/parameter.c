@@ -112,7 +112,8 @@ static zl_tensor *own_part_of_rows(zl_scope *scope, zl_tensor *words, zl_spec sp
 }
 
 const char *zl_encoded_misfit(const zl_tensor *parameter, const zl_spec *spec) {
-  if (!zl_tensor_is_encoded(parameter) || spec->count == 0) return NULL;
+  if (!zl_tensor_is_encoded(parameter) || spec->count == 0 || zl_group_ranks(spec->group).size == 1)
+    return NULL;
   const bool is_nf4 = parameter->storage->dtype == ZL_NF4, cuts_rows = spec->dims[0] == 1;
   if (spec->count > 1 || (cuts_rows && spec->uneven))
     return "a quantized matrix can be cut only by whole rows, or evenly within each";
@@ -131,6 +132,7 @@ static zl_tensor *own_encoded_tile(zl_scope *scope, const zl_tensor *whole, cons
   const char *misfit = zl_encoded_misfit(whole, spec);
   if (misfit) zl_refuse(scope, "%s cannot be cut: %s", zl_tensor_label(whole).chars, misfit);
   if (!zl_ok(scope)) return NULL;
+  if (zl_group_ranks(spec->group).size == 1) return zl_alias(scope, whole);
   const zl_storage *storage = whole->storage;
   zl_tensor *words = zl_words_of(scope, whole);
   if (storage->dtype == ZL_INT8 && spec->dims[0] == 1) {

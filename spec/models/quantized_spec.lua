@@ -7,8 +7,8 @@ local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
 after_each(function()
-  native.configure { slab_elements = false }
   fixtures.release()
+  native.configure { slab_elements = false }
 end)
 
 local saved = fixtures.root .. "quantized/"
@@ -66,6 +66,7 @@ for _, name in ipairs { "gpt2", "llama" } do
       function()
         local theirs = weights_of(z.models.load(saved .. name))
         assert.same(theirs, weights_of(z.quantize(z.models.load(fixtures[name].folder))))
+        fixtures.release()
         native.configure { slab_elements = 100 }
         for _, model in ipairs {
           meta(saved .. name),
@@ -276,10 +277,7 @@ describe("a quantized folder", function()
     assert.fails(with(nil, '"shape": %[64', '"shape": [46'), "config.json makes it")
     assert.fails(with(nil, '{"quant_type"', '["quant_type"'), "is not a JSON object")
     assert.fails(with(nil, "weight.absmax", "weight.absmin"), "has no tensor")
-    assert.fails(
-      with(nil, "\0\0\128\191\177\57", "\0\0\128\191\177\58"),
-      "does not hold NF4's levels"
-    )
+    assert.fails(with(nil, "\128\191\177\57", "\128\191\177\58"), "does not hold NF4's levels")
   end)
 end)
 
@@ -301,17 +299,19 @@ describe("train.lua --quantize", function()
   end
 
   it("says which base it merges into", function()
-    local flags = { "--lora", "2", "--merge", "--out", scratch.folder(), "--quantize", "nf4" }
-    assert.matches("merged into the original base", train(fixtures.llama.folder, unpack(flags)))
-    assert.matches("merged into the quantized base", train(saved .. "llama", unpack(flags)))
+    local function flags()
+      return "--lora", "2", "--merge", "--out", scratch.folder(), "--quantize", "nf4"
+    end
+    assert.matches("merged into the original base", train(fixtures.llama.folder, flags()))
+    assert.matches("merged into the quantized base", train(saved .. "llama", flags()))
     assert.matches(
       "no original to merge into",
-      train(saved .. "llama", "--merge-base", "original", unpack(flags))
+      train(saved .. "llama", "--merge-base", "original", flags())
     )
   end)
 
   it("needs adapters", function()
-    assert.matches("--quantize needs --lora", train("tiny", "--quantize", "int8"))
+    assert.matches("quantize needs %-%-lora", train("tiny", "--quantize", "int8"))
     assert.matches("only adapters can train", train(saved .. "llama"))
   end)
 end)
