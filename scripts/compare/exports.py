@@ -26,7 +26,7 @@ def run_checks(folder: Path) -> Iterator[Check]:
         keys = sum(len(keys) for keys in info.values())
         warnings = sum(LONGROPE_ADVICE not in message for message in caught)
         yield f"{path.stem}: missing or unexpected keys, and warnings", keys + warnings, 0
-        yield f"{path.stem}: logits", logits_error(model, ids, path), 1e-3
+        yield f"{path.stem}: logits", logits_error(model, ids, path), 1e-4
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ function rope.configure(config, values, origin)
     local near =
       read_one(by_type.sliding_attention, values, config.rope_local_base_freq, config, origin)
     main = read_one(by_type.full_attention, values, config.rope_theta, config, origin)
-    config.rope_parameters = { full_attention = main, sliding_attention = near }
+    config.rope_parameters = { full_attention = main, sliding_attention = near } --[[@as table]]
     config.rope_local_base_freq = near.rope_theta
   else
     main = read_one(given, values, config.rope_theta, config, origin)

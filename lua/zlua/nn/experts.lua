@@ -91,6 +91,8 @@ end
 ---@field counts integer[] this rank's rows for each expert
 ---@field is_needed table<integer, true> by any rank
 
+---@param layer zlua.Module
+---@param choices zlua.Tensor
 ---@return zlua.Routes
 local function find_routes(layer, choices)
   local taken, places, counts = native.route(choices, #layer)
