@@ -37,6 +37,7 @@ function z.trainer.run(recipe)
   if not job or z.dist.rank() > 0 then return end
   local counts =
     { steps = { unpack(steps, 1, job.steps) }, chunks = #group:chunks(), wave = job.wave }
+  counts.spilled = z.memory.stats().disk.peaks.parameter
   print("counted " .. z.json.encode(counts))
 end
 

@@ -4,6 +4,7 @@ local files = require "zlua.io.files"
 local gpt2 = require "zlua.models.gpt2_format"
 local gpu_jobs = require "scripts.bench.gpu_jobs"
 local merged = require("zlua.tables").merged
+local quantized = require "scripts.bench.quantized"
 local shell = require "scripts.bench.shell"
 local z = require "zlua"
 
@@ -47,6 +48,7 @@ local shapes = merged(experts.shapes, {
 ---@param name string a preset, or one of the shapes above
 ---@return string folder
 function inputs.model(paths, name)
+  if quantized.shapes[name] then return quantized.folder(paths, name) end
   local out = paths.scratch .. "/" .. name
   local folder = out .. "/model"
   if files.exists(out) then return folder end

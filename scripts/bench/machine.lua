@@ -10,6 +10,7 @@ local versions = [[
 from importlib.metadata import distributions
 found = {package.name: package.version for package in distributions()}
 names = {"torch": "PyTorch", "transformers": "transformers", "deepspeed": "DeepSpeed"}
+names |= {"peft": "PEFT", "bitsandbytes": "bitsandbytes"}
 print(", ".join(f"{name} {found[key]}" for key, name in names.items() if key in found))]]
 
 ---@param paths bench.Paths

@@ -22,7 +22,7 @@ local parser = z.trainer
   .parser("bench", "Measures zlua beside PyTorch. The status is 1 if a run or a check fails.")
   :usage("Usage: scripts/bench/run [options] [suites]")
 parser
-  :argument("suites", "What to measure. (default: all but gpu, waves, gathers, experts and xl)")
+  :argument("suites", "What to measure. (default: those from step to packing)")
   :args("*")
   :choices(names)
 parser:option("--only", "Set-ups to run, with commas, from: " .. keys .. ".")
@@ -36,7 +36,7 @@ parser:integer(
 )
 parser:integer(
   "--untimed",
-  "Steps before those, in waves, gathers and xl. (default: 3, 1 and 2)",
+  "Steps before those, in waves, gathers, xl and the quantized suites. (default: 1 to 3)",
   nil,
   0,
   20

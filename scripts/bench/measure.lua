@@ -3,6 +3,7 @@ local inputs = require "scripts.bench.inputs"
 local native = require "zlua.native"
 local packing = require "scripts.bench.packing"
 local product_arguments = require "scripts.bench.products"
+local quantized = require "scripts.bench.quantized"
 local shell = require "scripts.bench.shell"
 local waves = require "scripts.bench.waves"
 
@@ -72,8 +73,15 @@ local function train(paths, work, setup)
   local steps = setup.untimed + work.timed
   local words
   if setup.program == "zlua" then
-    words = append(zlua(paths, setup.ranks), "--no-shuffle", "--schedule", "constant", "--stage", 3)
-    append(words, "--micro-batch", work.batch / setup.ranks)
+    words = append(zlua(paths, setup.ranks, setup.script), "--no-shuffle", "--schedule", "constant")
+    append(
+      words,
+      "--stage",
+      3,
+      "--micro-batch",
+      work.batch / setup.ranks,
+      unpack(setup.flags or {})
+    )
   else
     words = pytorch(paths, setup)
   end
@@ -85,11 +93,13 @@ local function train(paths, work, setup)
   append(words, "--device", work.device or "cpu", "--precision", work.precision or "fp32")
   if setup.budget then append(words, "--memory", setup.budget, "--spill-dir", paths.scratch) end
   if setup.recompute then append(words, "--recompute") end
+  if setup.adapts then append(words, "--qlora", quantized.adapter(paths, model)) end
 
   shell.run { "rm", "-rf", out }
   local outcome, failure = observe(paths, words)
   if not outcome then return nil, failure end
   local run = { losses = {}, seconds = {}, peak = outcome.peak }
+  run.spilled = tonumber(outcome.output:match('"spilled": ?(%d+)'))
   for line in io.lines(out .. "/metrics.jsonl") do
     local metrics = native.json_decode(line)
     if not (metrics and metrics.loss) then return nil, "a step has no finite loss: " .. line end
@@ -184,6 +194,18 @@ local function counted(paths, work, setup)
   return run
 end
 
+local function generation(paths, work, setup)
+  local words = append(zlua(paths, 1, "bench/generation.lua"), inputs.model(paths, work.model))
+  append(words, work.seq, setup.untimed + work.timed, setup.format)
+  local outcome, failure = observe(paths, words)
+  if not outcome then return nil, failure end
+  local seconds = {}
+  for text in outcome.output:gmatch("a token took (%S+)") do
+    table.insert(seconds, tonumber(text))
+  end
+  return { losses = {}, seconds = { unpack(seconds, setup.untimed + 1) }, peak = outcome.peak }
+end
+
 local programs = {
   zlua = train,
   pytorch = train,
@@ -192,6 +214,7 @@ local programs = {
   scaling = scaling,
   packing = pack,
   counted = counted,
+  generation = generation,
 }
 
 ---@param paths bench.Paths

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 # Trains on a rank's share of a batch, and returns its loss.
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -31,6 +31,8 @@ GPT2_SETTINGS = {
     "embd_pdrop": 0.0,
     "resid_pdrop": 0.0,
 }
+# zlua's NF4, which nests no absmax, and its precision.
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
 
 
 class Loss(torch.nn.Module):
@@ -46,7 +48,12 @@ class Loss(torch.nn.Module):
             experts_implementation=args.experts,
             use_cache=False,
             **(GPT2_SETTINGS if is_gpt2 else {}),
+            **({"quantization_config": BitsAndBytesConfig(**NF4)} if args.qlora else {}),
         )
+        if args.qlora:
+            from peft import PeftModel  # which would add to the other peers' memory
+
+            PeftModel.from_pretrained(self.model, args.qlora, is_trainable=True)  # in place
         self.blocks = list(self.model.base_model.h if is_gpt2 else self.model.base_model.layers)
         if args.recompute:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -67,7 +74,7 @@ class Loss(torch.nn.Module):
 
 
 def adamw(model: Loss, args: argparse.Namespace) -> torch.optim.AdamW:
-    parameters = list(model.parameters())
+    parameters = [p for p in model.parameters() if p.requires_grad]
     return torch.optim.AdamW(
         [
             {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": args.weight_decay},
@@ -182,6 +189,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     parser.add_argument("--experts", choices=["eager", "grouped_mm"])
+    parser.add_argument("--qlora", type=Path, help="adapters to train, on a base in NF4")
     parser.add_argument("--recompute", action="store_true")
     args = parser.parse_args()
     args.out.mkdir(parents=True)

@@ -9,11 +9,12 @@
 ---@field labelled number? tokens, in a run that is timed whole
 ---@field note string? on its padding
 ---@field counts bench.Counts? of a counted run
+---@field spilled number? the most bytes of weights that were on the disk, if counted.lua ran
 
 ---@class bench.Setup
 ---@field name string
 ---@field key string what --only calls it
----@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"|"packing"|"counted"
+---@field program "zlua"|"pytorch"|"products"|"startup"|"scaling"|"packing"|"counted"|"generation"
 ---@field ranks integer
 ---@field budget number? in bytes
 ---@field mode string? peer.py's
@@ -25,7 +26,10 @@
 ---@field optional boolean? whether it may fail without failing the benchmark
 ---@field once boolean? whether one round will do, unless more are asked for
 ---@field grows "layers"|"steps"|"data"|nil what a scaling run has ten times as much of
----@field flags (string|integer)[]? of a packing or a counted run
+---@field flags (string|integer)[]? more for zlua
+---@field script string? in place of train.lua
+---@field adapts boolean? whether a peer trains zlua's adapters, on a base in NF4
+---@field format "nf4"|"int8"|nil of the base that generates
 ---@field untimed integer the steps before it is steady
 ---@field runs bench.Run[] one for each round so far
 ---@field failure string? what a run that failed printed
@@ -45,6 +49,7 @@
 local experts = require "scripts.bench.experts"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local quantized = require "scripts.bench.quantized"
 
 local function setup(name, program, fields)
   fields = fields or {}
@@ -216,6 +221,12 @@ end
 
 local function mixture(options) return experts.works(options, setup) end
 
+local function of_quantized(name, works, rounds, steps, disk)
+  local suite = { name = name, rounds = rounds, steps = steps, disk = disk, by_name = true }
+  function suite.works(options) return works(options, setup) end
+  return suite
+end
+
 local function gpu(options)
   local function on_gpu(model, batch, seq, precision)
     local result = work(model, batch, seq, 10 * options.steps, {
@@ -258,4 +269,7 @@ return {
   { name = "gathers", rounds = 1, steps = 1, works = gathers, by_name = true },
   { name = "experts", rounds = 2, steps = 2, works = mixture, disk = true, by_name = true },
   { name = "xl", rounds = 1, steps = 1, works = xl, disk = true, by_name = true },
+  of_quantized("quantized", quantized.small_works, 1, 2),
+  of_quantized("quantized-7b", quantized.large_works, 1, 1, true),
+  of_quantized("generation", quantized.generation_works, 3, 2),
 }

@@ -1,4 +1,5 @@
 -- From raw results to medians, checks and Markdown.
+local quantized = require "scripts.bench.quantized"
 local waves = require "scripts.bench.waves"
 
 local summary = {}
@@ -38,6 +39,7 @@ end
 ---@field moved number?
 ---@field gathers number? for each chunk
 ---@field rate number? FLOP/s
+---@field spilled number? of the last run
 
 ---@param work bench.Work
 ---@return bench.Row[] rows for the set-ups that have run and never failed
@@ -55,6 +57,7 @@ function summary.rows(work)
       local row = { setup = setup, count = #seconds, peak = peak }
       row.seconds, row.least, row.most = summary.median(seconds)
       if #overheads > 0 then row.overhead = summary.median(overheads) end
+      row.spilled = setup.runs[#setup.runs].spilled
       waves.add_figures(row)
       rows[#rows + 1] = row
     end
@@ -68,6 +71,8 @@ local model_names = {
   ["small-mixtral"] = "A mixture of 8 experts",
   ["smollm2-135m"] = "SmolLM2-135M shape",
   ["qwen2.5-0.5b"] = "Qwen2.5-0.5B shape",
+  ["qwen2.5-0.5b-bf16"] = "Qwen2.5-0.5B shape with LoRA",
+  ["qwen2.5-7b-bf16"] = "Qwen2.5-7B shape with LoRA",
 }
 
 ---@param work bench.Work
@@ -275,7 +280,9 @@ function summary.markdown(results)
   local parts, all_passed = {}, true
   for i, work in ipairs(results.works) do
     local text, passed = verdict(work)
-    local figures = products_note(work, results.rates) .. packing_note(work)
+    local figures = products_note(work, results.rates)
+      .. packing_note(work)
+      .. quantized.notes(summary.rows(work))
     local notes = (waves.table_of(summary.rows(work)) .. figures .. text):gsub("^%s+", "")
     parts[i] = ("### %s: %s\n\n%s\n\n%s")
       :format(results.suite, summary.title(work), table_of(work), notes)

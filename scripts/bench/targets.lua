@@ -17,7 +17,7 @@ local function within(mebibytes) return { program = "zlua", budget = mebibytes *
 ---@field work integer? the first, unless this says otherwise
 ---@field model string the one that it is set for
 ---@field what string
----@field field "seconds"|"peak"|"overhead"|"moved"|"gathers"|"rate" of a row; a side's figure is the least of its set-ups'
+---@field field "seconds"|"peak"|"overhead"|"moved"|"gathers"|"rate"|"spilled" of a row; a side's figure is the least of its set-ups'
 ---@field over table the side that is measured
 ---@field under table? the side that it is divided by
 ---@field under_work integer? where that side is, if not in the same work
@@ -109,6 +109,27 @@ time(mixture, "against a dense model with as many active parameters", zlua, dens
 speed(mixture, "the fastest PyTorch", zlua, any_pytorch, 1, "over")
 local quarter = experts.quarter_of_state("small-mixtral")
 add(mixture, "peak in a quarter of its state", "peak", within(quarter), "MiB", "at most", quarter)
+
+local adapted, lean = { "quantized", "qwen2.5-0.5b-bf16" }, within(1280)
+time(adapted, "in NF4 against unquantized", zlua, { name = "zlua, unquantized" }, 1.1)
+speed(adapted, "the faster PEFT", zlua, any_pytorch, 1, "over")
+speed(adapted, "the faster PEFT, in 1280 MiB", lean, any_pytorch, 1, "over")
+add(
+  adapted,
+  "memory in 1280 MiB against the leaner PEFT",
+  "peak",
+  lean,
+  any_pytorch,
+  "at most",
+  0.5
+)
+local laptop = { "quantized-7b", "qwen2.5-7b-bf16" }
+add(laptop, "weights spilled in 8192 MiB", "spilled", within(8192), "MiB", "at most", 0)
+peak(laptop, 8192)
+time(laptop, "in 2048 MiB against 8192 MiB", within(2048), within(8192), 1.3)
+peak(laptop, 2048)
+local generating = { "generation", "qwen2.5-0.5b-bf16" }
+speed(generating, "the bf16 base, in NF4", { format = "nf4" }, { format = false }, 1.5)
 
 add({ "startup", "tiny" }, "time", "seconds", { program = "startup" }, "ms", "under", 50)
 for _, grows in ipairs { "layers", "steps", "data" } do

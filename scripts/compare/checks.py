@@ -1,4 +1,4 @@
-"""What peer.py and exports.py share: measuring a difference, and printing it beside its limit."""
+"""What the scripts here share: measuring a difference, and printing it beside its limit."""
 
 import logging
 import sys

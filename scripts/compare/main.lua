@@ -12,6 +12,7 @@ parser:argument("models", "Folders or names on the Hub. (default: three small on
 parser:option("--venv", "An environment that has requirements.txt. (default: made in build/)")
 parser:flag("--exports", "Compare only the exports of the specs' small random models.")
 parser:flag("--templates", "Compare only the chat templates of the trl package.")
+parser:flag("--quantized", "Compare only SmolLM2 in NF4, with PEFT and bitsandbytes.")
 local args = parser:parse()
 local models = args.models[1] and args.models
   or { "openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct" }
@@ -92,7 +93,7 @@ local function export_families()
 end
 
 local venv = args.venv or shell.make_venv(root .. "/build/compare-peer", root .. "/scripts/compare")
-local is_whole, all_agree = not (args.templates or args.exports), true
+local is_whole, all_agree = not (args.templates or args.exports or args.quantized), true
 
 local function begin(title)
   print(title)
@@ -116,6 +117,18 @@ if is_whole or args.exports then
   begin("exports of each family")
   export_families()
   check_with("exports.py")
+end
+if is_whole or args.quantized then
+  local name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  begin(name .. " in NF4")
+  shell.run { venv .. "/bin/python", root .. "/scripts/compare/quantized.py", folder, name }
+  -- At this rate, the adapters soon move the loss.
+  local ours = { model = name, texts = texts, seq = seq, steps = steps, lr = 1e-3 }
+  require("scripts.compare.quantized")(
+    ours,
+    { folder = folder, train = train, save_logits = save_logits }
+  )
+  check_with("quantized.py")
 end
 for _, name in ipairs(is_whole and models or {}) do
   begin(name)

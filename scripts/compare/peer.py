@@ -48,8 +48,7 @@ def check_inference(ours: dict, model: Module, folder: Path) -> Iterator[Check]:
 def check_training(
     ours: dict, model: Module, samples: torch.Tensor, metrics: list[dict]
 ) -> Iterator[Check]:
-    # In float32, PyTorch's own gradient norms for GPT-2 drift by 1e-3 within ten steps.
-    parameters = list(model.double().parameters())
+    parameters = [p for p in model.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
@@ -95,7 +94,8 @@ def run_checks(folder: Path) -> Iterator[Check]:
     model = load(ours["model"])
     yield from check_tokens(ours, ours["model"], "ids")
     yield from check_inference(ours, model, folder)
-    yield from check_training(ours, model, samples, metrics)
+    # In float32, PyTorch's own gradient norms for GPT-2 drift by 1e-3 within ten steps.
+    yield from check_training(ours, model.double(), samples, metrics)
     yield from check_exports(ours, samples, metrics[-1]["val_loss"], folder)
 
 

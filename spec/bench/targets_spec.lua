@@ -58,6 +58,40 @@ describe("the benchmark's targets", function()
     has({ experts = results }, "its state | at most 204 MiB | 200.0 MiB | met |")
   end)
 
+  it("compare NF4 with the unquantized step, and with the faster and the leaner PEFT", function()
+    local results, setups = results_of("quantized", {
+      ["zlua, unquantized"] = { 20, 3500 },
+      ["zlua, NF4"] = { 21, 3000 },
+      ["PEFT with bitsandbytes, tuned"] = { 28, 6000 },
+      ["PEFT with bitsandbytes, recomputing"] = { 42, 3000 },
+    })
+    setups[1].runs[1].losses = { 8 }
+    setups[3].runs[1].seconds, setups[3].runs[1].peak = { 35 }, 1200 * MiB
+    local all = { quantized = results }
+    has(all, "against unquantized | at most 1.1× | 1.050× | met |")
+    has(all, "the faster PEFT | over 1× | 1.333× | met |")
+    has(all, "the faster PEFT, in 1280 MiB | over 1× | 0.800× | **missed** |")
+    has(all, "the leaner PEFT | at most 0.5× | 0.400× | met |")
+    setups[4].runs[1].losses = { 9.01 }
+    has(all, "the faster PEFT | over 1× | 1.333× | **failed** |")
+  end)
+
+  it("let the large quantized model spill no weight in 8 GiB, and keep its bits in 2", function()
+    local results, setups = results_of("quantized-7b", {})
+    local all, roomy, tight = { ["quantized-7b"] = results }, setups[1].runs[1], setups[2].runs[1]
+    roomy.spilled, tight.spilled, tight.seconds = 0, 4000 * MiB, { 1.2 }
+    has(all, "spilled in 8192 MiB | at most 0 MiB | 0.00 MiB | met |")
+    has(all, "against 8192 MiB | at most 1.3× | 1.200× | met |")
+    roomy.spilled, tight.losses = MiB, { 9 + 1e-6 }
+    has(all, "spilled in 8192 MiB | at most 0 MiB | 1.00 MiB | **missed** |")
+    has(all, "against 8192 MiB | at most 1.3× | 1.200× | **failed** |")
+  end)
+
+  it("compare generating in NF4 with the bf16 base", function()
+    local figures = { ["zlua, bf16"] = { 8, 1 }, ["zlua, NF4"] = { 5, 1 } }
+    has({ generation = results_of("generation", figures) }, "at least 1.5× | 1.600× | met |")
+  end)
+
   it("compare two ranks with FSDP2 and with one process", function()
     local figures = {
       FSDP2 = { 10, 3000 },
