@@ -189,6 +189,11 @@ describe("the benchmark", function()
     assert.is_true(run.counts.chunks > 1 and run.counts.gathers >= run.counts.chunks)
   end)
 
+  it("generates from a quantized base, with a line for each text", function()
+    local run = command.zlua { "scripts/bench/generation.lua", "spec/fixtures/llama", 4, 1, "nf4" }
+    assert.matches("^a token took [%d.]+\n$", run.stdout)
+  end)
+
   it("reads the overhead per op from --profile", function()
     local profile = "all\n  add  1.00  10.0%  0.60  0.40  30\n  gelu  1.00  10.0%  0.50  0.50  10\n"
       .. "  (matrix products among them)  1.00  10.0%\nLua and the runtime  2.00  20.0%\n"
