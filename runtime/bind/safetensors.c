@@ -72,6 +72,7 @@ static int load_nf4(lua_State *L) {
   }
   if (stored.shape.rank != 2 || parameter->storage->source)
     zl_error(L, "%s: the parameter must be a matrix in no chunk", caller);
+  if (stored.block % ZL_NF4_BLOCK != 0) zl_error(L, "%s: block must be a multiple of 64", caller);
   zl_scope scope = zl_begin(L);
   zl_parameter_encode(&scope, parameter, zl_stored_nf4_load(&scope, &stored));
   return zl_return_status(L, zl_scope_close(&scope));

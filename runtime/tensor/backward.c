@@ -68,6 +68,8 @@ static void survey(zl_scope *scope, pass *self) {
         zl_refuse(scope, "%s was laid out anew after %s had used it", zl_tensor_label(leaf).chars,
                   node->name);
       }
+      // It may have been frozen since, and then quantized or kept as halves.
+      if (leaf && leaf->role == ZL_PARAMETER) zl_check(scope, zl_require_wide(leaf));
       if (leaf) node->inputs[i].sink = add_leaf(scope, self, node->inputs[i].leaf);
     }
   }

@@ -114,3 +114,35 @@ zl_tensor *zl_quantized(zl_scope *scope, zl_tensor *matrix, zl_dtype encoding) {
   }
   return zl_encoded(scope, words, encoding, matrix->dtype, matrix->shape);
 }
+
+typedef struct decoder {
+  zl_initializer initializer;
+  zl_dtype encoding;
+  zl_blocks blocks;
+} decoder;
+
+static void fill_decoded(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                         int64_t first) {
+  if (!zl_ok(scope) || zl_tensor_count(vector) == 0) return;
+  const decoder *self = (const decoder *)initializer;
+  const int64_t count = zl_tensor_count(vector), each = self->blocks.elements,
+                blocks = zl_divide_up(first % each + count, each), mark = zl_scope_mark(scope);
+  zl_tensor *words = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(blocks * self->blocks.words));
+  initializer->base->fill(initializer->base, scope, words, first / each * self->blocks.words);
+  zl_tensor *codes =
+      zl_encoded(scope, words, self->encoding, self->encoding, ZL_SHAPE(blocks * each));
+  if (codes) codes->storage->blocks = self->blocks;
+  ZL_RUN(scope, ZL_KERNEL_DECODE, NULL, vector,
+         zl_storage_range(scope, codes, first % each, count));
+  zl_scope_unwind(scope, mark, NULL);
+}
+
+zl_tensor *zl_decoded(zl_scope *scope, const zl_tensor *encoded) {
+  const zl_tensor *words = zl_words_of(scope, encoded);
+  decoder *self = zl_scope_allocate(scope, 1, sizeof *self);
+  if (!self) return NULL;
+  *self = (decoder){{.references = 1, .fill = fill_decoded, .destroy = zl_initializer_free},
+                    encoded->storage->dtype,
+                    encoded->storage->blocks};
+  return zl_meta_derive(scope, words, encoded->dtype, encoded->shape, &self->initializer);
+}

@@ -23,6 +23,9 @@ zl_tensor *zl_encoded(zl_scope *scope, const zl_tensor *words, zl_dtype encoding
 // time from the part of the matrix that it needs.
 zl_tensor *zl_quantized(zl_scope *scope, zl_tensor *matrix, zl_dtype encoding);
 
+// A plain meta tensor with the values of an encoded meta one.
+zl_tensor *zl_decoded(zl_scope *scope, const zl_tensor *encoded);
+
 // An initializer of words that makes whole blocks, at most `most` at once.
 typedef struct zl_block_initializer zl_block_initializer;
 struct zl_block_initializer {

@@ -88,15 +88,14 @@ zl_tensor *zl_initialized(zl_scope *scope, zl_dtype dtype, zl_shape shape,
   return tensor;
 }
 
-// Its initializer makes words, which are no values to build on.
-static void require_plain(zl_scope *scope, const zl_tensor *meta) {
-  if (zl_tensor_is_encoded(meta)) zl_require_values(scope, meta);
-}
-
 zl_tensor *zl_meta_derive(zl_scope *scope, const zl_tensor *meta, zl_dtype dtype, zl_shape shape,
                           zl_initializer *initializer) {
   if (!initializer) return NULL;
-  require_plain(scope, meta);
+  if (zl_tensor_is_encoded(meta)) meta = zl_decoded(scope, meta); // its own initializer makes words
+  if (!meta) {
+    zl_initializer_release(initializer);
+    return NULL;
+  }
   initializer->base = meta->storage->initializer;
   initializer->base->references++;
   initializer->depth = initializer->base->depth + 1;
@@ -136,7 +135,7 @@ zl_tensor *zl_meta_combine(zl_scope *scope, zl_kernel kernel, zl_tensor *a, zl_t
 
 zl_tensor *zl_duplicate(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope) || !zl_tensor_is_meta(tensor)) return zl_copy(scope, tensor);
-  require_plain(scope, tensor);
+  if (zl_tensor_is_encoded(tensor)) return zl_decoded(scope, tensor);
   tensor->storage->initializer->references++;
   return zl_meta_create(scope, tensor->dtype, tensor->shape, tensor->storage->initializer);
 }

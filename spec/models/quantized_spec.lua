@@ -192,13 +192,43 @@ describe("a quantized base", function()
     z.shard(sharded)
     assert.fails(function() z.quantize(sharded) end, "quantize before")
     local unread = z.quantize(meta(fixtures.llama.folder))
-    assert.fails(function() return unread.layers[1].mlp.up_proj.weight * 2 end, "no values yet")
     if z.dist.size() == 1 then return end
     assert.fails(
       function() z.dist.distribute(unread, z.models.layout(unread)) end,
       "multiple of NF4's 64"
     )
   end)
+
+  it("takes no gradient from a graph that was recorded before", function()
+    local layer = z.nn.Linear(64, 8)
+    local sum = layer.weight:sum()
+    z.shard(z.quantize(layer), { precision = "fp32" })
+    assert.fails(function() sum:backward() end, "quantized to nf4")
+  end)
+
+  it("gives its decoded values to copies that are made while it is meta", function()
+    native.configure { slab_elements = 100 }
+    for _, format in ipairs { "nf4", "int8" } do
+      local model = z.quantize(meta(fixtures.llama.folder), { format = format })
+      local layer = model.layers[1].mlp.up_proj
+      local doubled = z.init({ device = "meta" }, function() return layer.weight * 2 end)
+      model.doubled = z.nn.Parameter(doubled)
+      z.shard(z.lora(model, { extra = { "up_proj" } }), { precision = "fp32" })
+      assert.same(layer.lora_base.weight:totable(), layer.lora_copy.weight:totable())
+      assert.same((layer.weight * 2):totable(), model.doubled:totable())
+    end
+  end)
+
+  it(
+    "leaves out the copies that trained beside adapters, though they are frozen to generate",
+    function()
+      local model = z.lora(meta(fixtures.llama.folder), { extra = { "up_proj" } })
+      for _, parameter in model:named_parameters() do
+        parameter:requires_grad(false)
+      end
+      assert.is_nil(native.encoding(z.quantize(model).layers[1].mlp.up_proj.weight))
+    end
+  )
 
   it("is merged into its original by default, or else decoded", function()
     local function merged(model, base)
@@ -243,6 +273,8 @@ describe("a quantized base", function()
       assert.is_not.same(weights_of(random), weights_of(other))
       z.checkpoint.load(folder, { model = other })
       assert.same(weights_of(random), weights_of(other))
+      -- Its own first values have nothing to do with these codes.
+      assert.equal("quantized", z.models.export(other, scratch.shared("restored")))
     end
   end)
 end)
@@ -266,6 +298,20 @@ describe("a quantized folder", function()
       "bitsandbytes LLM.int8"
     )
     assert.fails(with { load_in_4bit = true }, "bitsandbytes fp4")
+  end)
+
+  it("is planned with the layers that bitsandbytes left in floats", function()
+    local function count(skipped, version)
+      local config = files.read_json(wide("mixtral") .. "/config.json")
+      config.transformers_version = version
+      config.quantization_config =
+        { load_in_4bit = true, bnb_4bit_quant_type = "nf4", llm_int8_skip_modules = skipped }
+      local folder = scratch.folder { ["config.json"] = native.json_encode(config) }
+      return (select(2, tostring(meta(folder, { weights = false })):gsub("as nf4", "")))
+    end
+    assert.equal(4, count(nil, "5.0.0"))
+    assert.equal(4 + 1 + 3 * 3, count(nil, "4.57.1"))
+    assert.equal(3, count({ "q_proj", "model.layers.0.self_attn.o_proj" }, "5.0.0")) -- with the head
   end)
 
   it("that is damaged is refused", function()
@@ -305,7 +351,7 @@ describe("train.lua --quantize", function()
     assert.matches("merged into the original base", train(fixtures.llama.folder, flags()))
     assert.matches("merged into the quantized base", train(saved .. "llama", flags()))
     assert.matches(
-      "no original to merge into",
+      "no original in files",
       train(saved .. "llama", "--merge-base", "original", flags())
     )
   end)
@@ -313,5 +359,10 @@ describe("train.lua --quantize", function()
   it("needs adapters", function()
     assert.matches("quantize needs %-%-lora", train("tiny", "--quantize", "int8"))
     assert.matches("only adapters can train", train(saved .. "llama"))
+  end)
+
+  it("refuses to quantize a folder anew, with no traceback", function()
+    local output = train(saved .. "llama", "--lora", "2", "--quantize", "int8")
+    assert.matches("already quantized to nf4, and cannot be int8\n$", output)
   end)
 end)

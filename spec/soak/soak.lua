@@ -98,6 +98,9 @@ local function draw_task(draw, seen)
     is_routed and "--router-loss 0.1" or "",
     validation and ("--val-data %s/val.%s --eval-every 2"):format(folder, validation) or "",
   }
+  local format = adapting ~= "" and draw { false, "nf4", "int8" }
+  flags[#flags + 1] = format and "--quantize " .. format or nil
+  seen(format and "a quantized base")
   seen(data, precision, "habit " .. habit, adapting ~= "" and "LoRA", validation and "evaluation")
   seen(is_routed and "experts")
   return table.concat(flags, " ")

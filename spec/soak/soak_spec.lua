@@ -19,7 +19,7 @@ describe("random jobs", function()
 
   it("keep their bits through kills and faults", function()
     assert_reached("stage 3 on several ranks", "evaluation", "jsonl", "kill", "resume", "fault")
-    assert_reached("experts")
+    assert_reached("experts", "a quantized base")
   end)
 
   it("keep to the least budget", function()

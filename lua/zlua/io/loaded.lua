@@ -33,16 +33,16 @@ local originals = setmetatable({}, { __mode = "k" })
 function loaded.note_original(parameter)
   if parameter:device() == "meta" and parameter:dim() == 2 and not parameter:spec():is_shard() then
     originals[parameter] = native.parameter(parameter)
-  elseif not native.is_unwritten(parameter) then
-    originals[parameter] = nil
   end
 end
 
----A quantized parameter's values from before, as a meta tensor, if those can be made again.
+---A quantized parameter's values from before, as a meta tensor, if its file has them. Random ones
+---do not count, since a checkpoint may bring the codes of others.
 ---@param parameter zlua.Tensor
 ---@return zlua.Tensor?
 function loaded.original(parameter)
-  return native.encoding(parameter) and originals[parameter] or nil
+  return native.encoding(parameter) and loaded.unchanged_as(parameter) and originals[parameter]
+    or nil
 end
 
 ---For a parameter that can no longer be quantized.

@@ -1,5 +1,7 @@
 -- Folders that bitsandbytes saved in four bits, where each quantized matrix is several tensors.
 local files = require "zlua.io.files"
+local lora = require "zlua.nn.lora"
+local Mixture = require("zlua.models.mixture").Mixture
 local native = require "zlua.native"
 local settings = require "zlua.models.settings"
 
@@ -29,6 +31,39 @@ function bitsandbytes.check(values, origin)
   local format = "%s: quantization_config says that the weights are in %.60s, and zlua reads only "
     .. "bitsandbytes' NF4; give the unquantized model, with --quantize"
   return files.refuse(format, origin, tostring(name))
+end
+
+local function is_skipped(stored_name, skipped)
+  for _, name in ipairs(skipped) do
+    -- A multimodal model's names start in several ways.
+    local run = tostring(name):gsub("^.*%.layers%.", "layers.")
+    if ("." .. stored_name):find("." .. run .. ".", 1, true) then return true end
+  end
+  return false
+end
+
+---Quantizes the layers that a folder with this config.json would hold in NF4, for want of its files.
+---@param model zlua.Module
+---@param family zlua.Family
+---@param values table
+function bitsandbytes.assume(model, family, values)
+  local skipped, is_fused = values.quantization_config.llm_int8_skip_modules, {}
+  if type(skipped) ~= "table" then skipped = { "lm_head" } end
+  -- Since transformers 5, experts and routers are no linear layers, so bitsandbytes leaves them.
+  local fuses = not tostring(values.transformers_version):find("^4%.")
+  for name, module in model:named_modules() do
+    if fuses and getmetatable(module) == Mixture then
+      for _, parameter in module:named_parameters() do
+        is_fused[parameter] = true
+      end
+    elseif
+      lora.kind(module) == "linear"
+      and not is_fused[module.weight]
+      and not is_skipped(family.prefix .. family.stored_as(name .. ".weight"), skipped)
+    then
+      native.quantize(module.weight, "nf4")
+    end
+  end
 end
 
 local function multiple_of_64(value)

@@ -8,7 +8,6 @@ local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
-local quantize = require "zlua.nn.quantize"
 local sources = require "zlua.models.source"
 local weights = require "zlua.models.weights"
 
@@ -57,8 +56,8 @@ local function check_architecture(given, config, origin)
 end
 
 -- For plans, which read no weights.
-local function assume_stored_dtype(model, dtype)
-  if dtype ~= "bfloat16" and dtype ~= "float16" then return end
+local function assume_stored_dtype(model, dtype, has_files)
+  if dtype ~= "bfloat16" and dtype ~= "float16" then dtype = has_files and "float32" or nil end
   for _, parameter in model:named_parameters() do
     loaded.note(parameter, dtype)
   end
@@ -104,8 +103,10 @@ return function(name, options)
   if source and check.boolean(options.weights, caller, "weights", true) then
     native.with_meta(true, weights.attach, model, family, source, wrapper)
   else
-    if native.is_dry() then assume_stored_dtype(model, values.dtype or values.torch_dtype) end
-    if is_quantized then quantize(model) end
+    if native.is_dry() then
+      assume_stored_dtype(model, values.dtype or values.torch_dtype, source)
+    end
+    if is_quantized then bitsandbytes.assume(model, family, values) end
   end
   model._origin = origins.read(source, family.configure(values, origin))
   model._origin.config_text, model._origin.wrapper = text, wrapper

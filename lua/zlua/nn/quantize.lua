@@ -1,5 +1,6 @@
 -- z.quantize: storing the frozen weights of linear layers in fewer bits.
 local check = require "zlua.check"
+local files = require "zlua.io.files"
 local layers = require "zlua.nn.layers"
 local loaded = require "zlua.io.loaded"
 local modules = require "zlua.nn.module"
@@ -22,7 +23,7 @@ local function candidates(model)
     local own = is_linear(module)
       and module ~= model.lm_head
       and module ~= model.head
-      and module.weight
+      and rawget(module, "weight") -- and not a copy that trains beside adapters
     for _, parameter in ipairs(modules.own_parameters(module)) do
       is_shared[parameter] = is_shared[parameter] or parameter ~= own
     end
@@ -45,10 +46,15 @@ end
 local function check_weight(weight, format)
   local parameter = weight.parameter
   local encoding = native.encoding(parameter)
-  local problem = encoding and encoding ~= format and "is already quantized to " .. encoding
-    or not encoding and (native.is_sharded(parameter) or parameter:spec():is_shard()) and "is already split over ranks; quantize before z.dist.distribute and z.shard"
-    or not encoding and parameter:grad() and "has a gradient, which would be lost"
-  if problem then check.fail("%s: %s %s", caller, weight.name, problem) end
+  if encoding == format then return end
+  if encoding then -- as a folder from bitsandbytes is
+    files.refuse("%s is already quantized to %s, and cannot be %s", weight.name, encoding, format)
+  elseif native.is_sharded(parameter) or parameter:spec():is_shard() then
+    local advice = "quantize before z.dist.distribute and z.shard"
+    check.fail("%s: %s is already split over ranks; %s", caller, weight.name, advice)
+  elseif parameter:grad() then
+    check.fail("%s: %s has a gradient, which would be lost", caller, weight.name)
+  end
 end
 
 ---Quantizes the frozen weights of a model's linear layers, but for its head. If none is frozen, it

@@ -69,12 +69,9 @@ local function check_quantized(args, model)
     elseif
       native.encoding(parameter)
       and args.merge_base == "original"
-      and not loaded.original(parameter)
+      and not (args.plan or args.show_data or loaded.original(parameter))
     then
-      files.refuse(
-        "%s is quantized, so it has no original to merge into; leave out --merge-base",
-        args.model
-      )
+      files.refuse("%s has no original in files to merge into; leave out --merge-base", args.model)
     end
   end
 end

@@ -21,6 +21,8 @@ local function tensors()
   keep(toy.integers { 0, 2, 1 }, toy.integers { { -1, 2 ^ 40 } }, z.randn(3):gt(0))
   keep(z.randn(3, 2):t():to("bfloat16"), z.zeros(0, 2 ^ 40), z.nn.Parameter(z.randn(3)))
   keep(z.init({ device = "meta" }, function() return z.nn.Linear(3, 3) end).weight)
+  local unread = z.init({ device = "meta" }, function() return z.nn.Linear(3, 3) end)
+  keep(z.quantize(unread).weight, z.quantize(z.nn.Linear(3, 3), { format = "int8" }).weight)
 end
 
 local function files()
@@ -119,6 +121,7 @@ function scenes.examples()
     ["z.models.export"] = { model, "out", { dtype = "float16" } },
     ["z.models.generate"] = { model, { 1, 2 }, {} },
     ["z.models.resize_vocabulary"] = { z.models.load("model"), 300 },
+    ["z.quantize"] = { z.models.load("model"), { format = "int8" } },
     ["z.shard"] = { toy.model(), { chunk_size = 256, scheduler = values.scheduler() } },
     ["z.trainer.evaluate"] = { model, z.data.Loader("text.txt", { seq = 4, epochs = 1 }) },
   }
