@@ -267,6 +267,7 @@
 ---@field restore fun(target: zlua.Tensor, values: zlua.Tensor) the values are meta, in the shape of its tile
 ---@field resized fun(matrix: zlua.Tensor, rows: integer, rounding: string): zlua.Tensor meta; new rows are the mean of the old
 ---@field match_starts fun(pattern: string, names: string[]): boolean[]?, string? by PCRE2
+---@field part_of fun(matrix: zlua.Tensor, row: integer, rows: integer, column: integer, step: integer): zlua.Tensor both are meta
 ---@field is_unwritten fun(tensor: zlua.Tensor): boolean
 ---optimizer.c
 ---@field loss_scale fun(): scale: number, clean_steps: integer

@@ -4,7 +4,7 @@
 #include "bind/arguments.h"
 #include "chunk/group.h"
 #include "chunk/master.h"
-#include "ops/resize.h"
+#include "ops/deferred.h"
 #include "ops/ops.h"
 #include "tensor/encoded.h"
 #include "tensor/initializer.h"
@@ -152,6 +152,24 @@ static int resized(lua_State *L) {
   return zl_return_tensor(L, &scope, result, zl_resized(&scope, matrix, rows, rounding));
 }
 
+// part_of(matrix, first row, rows, first column, step)
+static int part_of(lua_State *L) {
+  static const char caller[] = "part_of";
+  zl_enter(L);
+  zl_tensor *matrix = zl_tensor_argument(L, 1, caller, "the matrix");
+  if (matrix->shape.rank != 2 || !zl_tensor_is_meta(matrix) || matrix->role != ZL_PLAIN)
+    zl_error(L, "part_of: %s is not a plain meta matrix", zl_tensor_label(matrix).chars);
+  const int64_t *size = matrix->shape.size;
+  const int64_t first = zl_bounded_argument(L, 2, 1, size[0], caller, "the first row") - 1;
+  const zl_range rows = {first, zl_bounded_argument(L, 3, 1, size[0] - first, caller, "the rows")};
+  const int64_t step = zl_bounded_argument(L, 5, 1, size[1], caller, "the step");
+  const int64_t column = zl_bounded_argument(L, 4, 1, step, caller, "the first column") - 1;
+  if (size[1] % step != 0) zl_error(L, "part_of: the step must divide the columns");
+  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
+  zl_scope scope = zl_begin(L);
+  return zl_return_tensor(L, &scope, result, zl_part_of(&scope, matrix, rows, column, step));
+}
+
 static int is_unwritten(lua_State *L) {
   lua_pushboolean(L, zl_tensor_argument(L, 1, "is_unwritten", "the tensor")->storage->version == 0);
   return 1;
@@ -179,6 +197,7 @@ void zl_open_parameter(lua_State *L) {
                                    {"keep_narrow", keep_narrow},
                                    {"restore", restore},
                                    {"resized", resized},
+                                   {"part_of", part_of},
                                    {"is_unwritten", is_unwritten},
                                    {"chunk_ids", chunk_ids},
                                    {0}});

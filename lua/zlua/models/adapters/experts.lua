@@ -94,22 +94,19 @@ function experts.matrix_names(adapted, index)
   return a, b
 end
 
-local function as_meta(values) return native.resized(values, values:size(1), "float32") end
-
 ---Deals a fused adapter out to the experts' layers. An expert's gate and up then share their A.
 ---@param fused zlua.FusedParameter
 ---@param a zlua.Tensor meta, [experts * rank, inputs]
 ---@param b zlua.Tensor meta, [outputs, rank * experts]
 ---@param scale number
 function experts.split(fused, a, b, scale)
-  native.materialize(a)
-  native.materialize(b)
   local rank = a:size(1) / #fused
   for number, layers in ipairs(fused) do
-    local own_a = as_meta(a:narrow(1, (number - 1) * rank + 1, rank))
-    local own_b = b:reshape(b:size(1), rank, #fused):select(3, number):chunk(#layers, 1)
+    local own_a = native.part_of(a, (number - 1) * rank + 1, rank, 1, 1)
+    local rows = b:size(1) / #layers
     for i, site in ipairs(layers) do
-      site.a, site.b, site.scale = own_a, as_meta(own_b[i]), scale
+      site.a, site.scale = own_a, scale
+      site.b = native.part_of(b, (i - 1) * rows + 1, rows, number, #fused)
     end
   end
 end

@@ -90,7 +90,7 @@ local function open(path, wrapper)
   for _, stored in ipairs(safetensors.list(path)) do
     local name = stored.name ---@type string?
     if wrapper then
-      local inner = config_file.unwrap_name((name:gsub("^base_model%.model%.", "")), wrapper)
+      local inner = config_file.unwrap_name((stored.name:gsub("^base_model%.model%.", "")), wrapper)
       name = inner and sites.prefix .. inner:gsub("^model%.", wrapper.prefix)
     end
     if name then file.unused[name] = stored end

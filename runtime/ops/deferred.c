@@ -1,4 +1,4 @@
-#include "ops/resize.h"
+#include "ops/deferred.h"
 
 #include "ops/ops.h"
 #include "tensor/initializer.h"
@@ -30,8 +30,8 @@ static zl_tensor *mean_row(zl_scope *scope, zl_tensor *matrix) {
                    zl_number(scope, (double)rows));
 }
 
-static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
-                 int64_t first) {
+static void fill_resized(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                         int64_t first) {
   if (!zl_ok(scope)) return;
   resized *self = (resized *)initializer;
   const int64_t width = self->old->shape.size[1];
@@ -55,7 +55,7 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
   }
 }
 
-static void destroy(zl_initializer *initializer) {
+static void destroy_resized(zl_initializer *initializer) {
   resized *self = (resized *)initializer;
   zl_tensor_release(self->old);
   zl_tensor_release(self->mean);
@@ -67,10 +67,51 @@ zl_tensor *zl_resized(zl_scope *scope, zl_tensor *matrix, int64_t rows, zl_dtype
   zl_tensor *old = zl_duplicate(scope, matrix);
   resized *self = zl_ok(scope) ? zl_scope_allocate(scope, 1, sizeof *self) : NULL;
   if (!self) return NULL;
-  *self = (resized){.initializer = {.references = 1, .fill = fill, .destroy = destroy},
-                    .old = zl_tensor_retain(old),
-                    .rounding = rounding};
+  *self =
+      (resized){.initializer = {.references = 1, .fill = fill_resized, .destroy = destroy_resized},
+                .old = zl_tensor_retain(old),
+                .rounding = rounding};
   if (zl_tensor_is_meta(old))
     return zl_meta_derive(scope, old, old->dtype, shape, &self->initializer);
   return zl_meta_create(scope, old->dtype, shape, &self->initializer);
+}
+
+typedef struct part {
+  zl_initializer initializer;
+  zl_tensor *matrix;
+  zl_range rows;
+  int64_t column, step;
+} part;
+
+static void fill_part(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                      int64_t first) {
+  if (!zl_ok(scope)) return;
+  const part *self = (const part *)initializer;
+  const int64_t count = self->rows.count * (self->matrix->shape.size[1] / self->step);
+  const int64_t mark = zl_scope_mark(scope);
+  zl_materialize(scope, self->matrix);
+  zl_tensor *rows = zl_slice(scope, self->matrix, 0, self->rows.first, self->rows.count);
+  zl_tensor *own =
+      zl_slice(scope, zl_view_as(scope, rows, ZL_SHAPE(count, self->step)), 1, self->column, 1);
+  zl_store(scope, zl_view_as(scope, vector, ZL_SHAPE(zl_tensor_count(vector), 1)),
+           zl_slice(scope, own, 0, first, zl_tensor_count(vector)), false);
+  zl_scope_unwind(scope, mark, NULL);
+}
+
+static void destroy_part(zl_initializer *initializer) {
+  zl_tensor_release(((part *)initializer)->matrix);
+  free(initializer);
+}
+
+zl_tensor *zl_part_of(zl_scope *scope, zl_tensor *matrix, zl_range rows, int64_t column,
+                      int64_t step) {
+  part *self = zl_scope_allocate(scope, 1, sizeof *self);
+  if (!self) return NULL;
+  *self = (part){.initializer = {.references = 1, .fill = fill_part, .destroy = destroy_part},
+                 .matrix = zl_tensor_retain(matrix),
+                 .rows = rows,
+                 .column = column,
+                 .step = step};
+  return zl_meta_create(scope, matrix->dtype, ZL_SHAPE(rows.count, matrix->shape.size[1] / step),
+                        &self->initializer);
 }
