@@ -26,14 +26,54 @@ INLINE int codes_in_word(zl_dtype encoding) {
   return encoding == ZL_NF4 ? 8 : 4;
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Byte `byte` of every level, in each half of a vector.
+INLINE __m256i byte_of_levels(int byte) {
+  typedef uint8_t bytes __attribute__((vector_size(32)));
+  bytes table = {0};
+#pragma GCC unroll 32
+  for (int i = 0; i < 32; i++) table[i] = (uint8_t)(bits_of(nf4_levels[i % 16]) >> 8 * byte);
+  return (__m256i)table;
+}
+
+// Looking floats up across the halves of a vector is slow, so this looks up their bytes.
+INLINE void nf4_levels_of_words(words packed, floats levels[8]) {
+  const words by_byte = {0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703,
+                         0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703};
+  packed = (words)_mm256_shuffle_epi8((__m256i)packed, (__m256i)by_byte);
+#pragma GCC unroll 2
+  for (int odd = 0; odd < 2; odd++) {
+    const __m256i codes = (__m256i)(packed >> 4 * odd & 0x0f0f0f0f);
+    __m256i bytes[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) bytes[i] = _mm256_shuffle_epi8(byte_of_levels(i), codes);
+    const __m256i low[] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]),
+                           _mm256_unpackhi_epi8(bytes[0], bytes[1])};
+    const __m256i high[] = {_mm256_unpacklo_epi8(bytes[2], bytes[3]),
+                            _mm256_unpackhi_epi8(bytes[2], bytes[3])};
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+      levels[4 * half + odd] = (floats)_mm256_unpacklo_epi16(low[half], high[half]);
+      levels[4 * half + 2 + odd] = (floats)_mm256_unpackhi_epi16(low[half], high[half]);
+    }
+  }
+}
+#else
+INLINE void nf4_levels_of_words(words packed, floats levels[8]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; i++) levels[i] = level_of(packed >> 4 * i);
+}
+#endif
+
 // The levels of the first codes of each lane's word, of the second codes, and so on.
 INLINE void levels_of_words(zl_dtype encoding, words packed, floats levels[8]) {
-#pragma GCC unroll 8
-  for (int i = 0; i < codes_in_word(encoding); i++) {
-    levels[i] = encoding == ZL_NF4
-                    ? level_of(packed >> 4 * i)
-                    : __builtin_convertvector((masks)(packed << (24 - 8 * i)) >> 24, floats);
+  if (encoding == ZL_NF4) {
+    nf4_levels_of_words(packed, levels);
+    return;
   }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++)
+    levels[i] = __builtin_convertvector((masks)(packed << (24 - 8 * i)) >> 24, floats);
 }
 
 // A vector of a block's levels, from a multiple of LANES on.

@@ -56,8 +56,11 @@ zl_status launch(zl_backend *backend, const zl_launch *work) {
     for (int dim = 0; dim < view.shape.rank; dim++) {
       last += (view.shape.size[dim] - 1) * view.stride[dim];
     }
-    current_views.emplace_back(view.data, (last + 1) * zl_dtype_size(view.dtype),
-                               i < zl_kernels[work->kernel].outputs);
+    const int64_t bytes =
+        zl_dtype_is_encoding(view.dtype)
+            ? ((view.first + last) / view.blocks.elements + 1) * view.blocks.words * 4
+            : (last + 1) * zl_dtype_size(view.dtype);
+    current_views.emplace_back(view.data, bytes, i < zl_kernels[work->kernel].outputs);
   }
   const zl_status status = unwatched_launch(backend, work);
   current_launch = nullptr;
