@@ -123,6 +123,7 @@ local function list_changes(all)
   local changes = {}
   for _, site in ipairs(all) do
     if site.a or site.copies then
+      if site.module.lora_switch then check.fail("z.lora: %s already has adapters", site.name) end
       for _, parameter in ipairs(site.module:parameters()) do
         if parameter:spec():is_shard() or native.is_sharded(parameter) then
           local format = "z.lora: %s is already split over ranks; add adapters before z.shard and "
@@ -180,9 +181,10 @@ function adapters.add(model, options)
     "dropout",
     "adapter"
   )
+  if model.lora_switch then check.fail("z.lora: the model already has adapters") end
   local all = sites.list(model)
-  for _, site in ipairs(all) do
-    if site.module.lora_switch then check.fail("z.lora: the model already has adapters") end
+  for _, site in ipairs(all) do -- a part that was adapted by itself stays as it is
+    if site.module.lora_switch then site.kind = nil end
   end
   local plan = (options.adapter and read.plan or fresh)(model, all, options)
   local config, changes, edition = plan.config, list_changes(all), nil
