@@ -149,7 +149,8 @@ describe("a quantized base", function()
   it(
     "takes 4.5 bits a weight in NF4, and 8 and a scale a row in int8, of which a rank has its share",
     function()
-      for format, bytes in pairs { nf4 = 512 * 256 * 4.5 / 8, int8 = 512 * (256 + 4) } do
+      for _, case in ipairs { { "nf4", 512 * 256 * 4.5 / 8 }, { "int8", 512 * (256 + 4) } } do
+        local format, bytes = unpack(case)
         local layer = z.init(
           { device = "meta" },
           function() return z.nn.Linear(256, 512, { bias = false }) end

@@ -13,7 +13,7 @@ local longest_state = 2 ^ 12
 ---Refuses any other scheme by its name.
 ---@param values table a config.json
 ---@param origin string
----@return boolean is_quantized
+---@return boolean? is_quantized
 function bitsandbytes.check(values, origin)
   local scheme =
     settings.read(values, { { "quantization_config", settings.object } }, origin).quantization_config
