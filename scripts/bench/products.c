@@ -28,11 +28,11 @@ static linears linears_of(int64_t rows, char **arguments) {
 }
 
 static zl_view rows_view(float *data, int64_t rows, int64_t columns) {
-  return (zl_view){data, ZL_FLOAT32, ZL_SHAPE(1, rows, columns), {0, columns, 1}};
+  return (zl_view){data, ZL_FLOAT32, ZL_SHAPE(1, rows, columns), .stride = {0, columns, 1}};
 }
 
 static zl_view columns_view(float *data, int64_t rows, int64_t columns) {
-  return (zl_view){data, ZL_FLOAT32, ZL_SHAPE(1, columns, rows), {0, 1, columns}};
+  return (zl_view){data, ZL_FLOAT32, ZL_SHAPE(1, columns, rows), .stride = {0, 1, columns}};
 }
 
 static void multiply_views(zl_team *team, zl_view out, zl_view a, zl_view b) {
@@ -65,10 +65,9 @@ static void linears_backward(const linears *all, zl_team *team) {
 
 // [B, H, T, W], stored as [B, T, H, W] as a model's projections leave it.
 static zl_view heads_view(int64_t batch, int64_t heads, int64_t seq, int64_t width) {
-  return (zl_view){noise(batch * seq * heads * width),
-                   ZL_FLOAT32,
+  return (zl_view){noise(batch * seq * heads * width), ZL_FLOAT32,
                    ZL_SHAPE(batch, heads, seq, width),
-                   {seq * heads * width, width, heads * width, 1}};
+                   .stride = {seq * heads * width, width, heads * width, 1}};
 }
 
 // The loops of attend_tiles and attend_backward_groups, less everything but their products.

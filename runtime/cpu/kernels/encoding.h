@@ -37,38 +37,35 @@ INLINE __m256i byte_of_levels(int byte) {
 }
 
 // Looking floats up across the halves of a vector is slow, so this looks up their bytes.
-INLINE void nf4_levels_of_words(words packed, floats levels[8]) {
-  const words by_byte = {0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703,
-                         0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703};
-  packed = (words)_mm256_shuffle_epi8((__m256i)packed, (__m256i)by_byte);
-#pragma GCC unroll 2
-  for (int odd = 0; odd < 2; odd++) {
-    const __m256i codes = (__m256i)(packed >> 4 * odd & 0x0f0f0f0f);
-    __m256i bytes[4];
+INLINE void four_nf4_levels(words packed, int half, floats levels[4]) {
+  const words by_code = {0x0c080400, 0x0c080400, 0x0d090501, 0x0d090501,
+                         0x0c080400, 0x0c080400, 0x0d090501, 0x0d090501};
+  const words pairs =
+      (words)_mm256_shuffle_epi8((__m256i)packed, (__m256i)(by_code + half * 0x02020202U));
+  const __m256i codes = (__m256i)(pairs >> (words){0, 4, 0, 4, 0, 4, 0, 4} & 0x0f0f0f0f);
+  __m256i bytes[4];
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) bytes[i] = _mm256_shuffle_epi8(byte_of_levels(i), codes);
-    const __m256i low[] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]),
-                           _mm256_unpackhi_epi8(bytes[0], bytes[1])};
-    const __m256i high[] = {_mm256_unpacklo_epi8(bytes[2], bytes[3]),
-                            _mm256_unpackhi_epi8(bytes[2], bytes[3])};
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; half++) {
-      levels[4 * half + odd] = (floats)_mm256_unpacklo_epi16(low[half], high[half]);
-      levels[4 * half + 2 + odd] = (floats)_mm256_unpackhi_epi16(low[half], high[half]);
-    }
-  }
+  for (int i = 0; i < 4; i++) bytes[i] = _mm256_shuffle_epi8(byte_of_levels(i), codes);
+  const __m256i low[] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]),
+                         _mm256_unpackhi_epi8(bytes[0], bytes[1])};
+  const __m256i high[] = {_mm256_unpacklo_epi8(bytes[2], bytes[3]),
+                          _mm256_unpackhi_epi8(bytes[2], bytes[3])};
+  levels[0] = (floats)_mm256_unpacklo_epi16(low[0], high[0]);
+  levels[1] = (floats)_mm256_unpackhi_epi16(low[0], high[0]);
+  levels[2] = (floats)_mm256_unpacklo_epi16(low[1], high[1]);
+  levels[3] = (floats)_mm256_unpackhi_epi16(low[1], high[1]);
 }
 #else
-INLINE void nf4_levels_of_words(words packed, floats levels[8]) {
-#pragma GCC unroll 8
-  for (int i = 0; i < 8; i++) levels[i] = level_of(packed >> 4 * i);
+INLINE void four_nf4_levels(words packed, int half, floats levels[4]) {
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++) levels[i] = level_of(packed >> (16 * half + 4 * i));
 }
 #endif
 
-// The levels of the first codes of each lane's word, of the second codes, and so on.
-INLINE void levels_of_words(zl_dtype encoding, words packed, floats levels[8]) {
+// The levels of four codes of each lane's word: all of int8's, or a half of NF4's.
+INLINE void four_levels(zl_dtype encoding, words packed, int half, floats levels[4]) {
   if (encoding == ZL_NF4) {
-    nf4_levels_of_words(packed, levels);
+    four_nf4_levels(packed, half, levels);
     return;
   }
 #pragma GCC unroll 4

@@ -62,21 +62,23 @@ INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, con
     for (int64_t at = 0; at < share; at += CACHE_LINE) __builtin_prefetch(next + at, 0, 2);
     next += share;
     for (int word = 0; word < count; word++) {
-#pragma GCC unroll 2
-      for (int group = 0; group < groups; group++) {
-        floats levels[8];
-        levels_of_words(encoding, (words)loaded[group].words[word], levels);
+#pragma GCC unroll 4
+      for (int half = 0; half < each / 4; half++, inner += 4) {
+#pragma GCC unroll 4
+        for (int group = 0; group < groups; group++) {
+          floats levels[4];
+          four_levels(encoding, (words)loaded[group].words[word], half, levels);
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; i++) {
+            const floats weights = levels[i] * loaded[group].scale;
 #pragma GCC unroll 8
-        for (int i = 0; i < each; i++) {
-          const floats weights = levels[i] * loaded[group].scale;
-#pragma GCC unroll 8
-          for (int row = 0; row < rows; row++)
-            sums[group][row] = multiply_add(splat(a[row][inner + i]), weights, sums[group][row]);
+            for (int row = 0; row < rows; row++)
+              sums[group][row] = multiply_add(splat(a[row][inner + i]), weights, sums[group][row]);
+          }
         }
       }
-      inner += each;
       if (inner < least(start + block_depth, whole->depth)) continue;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int group = 0; group < groups; group++)
         store_sums(rows, sums[group], whole, column + (int64_t)group * LANES, start);
       start = inner;
