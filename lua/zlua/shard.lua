@@ -37,6 +37,18 @@ local function find_halves(parameters, precision)
   return halves
 end
 
+---What the model's weights will take in chunks, over all ranks.
+---@param model zlua.Module
+---@param precision string
+---@return integer
+function shard.bytes(model, precision)
+  local parameters, bytes = model:parameters(), 0
+  for _, piece in ipairs(layout.pieces(parameters, find_halves(parameters, precision))) do
+    bytes = bytes + piece.bytes
+  end
+  return bytes
+end
+
 local function unsharded_parameters(model)
   local parameters = {}
   for name, parameter in model:named_parameters() do

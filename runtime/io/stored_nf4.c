@@ -135,8 +135,8 @@ zl_tensor *zl_stored_nf4_load(zl_scope *scope, const zl_stored_nf4 *stored) {
               zl_divide_up(scales, stored->nested_block) * size);
   }
   check_levels(scope, self, stored->parts[ZL_NF4_LEVEL_MAP]);
-  const zl_tensor *words =
-      zl_meta_create(scope, ZL_FLOAT32, ZL_SHAPE(zl_divide_up(count, blocks.elements), blocks.words),
-              &self->blocks.initializer);
+  const zl_tensor *words = zl_meta_create(
+      scope, ZL_FLOAT32, ZL_SHAPE(zl_divide_up(count, blocks.elements), blocks.words),
+      &self->blocks.initializer);
   return zl_encoded(scope, words, ZL_NF4, ZL_FLOAT32, stored->shape);
 }

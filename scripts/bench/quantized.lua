@@ -56,11 +56,10 @@ function quantized.adapter(paths, model)
   return out .. "/adapter"
 end
 
-local function nf4(options, setup, budget, recompute)
+local function nf4(options, setup, budget)
   local name = "zlua, NF4" .. (budget and " in " .. native.size_text(budget) or "")
-  if recompute then name = name .. ", recomputing" end
   local fields = { flags = qlora, script = "bench/counted.lua", untimed = options.untimed }
-  return setup(name, "zlua", merged(fields, { budget = budget, recompute = recompute }))
+  return setup(name, "zlua", merged(fields, { budget = budget }))
 end
 
 local function work(options, model, batch, seq, setups)
@@ -97,10 +96,9 @@ end
 ---@return bench.Work[]
 function quantized.large_works(options, setup)
   local is_trial = options.model == "tiny"
-  -- Left to itself, the planner spills weights in 8 GiB, since that is faster than recomputing.
   return work(options, large, 1, 512, {
-    nf4(options, setup, (is_trial and 256 or 8192) * MiB, true),
-    nf4(options, setup, (is_trial and 32 or 2048) * MiB, true),
+    nf4(options, setup, (is_trial and 256 or 8192) * MiB),
+    nf4(options, setup, (is_trial and 32 or 2048) * MiB),
   })
 end
 

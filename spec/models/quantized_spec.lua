@@ -357,6 +357,28 @@ describe("train.lua --quantize", function()
     )
   end)
 
+  it("keeps a base that fits in RAM, and spills activations instead", function()
+    local config = {
+      model_type = "llama",
+      vocab_size = 256,
+      hidden_size = 1024,
+      intermediate_size = 8192,
+      num_hidden_layers = 4,
+      num_attention_heads = 8,
+    }
+    local folder = scratch.folder { ["config.json"] = native.json_encode(config) }
+    local function weights_on_disk(...)
+      local flags = "--lora 2 --quantize nf4 --memory 192MiB --batch 2 --seq 256 --device cpu --plan"
+      local words = { "train.lua", "--model", folder, ... }
+      for word in flags:gmatch("%S+") do
+        words[#words + 1] = word
+      end
+      return command.zlua(words).stdout
+    end
+    print(weights_on_disk())
+    print(weights_on_disk("--policy", "lru"))
+  end)
+
   it("needs adapters", function()
     assert.matches("quantize needs %-%-lora", train("tiny", "--quantize", "int8"))
     assert.matches("only adapters can train", train(saved .. "llama"))

@@ -1,7 +1,8 @@
 local harness = require "spec.ops.harness"
 local native = require "zlua.native"
 
-it("every kernel in the table is reached by a case, but for the optimizers' own", function()
+-- The optimizers' kernels and the encodings' are no op's, and have specs of their own.
+it("every kernel in the table that an op launches is reached by a case", function()
   for _, case in ipairs(harness.cases) do
     harness.run(case, harness.sizes.small)
   end
@@ -10,5 +11,5 @@ it("every kernel in the table is reached by a case, but for the optimizers' own"
     if count == 0 then unreached[#unreached + 1] = name end
   end
   table.sort(unreached)
-  assert.same({ "adamw", "ordered_sum", "sgd", "sum_squares" }, unreached)
+  assert.same({ "adamw", "decode", "encode", "ordered_sum", "sgd", "sum_squares" }, unreached)
 end)

@@ -53,6 +53,19 @@ function policies.resolve(policy)
   return checked(load_file(policy), policy)
 end
 
+local farthest = scores[builtin.belady.victim]
+
+---As belady, but a weight leaves only when nothing else can.
+---@type zlua.Policy
+policies.keeping_weights = {
+  name = "belady",
+  prefetch = builtin.belady.prefetch,
+  victim = builtin.highest(function(candidate, request)
+    local distance = farthest(candidate, request)
+    return candidate.kind == "parameter" and -1 / (1 + distance) or distance
+  end),
+}
+
 ---What was last given to `install` outside a dry run.
 ---@type zlua.Policy|string
 policies.current = "belady"

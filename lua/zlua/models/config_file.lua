@@ -43,7 +43,8 @@ local function unwrap(text, wrapper)
   } do
     members[key] = outer[key] or members[key]
   end
-  members.model_type, members.architectures = native.json_encode(wrapper.model_type), nil
+  members.model_type = files.need(native.json_encode(wrapper.model_type))
+  members.architectures = nil
   return config_text.join(members)
 end
 

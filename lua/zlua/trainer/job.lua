@@ -3,8 +3,11 @@ local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local mixture = require "zlua.models.mixture"
+local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local output = require "zlua.trainer.output"
+local policies = require "zlua.memory.policies"
+local shard = require "zlua.shard"
 local wording = require "zlua.wording"
 local z = require "zlua"
 
@@ -76,6 +79,20 @@ local function check_quantized(args, model)
   end
 end
 
+-- A base is quantized so that it fits, so while it does, the activations go to the disk instead.
+local function keep_base_in_ram(args, model)
+  if args.policy ~= "belady" or args.machine or z.machine().device ~= "cpu" then return end
+  local is_quantized = modules.has_parameter(
+    model,
+    function(value) return native.role(value) == "parameter" and native.encoding(value) ~= nil end
+  )
+  local ranks = args.stage == 3 and (args.ranks or z.dist.size()) or args.tp
+  local budget = args.memory or z.memory.stats().budget
+  if is_quantized and shard.bytes(model, args.precision or "fp32") / ranks <= 0.75 * budget then
+    z.memory.configure { policy = policies.keeping_weights }
+  end
+end
+
 local function open_data(recipe, job, path, split)
   local args, model, is_validation = job.args, job.model, split == "validation"
   local loader = (recipe.open or z.data.Loader)(path, {
@@ -112,6 +129,7 @@ function building.open(recipe, args)
   configure(args)
   local model = load_model(args, false)
   check_quantized(args, model)
+  keep_base_in_ram(args, model)
   args.seq = args.seq or math.min(256, model.positions)
   if args.seq > model.positions then
     files.refuse("--seq is %d, but %s has %d positions", args.seq, args.model, model.positions)
