@@ -368,15 +368,16 @@ describe("train.lua --quantize", function()
     }
     local folder = scratch.folder { ["config.json"] = native.json_encode(config) }
     local function weights_on_disk(...)
-      local flags = "--lora 2 --quantize nf4 --memory 192MiB --batch 2 --seq 256 --device cpu --plan"
+      local flags =
+        "--lora 2 --quantize nf4 --memory 192MiB --batch 2 --seq 256 --device cpu --plan"
       local words = { "train.lua", "--model", folder, ... }
       for word in flags:gmatch("%S+") do
         words[#words + 1] = word
       end
-      return command.zlua(words).stdout
+      return command.zlua(words).stdout:match("\n +parameter +%S+ MiB +(%S+ %a+)\n")
     end
-    print(weights_on_disk())
-    print(weights_on_disk("--policy", "lru"))
+    assert.equal("0 B", weights_on_disk())
+    assert.matches("^%d+%.?%d* MiB$", weights_on_disk("--policy", "lru"))
   end)
 
   it("needs adapters", function()
