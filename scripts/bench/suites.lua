@@ -267,9 +267,9 @@ return {
   { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true, by_name = true },
   { name = "waves", rounds = 2, steps = 5, works = waves, disk = true, by_name = true },
   { name = "gathers", rounds = 1, steps = 1, works = gathers, by_name = true },
-  { name = "experts", rounds = 2, steps = 2, works = mixture, disk = true, by_name = true },
+  { name = "experts", rounds = 2, steps = 5, works = mixture, disk = true, by_name = true },
   { name = "xl", rounds = 1, steps = 1, works = xl, disk = true, by_name = true },
-  of_quantized("quantized", quantized.small_works, 1, 2),
-  of_quantized("quantized-7b", quantized.large_works, 1, 1, true),
-  of_quantized("generation", quantized.generation_works, 3, 2),
+  of_quantized("quantized", quantized.small_works, 2, 5),
+  of_quantized("quantized-7b", quantized.large_works, 2, 5, true),
+  of_quantized("generation", quantized.generation_works, 3, 4),
 }
