@@ -26,14 +26,25 @@ for _, set in ipairs((harness.instruction_sets())) do
 
     it("gives a row the same bits among any number of rows, on any threads", function()
       for _, shape in ipairs(shapes) do
-        local x, weight, bias = z.randn(20, shape[2]), z.randn(shape), z.randn(shape[1])
+        local x, weight, bias = z.randn(40, shape[2]), z.randn(shape), z.randn(shape[1])
         local all = products(x, weight, bias)
-        for rows = 1, 9 do
+        for _, rows in ipairs { 1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 32, 33 } do
           native.configure { threads = rows % 3 + 1 }
           for i, few in ipairs(products(x:narrow(1, 1, rows), weight, bias)) do
             assert.same_bits(all[i]:narrow(1, 1, rows), few)
           end
         end
+      end
+    end)
+
+    it("gives attention's one query what it would get as the last of several", function()
+      local q, k, v = z.randn(2, 4, 2, 85), z.randn(2, 2, 301, 85), z.randn(2, 2, 301, 85)
+      local positions = z.tensor({ { 299, 300 }, { 17, 18 } }, { dtype = "int64" })
+      for _, options in ipairs { {}, { window = 140, softcap = 2 }, { positions = positions } } do
+        options.causal = true
+        local expected = z.attention(q, k, v, options):narrow(3, 2, 1)
+        options.positions = options.positions and positions:narrow(2, 2, 1)
+        assert.close(expected, z.attention(q:narrow(3, 2, 1), k, v, options))
       end
     end)
 

@@ -269,6 +269,99 @@ static void attend(const attention *job, tile_span span) {
   scale_rows(out, span.queries, job->width, softmax.correction);
 }
 
+// Generation's one query would fill one lane of a tile, so in what follows the keys have the lanes.
+// A row is taken a few vectors at a time, whose sums overlap.
+enum { SPAN_VECTORS = 4, SPAN_WIDTH = SPAN_VECTORS * LANES };
+
+INLINE floats load_within(const float *row, int64_t vector, int64_t left) {
+  return vector * LANES < left ? load_left(row + vector * LANES, left - vector * LANES) : splat(0);
+}
+
+// sums[key] += the lanes of query . key, over the `left` elements from `first` on
+INLINE void add_products(floats *sums, const attention *job, const tile_span *span, int64_t first,
+                         int64_t left) {
+  const matrix keys = matrix_from(key_rows(job->k, span), 0, first);
+  const matrix values = matrix_from(key_rows(job->v, span), 0, first);
+  floats query[SPAN_VECTORS];
+  for (int64_t v = 0; v < SPAN_VECTORS; v++)
+    query[v] = load_within(query_rows(job->q, span).data + first, v, left);
+  for (int64_t key = 0; key < span->keys; key++) {
+    const float *row = keys.data + key * keys.row_stride;
+    floats sum = first > 0 ? sums[key] : splat(0);
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < SPAN_VECTORS; v++) {
+      __builtin_prefetch(values.data + key * values.row_stride + v * LANES, 0, 2);
+      sum = multiply_add(query[v], load_within(row, v, left), sum);
+    }
+    sums[key] = sum;
+  }
+}
+
+static void score_keys(float *scores, const attention *job, const tile_span *span) {
+  const float scale = (float)job->launch->settings.scale,
+              cap = (float)job->launch->settings.softcap;
+  floats sums[TILE_KEYS];
+  int64_t i = 0;
+  for (; i + SPAN_WIDTH <= job->width; i += SPAN_WIDTH)
+    add_products(sums, job, span, i, SPAN_WIDTH);
+  if (i < job->width) add_products(sums, job, span, i, job->width - i);
+  for (int64_t key = span->keys; key % LANES != 0; key++) sums[key] = splat(0);
+  for (int64_t key = 0; key < span->keys; key += LANES) {
+    floats square[LANES], score = {0};
+    load_columns(square, sums + key, ZL_FLOAT32, LANES);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++) score += square[lane];
+    score *= scale;
+    if (cap > 0) score = cap * sleef_tanh(score / cap);
+    store(scores + key, pad_left(score, span->keys - key, -INFINITY));
+  }
+}
+
+// out <- out * correction + terms * values, over the `left` elements from `first` on
+INLINE void add_values(const attention *job, const tile_span *span, const float *terms,
+                       float correction, int64_t first, int64_t left) {
+  const matrix values = matrix_from(key_rows(job->v, span), 0, first);
+  float *out = query_rows(job->out, span).data + first;
+  floats sums[SPAN_VECTORS];
+  for (int64_t v = 0; v < SPAN_VECTORS; v++)
+    sums[v] = span->key > span->first_key ? load_within(out, v, left) * correction : splat(0);
+  for (int64_t key = 0; key < span->keys; key++) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < SPAN_VECTORS; v++)
+      sums[v] = multiply_add(splat(terms[key]),
+                             load_within(values.data + key * values.row_stride, v, left), sums[v]);
+  }
+  for (int64_t v = 0; v < SPAN_VECTORS && v * LANES < left; v++)
+    store_left(out + v * LANES, sums[v], left - v * LANES);
+}
+
+static void attend_alone(const attention *job, tile_span span) {
+  ALIGNED float scores[TILE_KEYS];
+  const matrix out = query_rows(job->out, &span);
+  float maximum = -INFINITY, sum = 0;
+  while (next_keys(job, &span)) {
+    score_keys(scores, job, &span);
+    floats largest = splat(maximum), terms = {0};
+    for (int64_t key = 0; key < span.keys; key += LANES)
+      largest = larger(load(scores + key), largest);
+    const float earlier = maximum;
+    maximum = largest_lane(largest);
+    const float shift = maximum == -INFINITY ? 0 : maximum;
+    for (int64_t key = 0; key < span.keys; key += LANES) {
+      store(scores + key, exponential(load(scores + key) - shift));
+      terms += load(scores + key);
+    }
+    const float correction = exponential(splat(earlier - shift))[0];
+    sum = sum * correction + sum_lanes(terms);
+    int64_t i = 0;
+    for (; i + SPAN_WIDTH <= job->width; i += SPAN_WIDTH)
+      add_values(job, &span, scores, correction, i, SPAN_WIDTH);
+    if (i < job->width) add_values(job, &span, scores, correction, i, job->width - i);
+  }
+  ((float *)job->lse->data)[query_number(job, &span)] = maximum + sleef_log(splat(sum))[0];
+  scale_rows(out, 1, job->width, &(float){1 / sum});
+}
+
 static void attend_tiles(const void *data, int64_t first, int64_t end) {
   packing scratch;
   attention own = *(const attention *)data;
@@ -277,7 +370,9 @@ static void attend_tiles(const void *data, int64_t first, int64_t end) {
   int64_t tiles = divide_up(job->queries, TILE_QUERIES);
   for (int64_t item = first; item < end; item++) {
     int64_t head = item / tiles;
-    attend(job, first_span(job, head / job->heads, head % job->heads, item % tiles * TILE_QUERIES));
+    const bool is_alone = job->queries == 1 && job->launch->settings.dropout == 0;
+    (is_alone ? attend_alone : attend)(
+        job, first_span(job, head / job->heads, head % job->heads, item % tiles * TILE_QUERIES));
   }
 }
 
@@ -349,24 +444,44 @@ static void attend_backward(const attention *job, tile_span span) {
   }
 }
 
-// One thread does all that adds to a group's dk and dv, in order.
+// A packed sequence is cut between documents into runs that share no key, of about this length.
+enum { RUN_QUERIES = 256 };
+
+static int64_t run_count(const attention *job) {
+  return job->positions && job->queries == job->keys ? divide_up(job->queries, RUN_QUERIES) : 1;
+}
+
+// The first document that starts in the run's own stretch, or after it.
+static int64_t run_start(const attention *job, int64_t batch, int64_t run) {
+  if (run == run_count(job)) return job->queries;
+  int64_t query = run * RUN_QUERIES;
+  while (run > 0 && query < job->queries && job->positions[batch * job->queries + query] > 0)
+    query++;
+  return query;
+}
+
+// One thread does all that adds to a run of a group's dk and dv, in order.
 static void attend_backward_groups(const void *data, int64_t first, int64_t end) {
   packing scratch;
   attention own = *(const attention *)data;
   own.scratch = &scratch;
   const attention *job = &own;
-  int64_t shared = job->heads / job->groups;
+  const int64_t shared = job->heads / job->groups, runs = run_count(job);
   for (int64_t item = first; item < end; item++) {
-    int64_t batch = item / job->groups, group = item % job->groups;
+    const int64_t batch = item / runs / job->groups, group = item / runs % job->groups;
+    const int64_t start = run_start(job, batch, item % runs);
+    const int64_t stop = run_start(job, batch, item % runs + 1);
     for (int view = ATTENTION_DK; view <= ATTENTION_DV; view++) {
       matrix rows = head_rows(&job->launch->views[view], batch, group, 0);
-      for (int64_t key = 0; key < job->keys; key++) {
+      for (int64_t key = start; key < stop + job->keys - job->queries; key++) {
         memset(rows.data + key * rows.row_stride, 0, (size_t)job->width * sizeof(float));
       }
     }
     for (int64_t head = group * shared; head < (group + 1) * shared; head++) {
-      for (int64_t query = 0; query < job->queries; query += TILE_QUERIES) {
-        attend_backward(job, first_span(job, batch, head, query));
+      for (int64_t query = start; query < stop; query += TILE_QUERIES) {
+        tile_span span = first_span(job, batch, head, query);
+        span.queries = least(span.queries, stop - query);
+        attend_backward(job, span);
       }
     }
   }
@@ -374,6 +489,7 @@ static void attend_backward_groups(const void *data, int64_t first, int64_t end)
 
 static void run_attention_backward(const zl_launch *launch, zl_team *team) {
   attention job = attention_of(launch, 4, 7);
-  spread(attend_backward_groups, &job, job.q->shape.size[0] * job.groups,
-         5 * job.heads / job.groups * product_cost(job.keys, job.queries, job.width), team);
+  const int64_t runs = run_count(&job);
+  spread(attend_backward_groups, &job, job.q->shape.size[0] * job.groups * runs,
+         5 * job.heads / job.groups * product_cost(job.keys, job.queries / runs, job.width), team);
 }

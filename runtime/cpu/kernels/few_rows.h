@@ -42,19 +42,23 @@ INLINE void point_at_rows(int rows, const float *a[FEW_ROWS], const product *who
   }
 }
 
-// Ends the block of the inner dim that began at `start`, and clears the sums for the next.
+// Ends the block of the inner dim that began at `start`, for LANES columns of a row.
+INLINE void store_sum(const product *whole, int64_t row, int64_t column, int64_t start,
+                      floats sum) {
+  float *to = whole->out.data + row * whole->out.row_stride + column;
+  if (whole->scale) sum *= *whole->scale;
+  if (whole->bias && start == 0) sum += load(whole->bias + column);
+  if (whole->accumulate || start > 0) sum += load(to);
+  store(to, sum);
+}
+
+// Likewise for all the rows, and clears the sums for the next block.
 INLINE void store_sums(int rows, floats sums[FEW_ROWS], const product *whole, int64_t column,
                        int64_t start) {
 #pragma GCC unroll 8
   for (int row = 0; row < rows; row++) {
-    floats sum = sums[row];
+    if (row < whole->rows) store_sum(whole, row, column, start, sums[row]);
     sums[row] = splat(0);
-    if (row >= whole->rows) continue;
-    float *to = whole->out.data + row * whole->out.row_stride + column;
-    if (whole->scale) sum *= *whole->scale;
-    if (whole->bias && start == 0) sum += load(whole->bias + column);
-    if (whole->accumulate || start > 0) sum += load(to);
-    store(to, sum);
   }
 }
 

@@ -43,6 +43,15 @@ static void sift_down(const sort_line *line, int64_t size, int64_t slot, int64_t
   heap[slot * stride] = position;
 }
 
+// Whether a vector's worth of floats from there on are all no better than the worst that is kept.
+INLINE bool can_skip(const sort_line *line, int64_t position) {
+  if (line->x->dtype != ZL_FLOAT32 || line->stride != 1) return false;
+  const float *values = (const float *)line->x->data + line->start;
+  const floats next = load(values + position), worst = splat(values[line->heap[0]]);
+  const masks no_better = line->settings->largest ? next <= worst : next >= worst;
+  return memcmp(&no_better, &(masks[]){~(masks){0}}, sizeof no_better) == 0;
+}
+
 static void sort_lines(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
   const zl_view *out = &launch->views[0], *x = &launch->views[1];
@@ -54,6 +63,8 @@ static void sort_lines(const void *job, int64_t first, int64_t end) {
     for (int64_t slot = kept - 1; slot >= 0; slot--) sift_down(&line, kept, slot, slot);
     int64_t worst = sort_key(&line, line.heap[0]);
     for (int64_t position = kept; position < count; position++) {
+      while (position % LANES == 0 && position + LANES < count && can_skip(&line, position))
+        position += LANES;
       if (sort_key(&line, position) >= worst) continue;
       sift_down(&line, kept, 0, position);
       worst = sort_key(&line, line.heap[0]);
