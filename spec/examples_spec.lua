@@ -67,6 +67,11 @@ checks["init_context.lua"] = function(...)
   end
 end
 
+checks["lion.lua"] = function(one, two)
+  assert.equal(one, two)
+  assert.is_true(loss_at(one, 1) > 0.1 and loss_at(one, 200) < 0.01, one)
+end
+
 checks["placement.lua"] = function(...)
   for _, output in ipairs { ... } do
     contains(output, "lru loads 3 times", "auto loads 3 times", "belady loads 2 times")

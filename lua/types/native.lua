@@ -66,10 +66,21 @@
 
 ---@class zlua.Fetcher
 
+---@alias zlua.Rate { lr: number, weight_decay: number }
+
+---This rank's piece of each slab of a parameter. Elements count from 0.
+---@class zlua.Pieces
+---@field [integer] { first: integer, count: integer }
+---@field keepers integer the ranks that its optimizer state is divided between
+---@field rank integer among those
+---@field elements integer of its tile
+
 ---The optimizer's C half.
 ---@class zlua.Stepper
 ---@field add fun(self: zlua.Stepper, parameter: zlua.Tensor, group: integer)
----@field step fun(self: zlua.Stepper, groups: { lr: number, weight_decay: number }[]): norm: number, not_finite: integer?
+---@field measure fun(self: zlua.Stepper): norm: number, not_finite: integer?
+---@field update fun(self: zlua.Stepper, groups: zlua.Rate[], gradient_scale: number)
+---@field finish fun(self: zlua.Stepper)
 ---@field zero_grad fun(self: zlua.Stepper)
 ---@field steps fun(self: zlua.Stepper, index: integer, count: integer?): integer
 ---@field moment fun(self: zlua.Stepper, index: integer, moment: integer, parameter: zlua.Tensor): zlua.Tensor
@@ -272,7 +283,17 @@
 ---optimizer.c
 ---@field loss_scale fun(): scale: number, clean_steps: integer
 ---@field set_loss_scale fun(scale: number, clean_steps: integer)
----@field stepper fun(rule: { adam: boolean?, beta1: number?, beta2: number?, eps: number?, nesterov: boolean?, clip: number? }): zlua.Stepper
+---@field stepper fun(rule: { adam: boolean?, beta1: number?, beta2: number?, eps: number?, nesterov: boolean? }): zlua.Stepper
+---pieces.c
+---@field has_gradient fun(parameter: zlua.Tensor): boolean
+---@field pieces fun(parameter: zlua.Tensor): zlua.Pieces
+---@field read_piece fun(parameter: zlua.Tensor, slab: integer, what: "weights"|"gradient"): zlua.Tensor
+---@field write_piece fun(parameter: zlua.Tensor, slab: integer, weights: zlua.Tensor)
+---@field read_round fun(round: table<integer, zlua.Tensor>, keepers: integer, what: "weights"|"gradient"): zlua.Tensor?
+---@field write_round fun(round: table<integer, zlua.Tensor>, keepers: integer, weights: zlua.Tensor?)
+---@field new_state fun(parameter: zlua.Tensor, first: integer, count: integer, values: zlua.Tensor?): zlua.Tensor
+---@field shaped_like fun(parameter: zlua.Tensor, vector: zlua.Tensor): zlua.Tensor
+---@field join_pieces fun(parameter: zlua.Tensor, pieces: zlua.Tensor[], owner: integer?): zlua.Tensor
 local native = {}
 
 return native

@@ -129,6 +129,7 @@ void zl_open_parameter(lua_State *L);
 void zl_open_regex(lua_State *L);
 void zl_open_routing(lua_State *L);
 void zl_open_optimizer(lua_State *L);
+void zl_open_pieces(lua_State *L);
 void zl_open_profile(lua_State *L);
 void zl_open_io(lua_State *L);
 void zl_open_host(lua_State *L);

@@ -11,7 +11,7 @@ static int open_native(lua_State *L) {
       zl_open_tensor,    zl_open_ops,    zl_open_context, zl_open_autograd,  zl_open_runtime,
       zl_open_dist,      zl_open_memory, zl_open_dry,     zl_open_spec,      zl_open_chunk,
       zl_open_parameter, zl_open_regex,  zl_open_routing, zl_open_optimizer, zl_open_io,
-      zl_open_profile,   zl_open_host,
+      zl_open_profile,   zl_open_host,   zl_open_pieces,
   };
   lua_settop(L, 0);
   zl_push_binding(L, &(zl_host){0});

@@ -17,7 +17,7 @@ static double number_field(lua_State *L, int index, const char *key) {
   return value;
 }
 
-// stepper{ adam, beta1, beta2, eps, nesterov, clip }
+// stepper{ adam, beta1, beta2, eps, nesterov }
 static int new_optimizer(lua_State *L) {
   zl_enter(L);
   const bool adam = zl_push_option(L, 1, "adam");
@@ -27,10 +27,9 @@ static int new_optimizer(lua_State *L) {
       .eps = number_field(L, 1, "eps"),
       .nesterov = zl_push_option(L, 1, "nesterov") && lua_toboolean(L, -1),
   };
-  const double clip = number_field(L, 1, "clip");
   zl_handle *handle = zl_push_handle(L, &optimizer_type);
   zl_optimizer *optimizer = NULL;
-  ZL_CHECK(L, zl_optimizer_create(adam ? ZL_KERNEL_ADAMW : ZL_KERNEL_SGD, &rule, clip, &optimizer));
+  ZL_CHECK(L, zl_optimizer_create(adam ? ZL_KERNEL_ADAMW : ZL_KERNEL_SGD, &rule, &optimizer));
   handle->object = optimizer;
   return 1;
 }
@@ -48,11 +47,25 @@ static int add(lua_State *L) {
   return 0;
 }
 
-// step(list of { lr, weight_decay }) returns the norm, and a parameter's position if it skipped.
-static int step(lua_State *L) {
+// measure() returns the norm, and the position of a parameter whose gradient is not finite.
+static int measure(lua_State *L) {
+  zl_enter(L);
+  zl_optimizer *optimizer = self_of(L);
+  zl_scope scope = zl_begin(L);
+  const zl_step_result result = zl_optimizer_measure(&scope, optimizer);
+  zl_finish(L, &scope);
+  lua_pushnumber(L, result.norm);
+  if (result.not_finite < 0) return 1;
+  lua_pushnumber(L, (double)result.not_finite + 1);
+  return 2;
+}
+
+// update(list of { lr, weight_decay }, the gradient's scale)
+static int update(lua_State *L) {
   zl_enter(L);
   zl_optimizer *optimizer = self_of(L);
   luaL_checktype(L, 2, LUA_TTABLE);
+  const double scale = zl_number_argument(L, 3, "optimizer", "the scale");
   const int count = (int)lua_objlen(L, 2);
   zl_rates *rates = lua_newuserdata(L, count * sizeof *rates);
   for (int i = 0; i < count; i++) {
@@ -62,12 +75,18 @@ static int step(lua_State *L) {
     lua_pop(L, 1);
   }
   zl_scope scope = zl_begin(L);
-  const zl_step_result result = zl_optimizer_step(&scope, optimizer, rates, count);
+  zl_optimizer_update(&scope, optimizer, rates, count, scale);
   zl_finish(L, &scope);
-  lua_pushnumber(L, result.norm);
-  if (result.not_finite < 0) return 1;
-  lua_pushnumber(L, (double)result.not_finite + 1);
-  return 2;
+  return 0;
+}
+
+static int finish(lua_State *L) {
+  zl_enter(L);
+  zl_optimizer *optimizer = self_of(L);
+  zl_scope scope = zl_begin(L);
+  zl_optimizer_finish(&scope, optimizer);
+  zl_finish(L, &scope);
+  return 0;
 }
 
 static int zero_grad(lua_State *L) {
@@ -142,7 +161,9 @@ static int set_loss_scale(lua_State *L) {
 void zl_open_optimizer(lua_State *L) {
   zl_add_type(L, &optimizer_type,
               (luaL_Reg[]){{"add", add},
-                           {"step", step},
+                           {"measure", measure},
+                           {"update", update},
+                           {"finish", finish},
                            {"zero_grad", zero_grad},
                            {"steps", steps},
                            {"moment", moment},

@@ -117,6 +117,11 @@ zl_parameter *zl_parameter_of(const zl_tensor *tensor) {
   return zl_tensor_is_sharded(tensor) ? (zl_parameter *)tensor->storage->source : NULL;
 }
 
+bool zl_has_gradient(const zl_tensor *tensor) {
+  const zl_parameter *sharded = zl_parameter_of(tensor);
+  return sharded ? sharded->has_gradient : tensor->grad != NULL;
+}
+
 zl_state zl_parameter_state(const zl_parameter *parameter) {
   zl_state state = parameter->members[0].state;
   for (int64_t slab = 0; slab < parameter->slab_count; slab++) {

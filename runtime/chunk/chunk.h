@@ -204,6 +204,8 @@ void zl_chunk_check(const zl_chunk *chunk);
 
 // NULL unless the tensor is a parameter with a slab in some chunk.
 zl_parameter *zl_parameter_of(const zl_tensor *tensor);
+// Of any tensor. For a sharded parameter, the ranks agree on it after zl_gradients_finish.
+bool zl_has_gradient(const zl_tensor *tensor);
 zl_state zl_parameter_state(const zl_parameter *parameter);
 // Refuses a parameter that has a slab in no chunk.
 void zl_parameter_require_placed(zl_scope *scope, const zl_parameter *parameter);

@@ -19,6 +19,12 @@ void zl_fetcher_invalidate(zl_scope *scope, zl_chunk *chunk) {
   zl_chunk_check(chunk);
 }
 
+void zl_fetcher_note_update(zl_scope *scope, zl_chunk *chunk) {
+  chunk->weights_stale |= zl_chunk_extent(chunk, ZL_STAGE_OF_STATE).count <
+                          zl_chunk_extent(chunk, ZL_STAGE_OF_WEIGHTS).count;
+  zl_fetcher_invalidate(scope, chunk);
+}
+
 bool zl_fetcher_let_go(zl_scope *scope, zl_chunk *chunk) {
   if (chunk->users == 0) zl_fetcher_invalidate(scope, chunk);
   return !chunk->replica;

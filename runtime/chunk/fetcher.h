@@ -24,6 +24,8 @@ void zl_fetcher_keep(zl_scope *scope, zl_parameter *parameter, bool kept);
 
 // Drops the replica, because the weights are about to change.
 void zl_fetcher_invalidate(zl_scope *scope, zl_chunk *chunk);
+// Likewise, when each rank changes only the weights that it keeps optimizer state for.
+void zl_fetcher_note_update(zl_scope *scope, zl_chunk *chunk);
 // Drops it unless it is in use. Returns whether the chunk is left without one.
 bool zl_fetcher_let_go(zl_scope *scope, zl_chunk *chunk);
 

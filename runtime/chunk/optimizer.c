@@ -27,7 +27,6 @@ typedef struct chunk_state {
 struct zl_optimizer {
   zl_kernel kernel;
   zl_update_rule rule;
-  double clip;
   ZL_ARRAY(trained) parameters;
   ZL_ARRAY(chunk_state) chunks;
 };
@@ -38,11 +37,11 @@ typedef struct norm_part {
   int64_t not_finite;
 } norm_part;
 
-zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule, double clip,
+zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule,
                               zl_optimizer **optimizer) {
   *optimizer = zl_allocate(1, sizeof **optimizer);
   if (!*optimizer) return ZL_NO_MEMORY;
-  **optimizer = (zl_optimizer){.kernel = kernel, .rule = *rule, .clip = clip};
+  **optimizer = (zl_optimizer){.kernel = kernel, .rule = *rule};
   return ZL_OK;
 }
 
@@ -69,11 +68,6 @@ zl_status zl_optimizer_add(zl_optimizer *optimizer, zl_tensor *parameter, int gr
   ZL_TRY(ZL_RESERVE(optimizer->parameters, 1));
   ZL_PUSH(optimizer->parameters) = (trained){.tensor = zl_tensor_retain(parameter), .group = group};
   return ZL_OK;
-}
-
-static bool has_gradient(const trained *parameter) {
-  const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
-  return sharded ? sharded->has_gradient : parameter->tensor->grad != NULL;
 }
 
 static bool is_marked(const zl_optimizer *optimizer, const zl_chunk *chunk) {
@@ -105,14 +99,13 @@ static void prepare(zl_scope *scope, zl_optimizer *optimizer) {
 }
 
 // Returns the process group that the sharded parameters share, or NULL if there are none.
-static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer, int group_count) {
+static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer) {
   zl_group *group =
       optimizer->chunks.count ? optimizer->chunks.items[0].chunk->group->process_group : NULL;
   for (int64_t i = 0; i < optimizer->parameters.count && zl_ok(scope); i++) {
     const trained *parameter = &optimizer->parameters.items[i];
     const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
     const char *problem = NULL;
-    if (parameter->group >= group_count) problem = "is in a group that has been removed";
     if (sharded && sharded->group->process_group != group)
       problem = "is sharded over another process group than the optimizer's other parameters";
     if (parameter->state && parameter->tensor->storage->born > parameter->state->storage->born)
@@ -121,9 +114,9 @@ static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer
       problem =
           "was sharded after it had been stepped, which would lose its state; call z.shard first, "
           "or make a new optimizer";
-    if (has_gradient(parameter) && !sharded && parameter->tensor->dtype != ZL_FLOAT32)
+    if (zl_has_gradient(parameter->tensor) && !sharded && parameter->tensor->dtype != ZL_FLOAT32)
       problem = "is not float32, and only z.shard keeps master weights";
-    if (has_gradient(parameter) && !sharded && group && zl_group_ranks(group).size > 1) {
+    if (zl_has_gradient(parameter->tensor) && !sharded && group && zl_group_ranks(group).size > 1) {
       problem =
           "is not sharded as the others are, so the ranks would drift apart; call z.shard on its "
           "model again";
@@ -157,7 +150,9 @@ static norm_part measure(zl_scope *scope, const zl_optimizer *optimizer, bool co
   for (int64_t i = 0; i < optimizer->parameters.count; i++) {
     const trained *parameter = &optimizer->parameters.items[i];
     const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
-    const int64_t count = !has_gradient(parameter) ? 0 : sharded ? sharded->slab_count : 1;
+    const int64_t count = !zl_has_gradient(parameter->tensor) ? 0
+                          : sharded                           ? sharded->slab_count
+                                                              : 1;
     for (int64_t slab = 0; slab < count && zl_check(scope, ZL_RESERVE(slabs, 1)); slab++) {
       ZL_PUSH(slabs) = (slab_squares){sharded ? zl_member_squares(scope, &sharded->members[slab])
                                               : plain_squares(scope, parameter->tensor->grad),
@@ -280,9 +275,7 @@ static void issue_updates(zl_scope *scope, zl_optimizer *optimizer) {
     zl_chunk *chunk = own->chunk;
     if (own->update && complete) {
       chunk->owed = own->update;
-      chunk->weights_stale |= zl_chunk_extent(chunk, ZL_STAGE_OF_STATE).count <
-                              zl_chunk_extent(chunk, ZL_STAGE_OF_WEIGHTS).count;
-      zl_fetcher_invalidate(scope, chunk);
+      zl_fetcher_note_update(scope, chunk);
     } else {
       zl_update_release(own->update);
     }
@@ -291,14 +284,14 @@ static void issue_updates(zl_scope *scope, zl_optimizer *optimizer) {
 }
 
 static void update_all(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
-                       double norm) {
+                       double gradient_scale) {
   zl_update_rule rule = optimizer->rule;
-  rule.gradient_scale = optimizer->clip > 0 ? fmin(1, optimizer->clip / (norm + 1e-6)) : 1;
+  rule.gradient_scale = gradient_scale;
   const int64_t mark = zl_scope_mark(scope);
   for (int64_t i = 0; i < optimizer->parameters.count && zl_ok(scope); i++) {
     trained *parameter = &optimizer->parameters.items[i];
     const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
-    if (!has_gradient(parameter)) continue;
+    if (!zl_has_gradient(parameter->tensor)) continue;
     rule.lr = rates[parameter->group].lr;
     rule.weight_decay = rates[parameter->group].weight_decay;
     rule.fresh = parameter->steps == 0;
@@ -354,19 +347,33 @@ static void adjust_loss_scale(zl_runtime *runtime, const zl_optimizer *optimizer
   runtime->clean_steps = 0;
 }
 
-zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
-                                 int group_count) {
+zl_step_result zl_optimizer_measure(zl_scope *scope, zl_optimizer *optimizer) {
   prepare(scope, optimizer);
-  const zl_step_result result =
-      find_norm(scope, optimizer, check_parameters(scope, optimizer, group_count));
-  if (!zl_ok(scope)) return result;
-  adjust_loss_scale(scope->runtime, optimizer, result.not_finite >= 0);
-  if (result.not_finite < 0) update_all(scope, optimizer, rates, result.norm);
+  const zl_step_result result = find_norm(scope, optimizer, check_parameters(scope, optimizer));
+  if (zl_ok(scope)) adjust_loss_scale(scope->runtime, optimizer, result.not_finite >= 0);
+  return result;
+}
+
+void zl_optimizer_update(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
+                         int group_count, double gradient_scale) {
+  prepare(scope, optimizer);
+  check_parameters(scope, optimizer);
+  for (int64_t i = 0; i < optimizer->parameters.count; i++) {
+    const trained *parameter = &optimizer->parameters.items[i];
+    if (parameter->group >= group_count)
+      zl_refuse(scope, "%s is in a group that has been removed",
+                zl_tensor_label(parameter->tensor).chars);
+  }
+  if (zl_ok(scope)) update_all(scope, optimizer, rates, gradient_scale);
+}
+
+void zl_optimizer_finish(zl_scope *scope, zl_optimizer *optimizer) {
+  prepare(scope, optimizer);
+  if (!zl_ok(scope)) return;
   clear_gradients(scope, optimizer);
   zl_runtime *runtime = scope->runtime;
   zl_random_next_step(runtime->context->random);
   if (runtime->iterations.current == 0) runtime->iterations.ended[0]++;
-  return result;
 }
 
 void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer) {

@@ -5,8 +5,8 @@
 
 typedef struct zl_optimizer zl_optimizer;
 
-// `rule` gives the betas, eps and Nesterov; `clip` is the largest gradient norm, or 0 for any.
-zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule, double clip,
+// `rule` gives the betas, eps and Nesterov.
+zl_status zl_optimizer_create(zl_kernel kernel, const zl_update_rule *rule,
                               zl_optimizer **optimizer);
 void zl_optimizer_release(zl_optimizer *optimizer);
 
@@ -22,9 +22,13 @@ typedef struct zl_step_result {
   int64_t not_finite; // the first parameter with such a gradient, which skips the step; or -1
 } zl_step_result;
 
-// Both are collective, and clear the gradients.
-zl_step_result zl_optimizer_step(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
-                                 int group_count);
+// The parts of a step, all collective. A skipped step has no update, and an open rule has its own.
+zl_step_result zl_optimizer_measure(zl_scope *scope, zl_optimizer *optimizer);
+void zl_optimizer_update(zl_scope *scope, zl_optimizer *optimizer, const zl_rates *rates,
+                         int group_count, double gradient_scale);
+void zl_optimizer_finish(zl_scope *scope, zl_optimizer *optimizer);
+
+// Collective. Clears the gradients, as finishing a step does.
 void zl_optimizer_zero_grad(zl_scope *scope, zl_optimizer *optimizer);
 
 // For checkpoints. Parameters count from 0 in the order they were added.

@@ -73,17 +73,18 @@ function fixtures.build(case, options)
 end
 
 -- A function that takes make_gpt2.py's steps one by one, and returns their figures.
-function fixtures.trainer(model, group, micro_batch)
+function fixtures.trainer(model, group, micro_batch, optimizer)
   local matrices, vectors = {}, {}
   for _, parameter in model:named_parameters() do
     if parameter:requires_grad() then
       table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
     end
   end
-  local optimizer = z.optim.AdamW(
-    { { params = matrices, weight_decay = 0.1 }, { params = vectors, weight_decay = 0 } },
-    { clip = 1 }
-  )
+  optimizer = optimizer
+    or z.optim.AdamW(
+      { { params = matrices, weight_decay = 0.1 }, { params = vectors, weight_decay = 0 } },
+      { clip = 1 }
+    )
   local schedule, step = z.optim.schedule.cosine { lr = 1e-2, warmup = 3, steps = 10 }, 0
   local data = z.data.Loader(
     fixtures.tokens,

@@ -101,7 +101,7 @@ function job.fingerprint(model) return origins.of(model).fingerprint end
 ---@param optimizer zlua.Optimizer
 ---@return string kind its name, and those of its moments
 function job.kind_of(optimizer)
-  return table.concat({ optimizer.name, unpack(optimizer.moments) }, " ")
+  return table.concat({ optimizer.name, unpack(optimizer.updater.moments) }, " ")
 end
 
 ---@param number integer of the optimizer

@@ -76,6 +76,18 @@ local function check_model(self, model, parts)
   end
 end
 
+-- Calls `fn` with each moment that the optimizer needs from the checkpoint.
+local function each_moment(self, optimizer, number, names, fn)
+  local steps = self.manifest.optimizers[number].steps
+  for i, parameter in ipairs(optimizer.parameters) do
+    for _, moment in ipairs(steps[names[parameter]] > 0 and optimizer.updater.moments or {}) do
+      if optimizer.updater:keeps(i, moment) then
+        fn(job.moment_name(number, moment, names[parameter]), parameter, moment, i)
+      end
+    end
+  end
+end
+
 local function check_optimizers(self, parts)
   local saved = self.manifest.optimizers or {}
   if #saved ~= #parts.optimizers then
@@ -101,6 +113,10 @@ local function check_optimizers(self, parts)
       trained,
       function(has) return has and "trained" or "not" end
     )
+    each_moment(self, optimizer, number, parts.names, function(name, parameter, moment)
+      if self.stored[name] then return end
+      changed(self, "optimizer", "it kept no %s for %s", moment, parts.names[parameter])
+    end)
   end
 end
 
@@ -126,15 +142,17 @@ local function restore_optimizer(self, optimizer, number, names)
   optimizer:zero_grad()
   optimizer.lr, optimizer.skips = saved.lr, saved.skips
   for i, parameter in ipairs(optimizer.parameters) do
-    local steps = optimizer.stepper:steps(i, saved.steps[names[parameter]])
-    for which, moment in ipairs(steps > 0 and optimizer.moments or {}) do
-      optimizer.stepper:restore(
-        i,
-        which,
-        tile_for(self, job.moment_name(number, moment, names[parameter]), parameter)
-      )
-    end
+    optimizer.stepper:steps(i, saved.steps[names[parameter]])
   end
+  each_moment(
+    self,
+    optimizer,
+    number,
+    names,
+    function(name, parameter, moment, i)
+      optimizer.updater:restore(i, moment, tile_for(self, name, parameter))
+    end
+  )
 end
 
 ---Collective. Gives the parts that are named their saved values, and with a model also sets the

@@ -41,16 +41,11 @@ local function describe_optimizer(optimizer, number, names, items)
     steps[names[parameter]] = optimizer.stepper:steps(i)
   end
   -- A moment at a time, so that the parameters of a chunk share its gather.
-  for which, moment in ipairs(optimizer.moments) do
+  for _, moment in ipairs(optimizer.updater.moments) do
     for i, parameter in ipairs(optimizer.parameters) do
-      if steps[names[parameter]] > 0 then
+      if steps[names[parameter]] > 0 and optimizer.updater:keeps(i, moment) then
         local name = job.moment_name(number, moment, names[parameter])
-        add(
-          items,
-          name,
-          optimizer.stepper:moment(i, which, parameter),
-          native.is_sharded(parameter)
-        )
+        add(items, name, optimizer.updater:moment(i, moment), native.is_sharded(parameter))
       end
     end
   end
