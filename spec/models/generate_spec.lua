@@ -13,7 +13,7 @@ function Fixed:init()
   self.vocab_size, self.positions = 4, 10000
 end
 function Fixed.features(_, ids)
-  return z.ones(1, ids:size(2), 1), z.tensor({ { 0.2 }, { 0.4 }, { 0.1 }, { 0.3 } }):log()
+  return z.ones(ids:size(1), ids:size(2), 1), z.tensor({ { 0.2 }, { 0.4 }, { 0.1 }, { 0.3 } }):log()
 end
 
 describe("z.models.generate", function()
@@ -23,6 +23,7 @@ describe("z.models.generate", function()
     ["the likeliest at 1e-300"] = { { temperature = 1e-300 }, { 0, 1, 0, 0 } },
     ["top_k"] = { { top_k = 3 }, { 2 / 9, 4 / 9, 0, 3 / 9 } },
     ["top_p"] = { { top_p = 0.5 }, { 0, 4 / 7, 0, 3 / 7 } },
+    ["min_p"] = { { min_p = 0.4 }, { 2 / 9, 4 / 9, 0, 3 / 9 } },
     ["a top_p of 0"] = { { top_p = 0 }, { 0, 1, 0, 0 } },
     ["top_p after top_k"] = { { top_k = 3, top_p = 0.75 }, { 0, 4 / 7, 0, 3 / 7 } },
     ["top_p after the temperature"] = {

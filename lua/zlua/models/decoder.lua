@@ -162,11 +162,26 @@ function Decoder:init(config, traits)
   if not config.tie_word_embeddings then self.lm_head = linear(width, vocab_size, config) end
 end
 
--- LongRoPE's frequencies depend on how long the longest example is.
+-- LongRoPE's frequencies depend on how long the longest example is. In generation each text is by
+-- itself, so there may be an answer for each row.
 local function is_long(model, ids, cache, packed)
   local limit = model.longest_short
-  if not limit or (cache and cache.total or ids:size(2)) <= limit then return false end
-  return not packed or packed:max():item() >= limit
+  if not limit then return false end
+  if not cache then return ids:size(2) > limit and (not packed or packed:max():item() >= limit) end
+  local is_first_long = cache.totals[1] > limit
+  for _, total in ipairs(cache.totals) do
+    if (total > limit) ~= is_first_long then
+      return z.tensor(cache.totals):gt(limit):reshape(-1, 1, 1)
+    end
+  end
+  return is_first_long
+end
+
+local function rope_tables(scaling, config, positions, long)
+  if type(long) == "boolean" then return rope.tables(scaling, config, positions, long) end
+  local far = rope.tables(scaling, config, positions, true)
+  local near = rope.tables(scaling, config, positions, false)
+  return { z.where(long, far[1], near[1]), z.where(long, far[2], near[2]) }
 end
 
 ---@param ids zlua.Tensor
@@ -185,7 +200,7 @@ function Decoder:features(ids, positions, ...)
   local tables, long = {}, is_long(self, ids, ...)
   for _, block in ipairs(self.layers) do
     if block.rope and not tables[block.rope] then
-      tables[block.rope] = rope.tables(block.rope, self.config, positions, long)
+      tables[block.rope] = rope_tables(block.rope, self.config, positions, long)
     end
   end
   local last, routings = parts.run_blocks(self.layers, x, tables, ...)

@@ -6,6 +6,7 @@ local is_packed = require("zlua.data.batch").is_packed
 local lora = require "zlua.nn.lora"
 local mixture = require "zlua.models.mixture"
 local nn = require "zlua.nn"
+local without_padding = require "zlua.models.unpadded"
 local z = require "zlua.tensor"
 
 local parts = {}
@@ -117,6 +118,13 @@ local function check_unpacked(name, tensor)
   )
 end
 
+local function check_ids(model, ids, most)
+  local name = model._class_name
+  if check.tensor(ids, name, "the ids"):dim() == 2 and ids:size(2) <= most then return end
+  local format = "%s: the ids must be [batch, positions] with at most %d positions, not [%s]"
+  check.fail(format, name, math.min(most, model.positions), table.concat(ids:shape(), ", "))
+end
+
 local function check_positions(name, positions, ids)
   if positions == nil then return check_unpacked(name, ids) end
   local shape = table.concat(check.tensor(positions, name, "positions"):shape(), ", ")
@@ -133,12 +141,12 @@ end
 ---@return zlua.Tensor logits [batch, positions, vocabulary], or what `head` makes instead
 function LanguageModel:forward(ids, head, cache, packed)
   local name, seen = self._class_name, cache and cache.length or 0
-  if check.tensor(ids, name, "the ids"):dim() ~= 2 or seen + ids:size(2) > self.positions then
-    local format = "%s: the ids must be [batch, positions] with at most %d positions, not [%s]"
-    check.fail(format, name, self.positions - seen, table.concat(ids:shape(), ", "))
-  end
+  check_ids(self, ids, packed and math.huge or self.positions - seen)
   if head then check.callable(head, name, "the head (labels go to model:loss)") end
   check_positions(name, packed, ids)
+  if packed and not cache and ids:size(2) > self.positions then
+    check_ids(self, ids, packed:max():item() < self.positions and math.huge or self.positions)
+  end
   local x, weight, routings =
     self:features(ids, packed or z.arange(seen, seen + ids:size(2)), cache, packed)
   if cache then cache.length = seen + ids:size(2) end
@@ -168,6 +176,40 @@ function LanguageModel:loss(ids, labels, options)
     return loss + (options.reduction == "sum" and balance * is_label:sum() or balance)
   end
   return self(ids, head, nil, options.positions)
+end
+
+---The log-probability of each label, or 0 where it is -100. The logits are never held whole, and
+---nothing is computed after a row's last label.
+---@param ids zlua.Tensor
+---@param labels zlua.Tensor the token that follows each id
+---@param options { positions: zlua.Tensor? }? those of a packed micro-batch
+---@return zlua.Tensor float32 [batch, positions]
+function LanguageModel:logprobs(ids, labels, options)
+  local given = check.options(options, "logprobs", "positions").positions
+  local function score(inputs, targets, positions)
+    local function head(x, weight, routings)
+      if routings and self.training then mixture.balance(self, routings, targets:ne(-100)) end
+      return -cross_entropy(
+        self,
+        x,
+        weight,
+        targets,
+        { reduction = "none", softcap = self.logit_cap }
+      )
+    end
+    return self(inputs, head, nil, positions)
+  end
+  check.tensor(labels, "logprobs", "the labels")
+  if given then return score(ids, labels, given) end
+  check_ids(self, ids, self.positions)
+  check_unpacked("logprobs", labels)
+  local shape = table.concat(ids:shape(), ", ")
+  if shape ~= table.concat(labels:shape(), ", ") or ids:numel() == 0 then
+    local format =
+      "logprobs: the ids and the labels must have one shape, not empty, but are [%s] and [%s]"
+    check.fail(format, shape, table.concat(labels:shape(), ", "))
+  end
+  return without_padding(ids, labels, score)
 end
 
 return parts

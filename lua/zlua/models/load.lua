@@ -111,7 +111,8 @@ return function(name, options)
   model._origin = origins.read(source, family.configure(values, origin))
   model._origin.config_text, model._origin.wrapper = text, wrapper
   model._origin.dropout = options.dropout
-  model._origin.stop_ids = origins.read_stop_ids(source, config.eos_token_id)
+  local generation = model._origin.generation or {}
+  model._origin.stop_ids = origins.stop_ids_in(generation.eos_token_id or config.eos_token_id)
   model.stop_ids = origins.join_ids(model._origin.stop_ids, {})
   if source then
     local edition = source:seal("model", model.weight_files, native.is_meta_mode())

@@ -19,6 +19,7 @@ local origins = {}
 ---@field tokenizer zlua.Tokenizer?
 ---@field tokenizer_files table<string, zlua.KeptFile>?
 ---@field stop_ids integer[]?
+---@field generation table? its generation_config.json
 ---@field other_files table<string, zlua.KeptFile>?
 local Origin = {} -- a metatable keeps searches for parameters out of it
 
@@ -81,17 +82,19 @@ function origins.join_ids(first, second)
   return ids
 end
 
----@param source zlua.Source?
----@param fallback any what config.json gives
+---@param given any an `eos_token_id`
 ---@return integer[]
-function origins.read_stop_ids(source, fallback)
-  local path = source and source:fetch(origins.generation_name)
-  local given = path and files.read_json(path).eos_token_id or fallback
+function origins.stop_ids_in(given)
   local ids = {}
   for _, id in ipairs(type(given) == "table" and given or { given }) do
     if not settings.whole(id) then ids[#ids + 1] = id end
   end
   return origins.join_ids(ids, {})
+end
+
+local function read_generation(source)
+  local path = source:fetch(origins.generation_name)
+  return path and files.read_json(path)
 end
 
 ---Gives a model the tokenizer, the template and the stop ids of its adapter, where that has them.
@@ -100,7 +103,8 @@ end
 function origins.take_over(model, source)
   local origin = origins.of(model)
   fetch_tokenizer(source)
-  model.stop_ids = origins.join_ids(model.stop_ids or {}, origins.read_stop_ids(source))
+  local stop_ids = origins.stop_ids_in((read_generation(source) or {}).eos_token_id)
+  model.stop_ids = origins.join_ids(model.stop_ids or {}, stop_ids)
   local tokenizer = tokenizers.find(source.folder, model.tokenizer)
   if not tokenizer then return end
   model.tokenizer, origin.tokenizer = tokenizer, tokenizer
@@ -114,8 +118,9 @@ function origins.read(source, config)
   local origin = setmetatable({ config = config, fingerprint = not source and "" or nil }, Origin)
   if not source then return origin end
   origin.repository, origin.tokenizer = source.repository, find_tokenizer(source)
+  origin.generation = read_generation(source)
   if native.is_dry() then return origin end -- its exports write nothing
-  local generation = source:fetch(origins.generation_name) and origins.generation_name
+  local generation = origin.generation and origins.generation_name
   origin.tokenizer_files = origin.tokenizer and origins.keep_tokenizer(origin.tokenizer)
   origin.other_files = kept.keep(source.folder, { generation })
   return origin

@@ -1,8 +1,10 @@
 -- The parts of a training script that are the same in all of them.
+local evaluation = require "zlua.trainer.evaluate"
 local flags = require "zlua.trainer.flags"
 
 return {
-  evaluate = require "zlua.trainer.evaluate",
+  each_batch = evaluation.each_batch,
+  evaluate = evaluation.mean_loss,
   parser = flags.parser,
   printer = require("zlua.trainer.printer").new,
   refuse = require("zlua.io.files").refuse,
