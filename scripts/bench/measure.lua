@@ -5,6 +5,7 @@ local packing = require "scripts.bench.packing"
 local product_arguments = require "scripts.bench.products"
 local quantized = require "scripts.bench.quantized"
 local shell = require "scripts.bench.shell"
+local tuning = require "scripts.bench.tuning"
 local waves = require "scripts.bench.waves"
 
 ---@class bench.Paths
@@ -37,7 +38,7 @@ local function zlua(paths, ranks, script)
   return ranks == 1 and { program, script } or { program, "-n", ranks, script }
 end
 
-local function pytorch(paths, setup)
+local function python(paths, setup, script)
   local words = {
     "env",
     "HF_HUB_OFFLINE=1",
@@ -48,7 +49,11 @@ local function pytorch(paths, setup)
     "TRITON_CACHE_DIR=" .. paths.cache .. "/triton",
   }
   if setup.tuned then append(words, tuned_allocator) end
-  append(words, paths.python, paths.root .. "/scripts/bench/peer.py")
+  return append(words, paths.python, paths.root .. "/scripts/bench/" .. script)
+end
+
+local function pytorch(paths, setup)
+  local words = python(paths, setup, "peer.py")
   if setup.experts then append(words, "--experts", setup.experts) end
   return append(words, "--mode", setup.mode, "--ranks", setup.ranks)
 end
@@ -206,6 +211,18 @@ local function generation(paths, work, setup)
   return { losses = {}, seconds = { unpack(seconds, setup.untimed + 1) }, peak = outcome.peak }
 end
 
+local function tune(paths, work, setup)
+  local is_peer = setup.program == "pytorch"
+  local words = is_peer and python(paths, setup, "tuning.py") or zlua(paths, 1, "bench/tuned.lua")
+  append(words, work.job, unpack(tuning.flags(paths, work, setup)))
+  local outcome, failure = observe(paths, append(words, setup.recompute and "--recompute" or nil))
+  if not outcome then return nil, failure end
+  local run = tuning.read_run(outcome.output, work, setup.untimed)
+  if not run then return nil, outcome.output .. "\nsome steps were not measured" end
+  run.peak = outcome.peak
+  return run
+end
+
 local programs = {
   zlua = train,
   pytorch = train,
@@ -222,6 +239,8 @@ local programs = {
 ---@param setup bench.Setup
 ---@return bench.Run? run
 ---@return string? failure
-function measure.run(paths, work, setup) return programs[setup.program](paths, work, setup) end
+function measure.run(paths, work, setup)
+  return (work.job and tune or programs[setup.program])(paths, work, setup)
+end
 
 return measure

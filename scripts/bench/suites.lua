@@ -30,6 +30,7 @@
 ---@field script string? in place of train.lua
 ---@field adapts boolean? whether a peer trains zlua's adapters, on a base in NF4
 ---@field format "nf4"|"int8"|nil of the base that generates
+---@field prompts integer? that are answered at once
 ---@field untimed integer the steps before it is steady
 ---@field runs bench.Run[] one for each round so far
 ---@field failure string? what a run that failed printed
@@ -39,7 +40,10 @@
 ---@field batch integer
 ---@field seq integer
 ---@field accumulates boolean? whether each sample is a micro-batch
----@field title string? of a work that times whole commands
+---@field title string? of a work that is not a step of train.lua
+---@field job "dpo"|"grpo"|"generate"|nil for tuning.lua, as are the next two
+---@field group integer?
+---@field tokens integer?
 ---@field device "cuda"? or else the CPU
 ---@field precision "fp32"|"bf16"|nil
 ---@field timed integer steps in a run
@@ -50,6 +54,7 @@ local experts = require "scripts.bench.experts"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local quantized = require "scripts.bench.quantized"
+local tuning = require "scripts.bench.tuning"
 
 local function setup(name, program, fields)
   fields = fields or {}
@@ -219,9 +224,7 @@ local function xl(options)
   }
 end
 
-local function mixture(options) return experts.works(options, setup) end
-
-local function of_quantized(name, works, rounds, steps, disk)
+local function on_request(name, works, rounds, steps, disk)
   local suite = { name = name, rounds = rounds, steps = steps, disk = disk, by_name = true }
   function suite.works(options) return works(options, setup) end
   return suite
@@ -267,9 +270,12 @@ return {
   { name = "gpu", rounds = 2, steps = 3, works = gpu, disk = true, by_name = true },
   { name = "waves", rounds = 2, steps = 5, works = waves, disk = true, by_name = true },
   { name = "gathers", rounds = 1, steps = 1, works = gathers, by_name = true },
-  { name = "experts", rounds = 2, steps = 5, works = mixture, disk = true, by_name = true },
+  on_request("experts", experts.works, 2, 5, true),
   { name = "xl", rounds = 1, steps = 1, works = xl, disk = true, by_name = true },
-  of_quantized("quantized", quantized.small_works, 2, 5),
-  of_quantized("quantized-7b", quantized.large_works, 2, 5, true),
-  of_quantized("generation", quantized.generation_works, 3, 4),
+  on_request("quantized", quantized.small_works, 2, 5),
+  on_request("quantized-7b", quantized.large_works, 2, 5, true),
+  on_request("generation", quantized.generation_works, 3, 4),
+  on_request("batch", tuning.batch_works, 2, 5),
+  on_request("dpo", tuning.dpo_works, 2, 5, true),
+  on_request("grpo", tuning.grpo_works, 2, 5),
 }

@@ -1,6 +1,7 @@
 -- zlua's targets for speed, each beside the figure that the results give.
 local experts = require "scripts.bench.experts"
 local summary = require "scripts.bench.summary"
+local tuning = require "scripts.bench.tuning"
 
 local MiB = 2 ^ 20
 
@@ -130,6 +131,23 @@ time(laptop, "in 2048 MiB against 8192 MiB", within(2048), within(8192), 1.3)
 peak(laptop, 2048)
 local generating = { "generation", "qwen2.5-0.5b-bf16" }
 speed(generating, "the bf16 base, in NF4", { format = "nf4" }, { format = false }, 1.5)
+
+local batched, sixteen = { "batch", tuning.model }, { program = "zlua", prompts = 16 }
+speed(batched, "one prompt, with 16", sixteen, { prompts = 1 }, 6)
+speed(batched, "transformers, with 16 prompts", sixteen, any_pytorch, 1.5)
+local preferring, half = { "dpo", tuning.model }, within(tuning.lean_mebibytes)
+speed(preferring, "the faster trl", zlua, any_pytorch, 1.3)
+speed(preferring, "the faster trl, in a budget", half, any_pytorch, 1.3)
+add(
+  preferring,
+  "memory in that budget against the leaner trl",
+  "peak",
+  half,
+  any_pytorch,
+  "at most",
+  0.5
+)
+speed({ "grpo", tuning.model }, "trl", zlua, any_pytorch, 1.5)
 
 add({ "startup", "tiny" }, "time", "seconds", { program = "startup" }, "ms", "under", 50)
 for _, grows in ipairs { "layers", "steps", "data" } do
