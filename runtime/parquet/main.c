@@ -107,11 +107,13 @@ static void add_print_rows(void) {
   if (duck.register_scalar_function(connection, function)) stop("library", "it takes no function");
 }
 
+// A * among the wanted names stands for all the others.
 static const char *spelling(char **wanted, const char *name) {
   const char *found = NULL;
   for (; *wanted; wanted++) {
     if (strcmp(*wanted, name) == 0) return *wanted;
     if (strcasecmp(*wanted, name) == 0) found = *wanted;
+    if (!found && strcmp(*wanted, "*") == 0) found = name;
   }
   return found;
 }

@@ -33,10 +33,20 @@ describe("the manual", function()
 
   it(
     "has a row for each flag of generate.lua",
-    function() assert.same(flags_of("generate.lua"), tabled("docs/models.md", "Generation")) end
+    function() assert.same(flags_of("generate.lua"), tabled("docs/generation.md", "Flags")) end
   )
 
-  for _, script in ipairs { "train.lua", "generate.lua", "simulate.lua" } do
+  for script, heading in pairs { ["dpo.lua"] = "Preferences", ["grpo.lua"] = "Rewards" } do
+    it("has a row for each flag that " .. script .. " adds", function()
+      local own = flags_of(script)
+      for flag in pairs(flags_of("train.lua")) do
+        own[flag] = nil
+      end
+      assert.same(own, tabled("docs/preferences.md", heading))
+    end)
+  end
+
+  for _, script in ipairs { "train.lua", "dpo.lua", "grpo.lua", "generate.lua", "simulate.lua" } do
     it("gives " .. script .. " only flags that it has", function()
       local known = flags_of(script)
       for _, page in ipairs(manual.pages) do

@@ -35,10 +35,11 @@ end
 ---@param source zlua.Samples
 ---@param chosen integer[]
 ---@param seq integer
+---@param is_paired boolean whether a sample's two examples have a row each
 ---@return zlua.Tensor ids
 ---@return zlua.Tensor labels
 ---@return zlua.Tensor? positions
-function batch.read(source, chosen, seq)
+function batch.read(source, chosen, seq, is_paired)
   if source.read then return source.read(chosen) end
   local widest = native.is_dry() and source.widest or 0 -- a plan must fit them all
   for _, sample in ipairs(chosen) do
@@ -49,8 +50,12 @@ function batch.read(source, chosen, seq)
   local at_once = math.ceil(most_listed / width)
   for first = 1, #chosen, at_once do
     local lists = { {}, {}, {} }
-    for i = 1, math.min(at_once, #chosen - first + 1) do
-      lists[1][i], lists[2][i], lists[3][i] = lay_out(source.examples(chosen[first + i - 1]), width)
+    for i = first, math.min(first + at_once - 1, #chosen) do
+      local examples = source.examples(chosen[i])
+      for _, own in ipairs(is_paired and { { examples[1] }, { examples[2] } } or { examples }) do
+        local row = #lists[1] + 1
+        lists[1][row], lists[2][row], lists[3][row] = lay_out(own, width)
+      end
     end
     for i, tensors in ipairs(results) do
       tensors[#tensors + 1] = z.tensor(lists[i], { dtype = "int64" })

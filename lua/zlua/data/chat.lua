@@ -19,11 +19,19 @@ end
 ---ids, in place, into pieces of which the even ones are labelled.
 ---@param tokenizer zlua.Tokenizer
 ---@param options { template: string? }?
----@return fun(messages: any, tools: any, is_learnt: boolean[]?): string[], fun(pieces: string[])
+---@return fun(messages: any, tools: any, is_learnt: boolean[]?, generation_prompt: boolean?): string[], fun(pieces: string[])
 function chat.prepare(tokenizer, options)
   local chats = open(tokenizer, options and options.template, fixed_date)
-  return function(messages, tools, is_learnt)
-    return chats:lay_out(messages, { tools = tools, is_learnt = is_learnt, is_strict = true })
+  return function(messages, tools, is_learnt, generation_prompt)
+    return chats:lay_out(
+      messages,
+      {
+        tools = tools,
+        is_learnt = is_learnt,
+        generation_prompt = generation_prompt,
+        is_strict = true,
+      }
+    )
   end
 end
 

@@ -91,7 +91,7 @@ end
 ---Every cell of CSV and TSV is a string, and an empty one is "". Parquet's nulls are left out.
 ---@param path string
 ---@param fn fun(row: table, place: string)
----@param wanted table<string, true>? the columns that matter, which a table may spell in any letter case; Parquet's others are not read
+---@param wanted table<string, true>? the columns that matter, which a table may spell in any letter case; Parquet's others are not read, unless "*" is among them
 function containers.each_row(path, fn, wanted)
   read(path, wanted, function(place, _, cost) files.make_way(place, cost) end, fn)
 end

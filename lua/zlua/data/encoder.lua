@@ -36,6 +36,23 @@ function Encoder:ending(place)
   return native.pack_words { self.eos }
 end
 
+---Starts a prompt as a document starts. Text that was prepared for another trainer often does already.
+---@param packed string
+---@param following string? the ids after it
+---@return string
+function Encoder:started(packed, following)
+  local whole = packed .. (following or "")
+  return whole:sub(1, #self.before) == self.before and packed or self.before .. packed
+end
+
+---Likewise, and ends its completion.
+---@param pieces string[] the two, which are changed
+function Encoder:add_ends(pieces)
+  local ending = self:ending("the data")
+  pieces[1] = self:started(pieces[1], pieces[2])
+  if pieces[2]:sub(-#ending) ~= ending then pieces[2] = pieces[2] .. ending end
+end
+
 local advice = "; if tokens were added, z.models.resize_vocabulary(model, %d) gives them rows"
 
 ---Refuses ids that the model does not have.
@@ -123,6 +140,10 @@ function Encoder:add(texts, place, done, before)
   self.bytes = self.bytes + bytes
   if self.bytes >= self.batch_bytes then self:flush() end
 end
+
+---Counts what the last `done` holds, beside its texts, toward the size of the batch.
+---@param bytes integer
+function Encoder:note_held(bytes) self.bytes = self.bytes + math.ceil(bytes / self.byte_cost) end
 
 ---@param tokenizer zlua.Tokenizer?
 ---@param eos integer? for a tokenizer that names none

@@ -4,6 +4,7 @@ local agree = require "zlua.data.agreement"
 local check = require "zlua.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local prompts = require "zlua.data.prompts"
 local read_batch = require("zlua.data.batch").read
 local rows = require "zlua.data.rows"
 local sets = require "zlua.data.sets"
@@ -23,7 +24,7 @@ end
 
 ---Some of a step's samples. Nothing is read until `read` is called.
 ---@class zlua.MicroBatch
----@field package loader zlua.Loader
+---@field loader zlua.Loader
 ---@field package first integer its first sample's place in the run, from 0
 ---@field package count integer
 ---@field package failures table?
@@ -37,21 +38,55 @@ function MicroBatch:__deal(group, failures)
   self.failures = failures
 end
 
----@return zlua.Tensor ids int64 [samples, width], where the width is at most `seq`
----@return zlua.Tensor labels the token after each of them, or -100 where it is not to be learnt
----@return zlua.Tensor? positions of each id in its example, if examples share samples
-function MicroBatch:read()
-  local source, seq, samples = self.loader.source, self.loader.seq, {}
+---Calls `fn(...)`, and returns its first result. In `z.accumulate` on several ranks an error is put
+---off, so that all can raise it together at the end, and until then the result is nil.
+---@param fn function
+---@param ... any
+---@return any
+function MicroBatch:protect(fn, ...)
+  if not self.failures then return (fn(...)) end
+  local ok, result = pcall(fn, ...)
+  if ok then return result end
+  table.insert(self.failures, tostring(result))
+end
+
+local function read(self)
+  local loader, samples = self.loader, self:samples()
+  if loader.rows == "prompts" then
+    return prompts.read(loader.source, samples, loader.seed, self.first)
+  end
+  return read_batch(loader.source, samples, loader.seq, loader.rows == "preferences")
+end
+
+local function stand_in(self)
+  local loader = self.loader
+  if loader.rows == "prompts" then return prompts.stand_ins(self.count) end
+  local count = self.count * (loader.rows == "preferences" and 2 or 1)
+  local ids = native.ops.zeros({ count, loader.seq }, { dtype = "int64" })
+  return ids, ids - 100, loader.source.is_packed and ids or nil
+end
+
+---@return integer[] numbers of its samples within the data, from 0
+function MicroBatch:samples()
+  local samples = {}
   for i = 1, self.count do
     samples[i] = sample_at(self.loader, self.first + i - 1)
   end
-  if not self.failures then return read_batch(source, samples, seq) end
-  local ok, ids, labels, positions = pcall(read_batch, source, samples, seq)
+  return samples
+end
+
+---Of preferences, a sample has two rows: the chosen answer's, and then the rejected one's. Of
+---prompts, the results are three lists instead: the prompts' ids, their rows, and a seed for each.
+---@return any ids int64 [samples, width], where the width is at most `seq`
+---@return any labels the token after each of them, or -100 where it is not to be learnt
+---@return any positions of each id in its example, if examples share samples
+function MicroBatch:read()
+  if not self.failures then return read(self) end
+  local ok, ids, labels, positions = pcall(read, self)
   if ok then return ids, labels, positions end
   if not files.is_refusal(ids) then error(ids, 0) end
   table.insert(self.failures, tostring(ids))
-  ids = native.ops.zeros({ self.count, seq }, { dtype = "int64" })
-  return ids, ids - 100, source.is_packed and ids or nil
+  return stand_in(self)
 end
 
 ---@class zlua.Loader
@@ -65,6 +100,7 @@ end
 ---@field package micro_batch integer? the size in force
 ---@field package is_micro_batch_given boolean
 ---@field path string
+---@field rows "examples"|"preferences"|"prompts"
 ---@field source zlua.Samples
 ---@field package shuffle boolean
 ---@field package seed integer
@@ -196,6 +232,7 @@ end
 ---@field columns table<string, string>? by the usual name of a column, the rows' own
 ---@field token_dtype "uint16"|"uint32"|nil of a token file with no header
 ---@field mix number[]? each path's share of the samples
+---@field rows "examples"|"preferences"|"prompts"|nil what the rows hold; examples by default
 ---@field pack boolean? whether examples share samples
 ---@field val_split number? the fraction of each source that is held out
 ---@field split "train"|"validation"|nil which side of that, or which of a folder's files
@@ -215,6 +252,7 @@ local keys = {
   "columns",
   "token_dtype",
   "mix",
+  "rows",
   "pack",
   "val_split",
   "split",
@@ -256,7 +294,13 @@ local function set_options(given, path_count)
   check.that(not template or type(template) == "string", template, caller, "chat_template", "text")
   local is_fraction = type(fraction) == "number" and fraction > 0 and fraction < 1
   check.that(not fraction or is_fraction, fraction, caller, "val_split", "above 0 and below 1")
+  local held =
+    check.choice(given.rows or "examples", caller, "rows", "examples", "preferences", "prompts")
+  if given.pack and held ~= "examples" then
+    files.refuse("%s cannot be packed, nor need they be: model:logprobs skips padding", held)
+  end
   return {
+    rows = held,
     seq = check.integer(given.seq, caller, "seq", 1),
     vocab_size = check.integer(given.vocab_size or (2 ^ 32), caller, "vocab_size", 1),
     tokenizer = tokenizer,
@@ -282,6 +326,7 @@ return function(path, options)
   local loader = {
     path = table.concat(paths, ", "),
     seq = of_set.seq,
+    rows = of_set.rows,
     batch = check.integer(options.batch or 1, caller, "batch", 1, 2 ^ 24),
     micro_batch = options.micro_batch
       and check.integer(options.micro_batch, caller, "micro_batch", 1),

@@ -19,6 +19,9 @@ local rows = {}
 
 ---@alias zlua.Field fun(name: string): any a row's value, or nil for null
 
+---Each has one or two columns that a row must have, and a function that reads such a row.
+---@alias zlua.RowLayouts { needs: string, [integer]: { [integer]: string, read: fun(field: zlua.Field): any } }
+
 local function is_object(value) return type(value) == "table" and not json.is_list(value) end
 
 local function present(value)
@@ -178,18 +181,42 @@ local function messages_in(field, name)
   return list and list[1].role and list[1].content and list or nil
 end
 
-local function read_pair(field)
-  local prompt = messages_in(field, "prompt")
-  -- A plain prompt may well ask for such JSON.
-  local completion = (prompt or type(field("completion")) == "table")
-    and messages_in(field, "completion")
-  if not (prompt or completion or optional_text(field, "system")) then
-    return { form = "pair", texts = { text_of(field, "prompt"), text_of(field, "completion") } }
+---A row's prompt and its answers, which are all strings or else all chats. The prompt's chat has
+---any system message and tools, and each answer's has those and the prompt too.
+---@param field zlua.Field
+---@param ... string the answers' columns
+---@return string|zlua.Example prompt
+---@return string|zlua.Example ...
+function rows.read_prompted(field, ...)
+  local names, lists = { "prompt", ... }, { messages_in(field, "prompt") }
+  local is_chat, results = lists[1] or optional_text(field, "system"), {}
+  for i = 2, #names do -- a plain prompt may well ask for such JSON
+    lists[i] = (lists[1] or type(field(names[i])) == "table") and messages_in(field, names[i])
+    is_chat = is_chat or lists[i]
   end
-  return new_chat(field, function(chat)
-    add_turns(chat, prompt or { turn("user", text_of(field, "prompt")) }, false)
-    add_turns(chat, completion or { turn("assistant", text_of(field, "completion")) }, true)
-  end)
+  for i, name in ipairs(names) do
+    results[i] = not is_chat and text_of(field, name)
+      or new_chat(field, function(chat)
+        add_turns(chat, lists[1] or { turn("user", text_of(field, "prompt")) }, false)
+        if i > 1 then
+          add_turns(chat, lists[i] or { turn("assistant", text_of(field, name)) }, true)
+        end
+      end)
+  end
+  return unpack(results)
+end
+
+---@param field zlua.Field
+---@param name string
+---@return zlua.Example? chat nil unless the column has a list of messages
+function rows.read_chat(field, name)
+  return messages_in(field, name) and chat_under(name)(field) or nil
+end
+
+local function read_pair(field)
+  local prompt, completion = rows.read_prompted(field, "completion")
+  return type(prompt) == "string" and { form = "pair", texts = { prompt, completion } }
+    or completion
 end
 
 local function read_text(field) return { form = "document", texts = { "", text_of(field, "text") } } end
@@ -230,7 +257,10 @@ local function read_ids(field)
 end
 
 -- A row has the first layout whose columns it has. The first three are in the order of 0.1.0.
-local layouts = {
+---@type zlua.RowLayouts
+rows.examples = {
+  needs = '"text", "prompt" and "completion", "messages", "conversations", "instruction" and '
+    .. '"output", or "input_ids"',
   { "messages", read = chat_under("messages") },
   { "prompt", "completion", read = read_pair },
   { "text", read = read_text },
@@ -239,7 +269,7 @@ local layouts = {
   { "input_ids", read = read_ids },
 }
 
----The names that `columns` may give to a row's own.
+---The names that `columns` may give to a row's own. The cache numbers them, so add only at the end.
 rows.names = {
   "messages",
   "conversations",
@@ -258,6 +288,8 @@ rows.names = {
   "system",
   "tools",
   "label",
+  "chosen",
+  "rejected",
 }
 
 ---@param columns table<string, string>
@@ -270,21 +302,22 @@ function rows.wanted(columns)
   return wanted
 end
 
-local function refuse_layout(row)
+local function refuse_layout(row, layouts)
   local keys = {}
   for _, key in ipairs(json.keys(row)) do
     keys[#keys + 1] = row[key] ~= json.null and key or nil
   end
   files.refuse(
-    'a row needs "text", "prompt" and "completion", "messages", "conversations", "instruction" and '
-      .. '"output", or "input_ids"; this has %s, which --columns can rename',
-    #keys == 0 and "no value but null" or wording.some(keys, wording.quoted)
+    "a row needs %s; this has %s, which --columns can rename%s",
+    layouts.needs,
+    #keys == 0 and "no value but null" or wording.some(keys, wording.quoted),
+    present(row.chosen) and present(row.rejected) and "; dpo.lua trains on preferences" or ""
   )
 end
 
 -- A layout that `columns` names comes first, and an empty cell of a table does not choose one while
 -- another is filled. Also returns a layout that was passed over for "text".
-local function layout_of(field, is_renamed)
+local function layout_of(layouts, field, is_renamed)
   local best, best_rank, other = nil, -1, nil
   for _, layout in ipairs(layouts) do
     local first, second = layout[1], layout[2] or layout[1]
@@ -304,10 +337,11 @@ end
 
 local falsehoods = { [false] = true, ["false"] = true, False = true, FALSE = true }
 
+---@param layouts zlua.RowLayouts
 ---@param columns table<string, string> by our name, the row's; "" hides ours
 ---@param seen table<string, true> gets those of `columns` that a row had
----@return fun(row: table): zlua.Example, string? the second is a column that "text" was preferred to
-function rows.reader(columns, seen)
+---@return fun(row: table): any, string? the second is a column that "text" was preferred to
+function rows.reader(layouts, columns, seen)
   local row, layout
   local is_taken = {} -- so that with instruction=input, "input" is not the input as well
   for _, theirs in pairs(columns) do
@@ -330,9 +364,10 @@ function rows.reader(columns, seen)
       is_renamed(name)
     end
     local other
-    layout, other = layout_of(field, is_renamed)
-    if not layout then refuse_layout(row) end
+    layout, other = layout_of(layouts, field, is_renamed)
+    if not layout then refuse_layout(row, layouts) end
     ---@cast layout table
+    if layouts ~= rows.examples then return layout.read(field) end
     if falsehoods[field("label")] then return { form = "rejected" } end
     local example = layout.read(field)
     example.has_label_0 = example.form ~= "document" and tonumber(field("label") or "") == 0

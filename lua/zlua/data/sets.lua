@@ -4,12 +4,16 @@ local files = require "zlua.io.files"
 local native = require "zlua.native"
 local new_encoder = require "zlua.data.encoder"
 local pack = require "zlua.data.packing"
+local preferences = require "zlua.data.preferences"
+local prompts = require "zlua.data.prompts"
 local sources = require "zlua.data.sources"
 local stream = require "zlua.data.stream"
 local tables = require "zlua.tables"
 local wording = require "zlua.wording"
 
 local sets = {}
+
+local openers = { examples = examples.open, preferences = preferences.open, prompts = prompts.open }
 
 ---One epoch's samples, numbered from 0.
 ---@class zlua.Samples
@@ -20,7 +24,7 @@ local sets = {}
 ---@field digest fun(): string as checkpoints store it
 ---@field contents fun(): string a hash of all that has been read, for ranks to compare
 ---@field size fun(sample: integer): integer, integer its inputs, and its labels
----@field examples fun(sample: integer): integer[][] as batch.lua takes them
+---@field examples fun(sample: integer): integer[][] as batch.lua takes them; of a prompt, its ids and its row
 ---@field read (fun(samples: integer[]): zlua.Tensor, zlua.Tensor)? a shorter way to ids and labels
 ---@field draw (fun(place: integer, order: fun(place: integer, count: integer): integer): integer)?
 ---the sample at a place in the run, if that is not `order(place, samples)`
@@ -149,14 +153,20 @@ function sets.open(paths, options)
   for i, source in ipairs(found) do
     local split = splitter(source, options)
     names[i] = source.name
-    if stream.is_plain(source, options) then
+    if options.rows ~= "examples" and source.kind ~= "rows" then
+      files.refuse(
+        "%s has no rows, which %s must be: use JSON, CSV or Parquet",
+        source.name,
+        options.rows
+      )
+    elseif stream.is_plain(source, options) then
       parts[i] = stream.open_plain(source, options, split)
     else
       encoder = encoder or new_encoder(options.tokenizer, options.eos, options.vocab_size)
       if source.kind == "text" then
         parts[i] = stream.open_text(source, options.seq, encoder, split)
       else
-        local rows = examples.open(source, options, encoder, split, seen)
+        local rows = openers[options.rows](source, options, encoder, split, seen)
         parts[i] = options.pack and pack(rows, options.seq) or rows
       end
     end

@@ -28,7 +28,12 @@ local function parse_columns(text)
   return columns
 end
 
-local function add_flags(parser)
+local units = { preferences = "Pairs", prompts = "Prompts" }
+
+local function add_flags(parser, recipe)
+  local samples = units[recipe.rows] or "Sequences"
+  local rate = recipe.lr and ("%g, or ten times that for adapters"):format(recipe.lr)
+    or "1e-3, or 1e-4 to fine-tune"
   parser:option(
     "--model",
     "A preset, such as gpt2; a model's folder; or ORG/NAME on the Hub.",
@@ -63,17 +68,20 @@ local function add_flags(parser)
     nil,
     1
   )
-  parser:integer("--batch", "Sequences in a step, over all ranks.", 4, 1, 2 ^ 24)
+  parser:integer("--batch", samples .. " in a step, over all ranks.", 4, 1, 2 ^ 24)
   parser:integer(
     "--micro-batch",
-    "Sequences that a rank runs at once. (default: its share)",
+    samples .. " that a rank runs at once. (default: its share)",
     nil,
     1
   )
-  parser:number("--lr", "The peak learning rate. (default: 1e-3, or 1e-4 to fine-tune)")
+  parser
+    :option("--optimizer", "The rule of the updates.", "adamw")
+    :choices { "adamw", "sgd", "muon" }
+  parser:number("--lr", "The peak learning rate. (default: " .. rate .. ")")
   parser:option("--schedule", "How the rate changes.", "cosine"):choices { "cosine", "constant" }
   parser:integer("--warmup", "Steps over which the rate rises.", 0)
-  parser:number("--weight-decay", "AdamW's decay, for matrices only.", 0.1)
+  parser:number("--weight-decay", "The decay of the weights, for matrices only.", 0.1)
   parser:number("--clip", "The largest gradient norm; 0 is off.", 1)
   parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
   parser:number("--router-loss", "The weight of a mixture of experts' balancing loss.", 0)
@@ -186,12 +194,18 @@ end
 ---@return table<string, any> args by their names, with underscores
 return function(recipe)
   local parser = flags.parser(recipe.name, recipe.description)
-  add_flags(parser)
+  add_flags(parser, recipe)
   if recipe.flags then recipe.flags(parser) end
   local args = parser:parse(recipe.arguments)
   for _, name in ipairs { "data", "val_data" } do
     if #args[name] < 2 then args[name] = args[name][1] end
   end
   check_together(args)
+  if args.router_loss > 0 and units[recipe.rows] then
+    files.refuse(
+      "--router-loss is for train.lua; the loss of %s has no balancing term",
+      recipe.name
+    )
+  end
   return args
 end

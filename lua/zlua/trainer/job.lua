@@ -4,10 +4,14 @@ local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local mixture = require "zlua.models.mixture"
 local modules = require "zlua.nn.module"
+local muon = require "zlua.optim.muon"
 local native = require "zlua.native"
+local origins = require "zlua.models.origin"
 local output = require "zlua.trainer.output"
 local policies = require "zlua.memory.policies"
 local shard = require "zlua.shard"
+local start = require "zlua.trainer.start"
+local tables = require "zlua.tables"
 local wording = require "zlua.wording"
 local z = require "zlua"
 
@@ -25,6 +29,11 @@ local building = {}
 ---@field steps integer
 ---@field has_experts boolean
 ---@field tuning zlua.Tuning? if the data has chats
+---@field stop_ids integer[] that end an answer
+---@field is_planning boolean whether this is a dry run, whose tensors have no values
+---@field at_start fun(fn: fun(model: zlua.Module): any): any calls `fn` with the starting model, in evaluation
+---@field baselines fun(micro_batches: zlua.MicroBatch[]): zlua.Tensor[] what the recipe's `baseline` gave then
+---@field kept_baselines table<string, zlua.Tensor>?
 ---@field schedule fun(step: integer): number the learning rate
 
 local function configure(args)
@@ -110,6 +119,7 @@ local function open_data(recipe, job, path, split)
     columns = args.columns,
     token_dtype = args.token_dtype,
     mix = not (is_validation and args.val_data) and args.mix or nil,
+    rows = recipe.rows,
     pack = args.pack,
     val_split = args.val_split,
     split = split,
@@ -134,7 +144,8 @@ function building.open(recipe, args)
   if args.seq > model.positions then
     files.refuse("--seq is %d, but %s has %d positions", args.seq, args.model, model.positions)
   end
-  args.lr = args.lr or model.folder and 1e-4 or 1e-3
+  local tuning_rate = recipe.lr and recipe.lr * (model.lora_config and 10 or 1)
+  args.lr = args.lr or tuning_rate or model.folder and 1e-4 or 1e-3
   args.data = args.data or recipe.data or files.refuse("--data must name what to train on")
   local job = { args = args, model = model }
   job.data = open_data(recipe, job, args.data, "train")
@@ -142,6 +153,9 @@ function building.open(recipe, args)
   job.validation = held_out and open_data(recipe, job, held_out, "validation")
   if args.show_data then return job, nil, 0, {} end
   job.tuning = model.tokenizer and rawget(model.tokenizer, "tuning")
+  local ending = model.tokenizer and model.tokenizer:id(model.tokenizer:settings().eos_token or "")
+  job.stop_ids = origins.join_ids(model.stop_ids, { ending })
+  job.stop_ids = origins.join_ids(job.stop_ids, job.tuning and job.tuning.stop_ids or {})
   job.has_experts = model.router_loss ~= nil
   job.model, job.steps = nil, job.data.steps or args.steps or 400
   local rates = { lr = args.lr, warmup = args.warmup }
@@ -161,36 +175,29 @@ function building.open(recipe, args)
   return job, checkpoint, model.recomputable, state
 end
 
+local constructors = { adamw = z.optim.AdamW, sgd = z.optim.SGD, muon = z.optim.Muon }
+
 local function make_optimizer(model, args)
-  local matrices, vectors = {}, {}
+  local outer = args.optimizer == "muon" and muon.outer_parameters(model) or {}
+  local matrices, vectors, outer_matrices = {}, {}, {}
   for _, parameter in model:named_parameters() do
     if parameter:requires_grad() then
-      table.insert(parameter:dim() >= 2 and matrices or vectors, parameter)
+      local list = parameter:dim() < 2 and vectors
+        or outer[parameter] and outer_matrices
+        or matrices
+      table.insert(list, parameter)
     end
   end
-  return z.optim.AdamW({
-    { params = matrices, weight_decay = args.weight_decay },
+  return constructors[args.optimizer]({
+    { params = matrices },
     { params = vectors, weight_decay = 0 },
-  }, { lr = args.lr, clip = args.clip })
+    outer_matrices[1] and { params = outer_matrices, adamw = true },
+  }, { lr = args.lr, clip = args.clip, weight_decay = args.weight_decay })
 end
 
----Collective. A copy of an opened job, with a sharded model and its optimizer.
----@param opened zlua.TrainingJob
----@param layout zlua.Layout
----@param checkpoint zlua.Checkpoint?
----@return zlua.TrainingJob
----@return zlua.ChunkGroup
-function building.lay_out(opened, layout, checkpoint)
-  local job, args = {}, opened.args
-  for key, value in pairs(opened) do
-    job[key] = value
-  end
-  job.wave = layout.wave
-  local ranks = z.dist.Group { tp = args.tp }
-  job.model, job.group = load_model(args, layout.recompute), ranks.dp
-  if opened.tuning then job.model.tokenizer.tuning = opened.tuning end -- for the export
-  z.dist.distribute(job.model, z.models.layout(job.model), ranks.tp)
-  local chunks = z.shard(job.model, {
+local function shard_model(model, args, layout, tiling)
+  z.dist.distribute(model, z.models.layout(model), tiling)
+  return z.shard(model, {
     stage = args.stage,
     precision = args.precision,
     ordered = not args.unordered,
@@ -198,8 +205,43 @@ function building.lay_out(opened, layout, checkpoint)
     blocks = layout.blocks,
     update = layout.update,
   })
+end
+
+local function frozen_copy(args, layout, tiling)
+  local copy = load_model(args, false)
+  for _, parameter in copy:named_parameters() do
+    parameter:requires_grad(false)
+  end
+  shard_model(copy, args, layout, tiling)
+  return copy
+end
+
+---Collective. A copy of an opened job, with a sharded model and its optimizer.
+---@param recipe zlua.Recipe
+---@param opened zlua.TrainingJob
+---@param layout zlua.Layout
+---@param checkpoint zlua.Checkpoint?
+---@param say fun(format: string, ...)? nil while it is planned
+---@return zlua.TrainingJob
+---@return zlua.ChunkGroup
+function building.lay_out(recipe, opened, layout, checkpoint, say)
+  local job, args =
+    tables.merged(opened, { wave = layout.wave, is_planning = not say }), opened.args
+  local ranks = z.dist.Group { tp = args.tp }
+  local needs_copy = recipe.keeps_start and recipe.keeps_start(args) and not start.is_base(args)
+  job.at_start = start.runner(job, needs_copy and frozen_copy(args, layout, ranks.tp) or nil)
+  job.model, job.group = load_model(args, layout.recompute), ranks.dp
+  if opened.tuning then job.model.tokenizer.tuning = opened.tuning end -- for the export
+  local chunks = shard_model(job.model, args, layout, ranks.tp)
   job.optimizer = make_optimizer(job.model, args)
   mixture.watch(job.model)
+  if recipe.baseline then
+    local saved = checkpoint and type(checkpoint.state) == "table" and checkpoint.state.baselines
+    local baselines = start.baselines(job, recipe.baseline, saved or nil)
+    job.kept_baselines = baselines.known
+    function job.baselines(micro_batches) return baselines:of(micro_batches) end
+    if say then baselines:prepare(say) end
+  end
   if checkpoint and not args.plan then
     checkpoint:restore { model = job.model, optimizer = job.optimizer }
   end

@@ -30,6 +30,7 @@ local erase_line = "\r\27[K"
 ---@field package shown number when progress was last shown
 ---@field package has_diverged boolean?
 ---@field package has_bar boolean
+---@field package has_perplexity boolean
 local Report = {}
 Report.__index = Report
 
@@ -142,7 +143,7 @@ function Report:step(metrics)
   local step, now = metrics.step, native.seconds()
   local is_due = step == self.resumed + 1 or step % math.ceil(self.steps / most_lines) == 0
   if metrics.val_loss then
-    local format = "%s  validation loss %.4f  perplexity %.2f"
+    local format = "%s  validation loss %.4f" .. (self.has_perplexity and "  perplexity %.2f" or "")
     self:say(format, progress(self, metrics, now), metrics.val_loss, math.exp(metrics.val_loss))
   elseif
     step == self.resumed + 1
@@ -225,12 +226,21 @@ end
 
 ---Collective. Claims `out`, if it is given, for this run, and says what the run computes on.
 ---With `resumed`, the steps done so far, it takes over an earlier run's folder and drops later metrics.
----@param options { steps: integer, out: string?, resumed: integer?, profile: boolean?, settings: table?, metrics: string[]? }
+---@param options { steps: integer, out: string?, resumed: integer?, profile: boolean?, settings: table?, metrics: string[]?, perplexity: boolean? }
 ---@return zlua.Report
 return function(options)
   local caller = "z.trainer.Report"
-  options =
-    check.options(options, caller, "steps", "out", "resumed", "profile", "settings", "metrics")
+  options = check.options(
+    options,
+    caller,
+    "steps",
+    "out",
+    "resumed",
+    "profile",
+    "settings",
+    "metrics",
+    "perplexity"
+  )
   local out, settings = options.out, options.settings or {}
   local profiles = check.boolean(options.profile, caller, "profile", false)
   check.that(type(settings) == "table", settings, caller, "settings", "a table")
@@ -244,6 +254,7 @@ return function(options)
     profile = Profile(),
     has_begun = false,
     has_bar = false,
+    has_perplexity = check.boolean(options.perplexity, caller, "perplexity", true),
     shown = 0,
   }, Report)
   if out then

@@ -17,6 +17,10 @@ local z = require "zlua"
 ---@field step fun(job: zlua.TrainingJob, step: integer): zlua.StepResult
 ---@field evaluate? fun(job: zlua.TrainingJob): number the validation loss
 ---@field open? fun(path: string, options: zlua.LoaderOptions): zlua.Loader `z.data.Loader` by default
+---@field rows "examples"|"preferences"|"prompts"|nil what its data holds
+---@field lr number? the default rate for a pretrained model, which adapters take ten times
+---@field baseline? fun(model: zlua.Module, micro_batch: zlua.MicroBatch): zlua.Tensor for `job.baselines`
+---@field keeps_start? fun(args: table): boolean whether it will call `job.at_start`
 ---@field data string? the default for `--data`
 ---@field flags? fun(parser: any) adds the job's own
 ---@field metrics string[]? the names of its own
@@ -43,15 +47,26 @@ local function is_finite(number) return number - number == 0 end
 
 local function checked(recipe)
   local keys = { "name", "description", "step", "evaluate", "open", "data", "flags", "metrics" }
-  recipe = check.options(recipe, caller, "arguments", unpack(keys))
+  recipe = check.options(
+    recipe,
+    caller,
+    "arguments",
+    "rows",
+    "lr",
+    "baseline",
+    "keeps_start",
+    unpack(keys)
+  )
   check.that(type(recipe.name) == "string", recipe.name, caller, "name", "a string")
   check.callable(recipe.step, caller, "step")
-  for _, key in ipairs { "evaluate", "open", "flags" } do
+  for _, key in ipairs { "evaluate", "open", "flags", "baseline", "keeps_start" } do
     if recipe[key] ~= nil then check.callable(recipe[key], caller, key) end
   end
   for key, kind in pairs {
     description = "string",
     data = "string",
+    rows = "string",
+    lr = "number",
     metrics = "table",
     arguments = "table",
   } do
@@ -94,11 +109,11 @@ end
 local function make_plan(recipe, opened, checkpoint, recomputable)
   local args = opened.args
   local function setup(layout)
-    local job, chunks = building.lay_out(opened, layout, checkpoint)
+    local job, chunks = building.lay_out(recipe, opened, layout, checkpoint)
     local function the_rest()
       if job.validation then evaluate(recipe, job) end
       if args.out then
-        saving.save(job)
+        saving.save(job, {})
         saving.export(job)
       end
       sample(job)
@@ -248,7 +263,8 @@ local function after_training(run)
   local job, args = run.job, run.job.args
   if job.validation and job.steps == 0 then
     local loss = evaluate(run.recipe, job)
-    run.report:say("validation loss %.4f  perplexity %.2f", loss, math.exp(loss))
+    local perplexity = run.recipe.evaluate and "" or ("  perplexity %.2f"):format(math.exp(loss))
+    run.report:say("validation loss %.4f%s", loss, perplexity)
     check_validation(run, loss)
   end
   if args.save_trace and z.dist.rank() == 0 then
@@ -281,13 +297,15 @@ return function(recipe)
     resumed = args.resume and done or nil,
     profile = args.profile,
     settings = args,
+    perplexity = not recipe.evaluate,
     metrics = opened.has_experts
         and { "expert_load", "idle_experts", unpack(recipe.metrics or {}) }
       or recipe.metrics,
   }
+  local function say(...) report:say(...) end
   local run = {
     recipe = recipe,
-    job = building.lay_out(opened, plan.layout, checkpoint),
+    job = building.lay_out(recipe, opened, plan.layout, checkpoint, say),
     report = report,
     saved = checkpoint and done,
     bad_steps = state.diverged and 1 or 0,

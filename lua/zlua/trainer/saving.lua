@@ -13,8 +13,9 @@ local bases = {
 }
 
 ---@param job zlua.TrainingJob
----@param state table?
+---@param state table
 function saving.save(job, state)
+  state.baselines = job.kept_baselines
   local folder = job.args.out .. "/checkpoints"
   z.checkpoint.save(
     folder,

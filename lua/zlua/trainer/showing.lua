@@ -30,6 +30,10 @@ end
 
 local escapes = { ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t", ["\0"] = "\\0", ["\\"] = "\\\\" }
 
+local function one_line(pieces)
+  return printable((table.concat(pieces):gsub("[\n\r\t%z\\]", escapes)))
+end
+
 -- The inputs from `first` to `last`, and then the last one's label.
 local function example_line(model, ids, labels, first, last)
   local pieces, is_marked = { spell(model, ids[first]) }, false
@@ -38,17 +42,17 @@ local function example_line(model, ids, labels, first, last)
     if is_label ~= is_marked then pieces[#pieces + 1] = is_label and "«" or "»" end
     pieces[#pieces + 1], is_marked = spell(model, is_label and labels[at] or ids[at + 1]), is_label
   end
-  return printable((table.concat(pieces):gsub("[\n\r\t%z\\]", escapes))) .. "»"
+  return one_line(pieces) .. "»"
 end
 
-local function print_sample(model, number, ids, labels, positions)
+local function print_sample(model, title, ids, labels, positions)
   local used, labelled = 0, 0
   for at, label in ipairs(labels) do
     if label >= 0 then
       used, labelled = at, labelled + 1
     end
   end
-  print(("\nsample %d: %d inputs, %d labelled"):format(number, used, labelled))
+  print(("\n%s: %d inputs, %d labelled"):format(title, used, labelled))
   local first = 1
   for at = 1, used do
     if at == used or positions and positions[at + 1] == 0 then
@@ -58,6 +62,27 @@ local function print_sample(model, number, ids, labels, positions)
   end
 end
 
+-- Each prints the i-th sample of what a micro-batch has read.
+local printers = {
+  examples = function(model, number, i, ids, labels, positions)
+    local own_positions = positions and positions[i]:totable()
+    print_sample(model, "sample " .. number, ids[i]:totable(), labels[i]:totable(), own_positions)
+  end,
+  preferences = function(model, number, i, ids, labels)
+    for side, name in ipairs { "chosen", "rejected" } do
+      local row, title = 2 * (i - 1) + side, ("pair %d, %s"):format(number, name)
+      print_sample(model, title, ids[row]:totable(), labels[row]:totable())
+    end
+  end,
+  prompts = function(model, number, i, prompts)
+    local pieces = {}
+    for at, id in ipairs(prompts[i]) do
+      pieces[at] = spell(model, id)
+    end
+    print(("\nprompt %d: %d tokens\n%s"):format(number, #pieces, one_line(pieces)))
+  end,
+}
+
 ---Prints the run's first samples on rank 0, an epoch's at most, with the labelled tokens in «».
 ---@param job zlua.TrainingJob with its model
 function showing.samples(job)
@@ -66,11 +91,10 @@ function showing.samples(job)
   local wanted, shown = math.min(job.args.show_data, job.data.samples), 0
   for step = 1, job.data.steps or math.huge do
     for _, micro_batch in ipairs((job.data:micro_batches(step))) do
-      local ids, labels, positions = micro_batch:read()
-      for i = 1, math.min(ids:size(1), wanted - shown) do
+      local first, second, third = micro_batch:read()
+      for i = 1, math.min(#micro_batch:samples(), wanted - shown) do
         shown = shown + 1
-        local own_positions = positions and positions[i]:totable()
-        print_sample(job.model, shown, ids[i]:totable(), labels[i]:totable(), own_positions)
+        printers[job.data.rows](job.model, shown, i, first, second, third)
       end
       if shown == wanted then return end
     end
