@@ -56,6 +56,8 @@ local function roll_out(job, micro_batch)
   return { ids = ids, labels = labels, rewards = z.tensor(rewards):reshape(-1, group) }
 end
 
+---@param job zlua.TrainingJob
+---@param micro_batches zlua.MicroBatch[]
 ---@return table[] rollouts by micro-batch, of those that this rank ran
 ---@return fun(measure: fun(rollout: table): zlua.Tensor): number total over all the ranks
 local function roll_out_all(job, micro_batches)

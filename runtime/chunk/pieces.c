@@ -194,7 +194,7 @@ zl_tensor *zl_round_read(zl_scope *scope, zl_tensor_list round, zl_lent lent) {
                   parameter, at.slab, lent);
     }
     swap_rows(scope, &at, at.by_owner, at.by_keeper);
-    for (int keeper = 0; dealt_to(&at, rank) && keeper < round.count; keeper++) {
+    for (int keeper = 0; own && dealt_to(&at, rank) && keeper < round.count; keeper++) {
       const zl_range piece = zl_piece_of(own, at.slab, keeper);
       zl_store(scope, part(scope, whole, piece), row(scope, &at, at.by_keeper, keeper, piece.count),
                false);
@@ -211,7 +211,7 @@ void zl_round_write(zl_scope *scope, zl_tensor_list round, zl_tensor *weights) {
   if (own && !require_vector(scope, weights, zl_tensor_count(own))) return;
   const int64_t mark = zl_scope_mark(scope);
   for (exchange at = {.round = round}; begin_exchange(scope, &at); at.slab++) {
-    for (int keeper = 0; dealt_to(&at, rank) && keeper < round.count; keeper++) {
+    for (int keeper = 0; own && dealt_to(&at, rank) && keeper < round.count; keeper++) {
       const zl_range piece = zl_piece_of(own, at.slab, keeper);
       zl_store(scope, row(scope, &at, at.by_keeper, keeper, piece.count),
                part(scope, weights, piece), false);

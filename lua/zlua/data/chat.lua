@@ -23,15 +23,12 @@ end
 function chat.prepare(tokenizer, options)
   local chats = open(tokenizer, options and options.template, fixed_date)
   return function(messages, tools, is_learnt, generation_prompt)
-    return chats:lay_out(
-      messages,
-      {
-        tools = tools,
-        is_learnt = is_learnt,
-        generation_prompt = generation_prompt,
-        is_strict = true,
-      }
-    )
+    return chats:lay_out(messages, {
+      tools = tools,
+      is_learnt = is_learnt,
+      generation_prompt = generation_prompt,
+      is_strict = true,
+    })
   end
 end
 

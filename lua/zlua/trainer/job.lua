@@ -3,7 +3,6 @@ local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local mixture = require "zlua.models.mixture"
-local modules = require "zlua.nn.module"
 local muon = require "zlua.optim.muon"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
@@ -91,10 +90,10 @@ end
 -- A base is quantized so that it fits, so while it does, the activations go to the disk instead.
 local function keep_base_in_ram(args, model)
   if args.policy ~= "belady" or args.machine or z.machine().device ~= "cpu" then return end
-  local is_quantized = modules.has_parameter(
-    model,
-    function(value) return native.role(value) == "parameter" and native.encoding(value) ~= nil end
-  )
+  local is_quantized = false
+  for _, parameter in model:named_parameters() do
+    is_quantized = is_quantized or native.encoding(parameter) ~= nil
+  end
   local ranks = args.stage == 3 and (args.ranks or z.dist.size()) or args.tp
   local budget = args.memory or z.memory.stats().budget
   if is_quantized and shard.bytes(model, args.precision or "fp32") / ranks <= 0.75 * budget then

@@ -110,7 +110,7 @@ function Baselines:prepare(say)
   local job, told = self.job, -math.huge
   if start.is_base(job.args) then return end
   for _, loader in ipairs { job.data, job.validation } do
-    local position, steps = loader.step, loader == job.data and job.steps or loader.steps
+    local position, steps = loader.step, loader.steps or job.steps
     local pass = job.args.mix and steps or math.min(steps, math.ceil(loader.samples / loader.batch))
     for step = 1, pass do
       complete(self, (loader:micro_batches(step, job.group)), function(fn)

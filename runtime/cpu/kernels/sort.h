@@ -49,7 +49,9 @@ INLINE bool can_skip(const sort_line *line, int64_t position) {
   const float *values = (const float *)line->x->data + line->start;
   const floats next = load(values + position), worst = splat(values[line->heap[0]]);
   const masks no_better = line->settings->largest ? next <= worst : next >= worst;
-  return memcmp(&no_better, &(masks[]){~(masks){0}}, sizeof no_better) == 0;
+  int32_t all = -1;
+  for (int lane = 0; lane < LANES; lane++) all &= no_better[lane];
+  return all != 0;
 }
 
 static void sort_lines(const void *job, int64_t first, int64_t end) {

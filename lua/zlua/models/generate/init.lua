@@ -108,15 +108,16 @@ end
 -- Fills a new cache with the texts so far, each distinct one once, and returns the next logits.
 local function fill(batch)
   local distinct, sources = arrange(batch)
-  local length, most_left, logits = #batch.rows[1].ids, 0, nil
+  local length, most_left = #batch.rows[1].ids, 0
   for _, text in ipairs(batch.rows) do
     text.padding, most_left = length - #text.ids, math.max(most_left, text.most - #text.made)
   end
   batch.cache = new_cache(#batch.rows, length + most_left - 1)
   if batch.options.cache then resume(batch, batch.options.cache) end
-  while batch.cache.length < length do
+  local logits
+  repeat
     logits = pass(batch, next_pass(batch, distinct, length))
-  end
+  until batch.cache.length == length
   if distinct == #batch.rows then return logits end
   for row = distinct + 1, #batch.rows do
     batch.cache:copy_row(sources[row], row)
