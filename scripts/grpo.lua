@@ -17,9 +17,10 @@ local function score(job, ids, row)
     bytes[i] = id < 256 and string.char(id) or "?"
   end
   local text = tokenizer and tokenizer:decode(ids, { special = false }) or table.concat(bytes)
-  local reward = reward_of(text, row)
-  if type(reward) == "number" and math.abs(reward) < 1e30 then return reward end
-  z.trainer.refuse("the reward must be a finite number, not %s", tostring(reward))
+  local ok, reward = pcall(reward_of, text, row)
+  if ok and type(reward) == "number" and math.abs(reward) < 1e30 then return reward end
+  local problem = (ok and "it must return a finite number, not " or "") .. tostring(reward)
+  z.trainer.refuse("%s fails on the row %.99s: %s", job.args.reward, z.json.encode(row), problem)
 end
 
 -- Each answer is learnt with the token that stopped it, so that the model also learns when to stop.
@@ -39,27 +40,27 @@ local function lay_out(prompts, answers, endings)
   return z.tensor(ids, { dtype = "int64" }), z.tensor(labels, { dtype = "int64" })
 end
 
----Samples and scores a group of answers to each of a micro-batch's prompts.
+-- Samples and scores a group of answers to each of a micro-batch's prompts.
 local function roll_out(job, micro_batch)
   local prompts, rows, seeds = micro_batch:read()
-  local group, repeated, rewards = job.args.group, {}, {}
+  local group, repeated = job.args.group, {}
   local options = { tokens = job.args.tokens, seed = {}, stop = job.stop_ids, logprobs = true }
   for i = 1, #prompts * group do
     repeated[i], options.seed[i] = prompts[math.ceil(i / group)], seeds[math.ceil(i / group)]
   end
   local answers, _, endings = z.models.generate(job.model, repeated, options)
-  for i, answer in ipairs(answers) do
-    local row = rows[math.ceil(i / group)]
-    rewards[i] = not job.is_planning and micro_batch:protect(score, job, answer, row) or 0
-  end
+  local rewards = job.agreed(function()
+    local scores = {}
+    for i, answer in ipairs(answers) do
+      scores[i] = job.is_planning and 0 or score(job, answer, rows[math.ceil(i / group)])
+    end
+    return scores
+  end)
   local ids, labels = lay_out(repeated, answers, endings)
-  return { ids = ids, labels = labels, rewards = z.tensor(rewards):reshape(-1, group) }
+  return { ids = ids, labels = labels, rewards = rewards:reshape(-1, group) }
 end
 
----@param job zlua.TrainingJob
----@param micro_batches zlua.MicroBatch[]
----@return table[] rollouts by micro-batch, of those that this rank ran
----@return fun(measure: fun(rollout: table): zlua.Tensor): number total over all the ranks
+-- Gives the rollouts that this rank makes, and a function that sums a measure over all the ranks'.
 local function roll_out_all(job, micro_batches)
   local rollouts = {}
   local function total(measure)

@@ -194,6 +194,8 @@ describe("generation_config", function()
     )
     local stopping = with(('{"repetition_penalty": 1.8, "eos_token_id": [%d]}'):format(text.ids[3]))
     assert.same({ text.ids[1], text.ids[2] }, generate(model, text.prompt, stopping))
+    local short = generate(model, { text.prompt, prompt_of(6) }, with '{"max_length": 5}')
+    assert.same({ 2, 0 }, { #short[1], #short[2] })
   end)
 
   it("refuses what zlua cannot do, by name", function()
@@ -240,6 +242,18 @@ describe("model:logprobs", function()
       assert.close(results[1], results[2], 2e-5)
     end)
   end
+
+  it("gives each row of a LongRoPE model what it would get alone", function()
+    local model = z.models.load(fixtures["phi3-longrope"].folder, { dropout = 0 })
+    local ids, labels = ragged(model.longest_short + 3)
+    local together = model:logprobs(ids, labels)
+    for row = 1, 4 do
+      assert.close(
+        model:logprobs(ids:narrow(1, row, 1), labels:narrow(1, row, 1))[1],
+        together[row]
+      )
+    end
+  end)
 
   it("computes no padding, and keeps in step with no label at all", function()
     local model = fixtures.build(fixtures.llama)

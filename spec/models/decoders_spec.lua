@@ -185,7 +185,7 @@ end)
 describe("LongRoPE", function()
   local case = fixtures["phi3-longrope"]
 
-  it("goes by the longest example of a packed micro-batch", function()
+  it("goes by the length of each packed example, and not of their sample", function()
     local model, ids = z.models.load(case.folder), z.arange(12):reshape(2, 6)
     local positions = z.cat({ z.arange(6), z.arange(6) }):reshape(1, 12)
     assert.close(

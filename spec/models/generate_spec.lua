@@ -64,7 +64,7 @@ describe("z.models.generate", function()
     assert.equal(model.config.eos_token_id, expected.greedy[1][1])
     assert.same({}, generate(model, expected.ids[1], { temperature = 0 }))
     local options = { temperature = 0, stop = { expected.greedy[1][4] } }
-    function options.on_token(id) seen[#seen + 1] = id end
+    function options.on_token(...) table.insert(seen, ...) end
     assert.same({ unpack(expected.greedy[1], 1, 3) }, generate(model, expected.ids[1], options))
     assert.same({ unpack(expected.greedy[1], 1, 3) }, seen)
     assert.same({}, generate(model, { 1 }, { tokens = 0 }))

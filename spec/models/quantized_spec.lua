@@ -358,6 +358,8 @@ describe("train.lua --quantize", function()
   end)
 
   it("keeps a base that fits in RAM, and spills activations instead", function()
+    local harness = require "spec.memory.harness"
+    if harness.sanitized then return pending(harness.why_no_sizes) end
     local config = {
       model_type = "llama",
       vocab_size = 256,

@@ -117,7 +117,9 @@ describe("z.optim.define", function()
     for message, update in pairs {
       ["in place"] = function(weights) return weights - 1 end,
       ["state.b, which is not listed"] = function(weights, _, state) state.b = weights end,
-      ["state.a must be float32, like the weights"] = function(_, _, state) state.a = z.ones(7) end,
+      ["like the weights, float32 [2], not float32 [7]"] = function(_, _, state)
+        state.a = z.ones(7)
+      end,
     } do
       local model = toy.vectors(2)
       model.p1:sum():backward()

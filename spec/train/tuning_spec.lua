@@ -138,7 +138,27 @@ describe("grpo.lua", function()
     )
     local result =
       tuning.try(cwd, tuning.lines.grpo .. " --steps 3 --no-shuffle --resume", { ranks = 2 })
+    assert.matches('on the row {"prompt": ?"What next.*unfair; step 1 is saved', result.stderr)
+    result = tuning.try(
+      cwd,
+      tuning.lines.grpo .. " --steps 3 --no-shuffle --resume --tp 2 --group 3",
+      { ranks = 2 }
+    )
     assert.matches("unfair; step 1 is saved", result.stderr)
+    assert.matches("--group was 6, and is now 3", result.stdout, 1, true)
+  end)
+
+  it("gives ranks that split the layers the same rewards, though the function varies", function()
+    local results, line = {}, tuning.lines.grpo .. " --steps 2 --tp "
+    for tp = 1, 2 do
+      local cwd = tuning.place()
+      scratch.write(
+        cwd .. "/reward.lua",
+        'math.randomseed(require("zlua").dist.rank()) return function() return math.random() end'
+      )
+      results[tp] = tuning.run(cwd, line .. tp, { ranks = tp })
+    end
+    assert.close(results[1], results[2], 1e-4)
   end)
 end)
 

@@ -26,7 +26,7 @@ local function finder_for(self, has_tools)
     files.refuse(message, self.tokenizer.folder)
   elseif not source then
     local names = json.encode(tables.sorted_keys(self.sources))
-    files.refuse('%s has no template named "default", only %.200s', self.tokenizer.folder, names)
+    files.refuse('%s has no template named "default", only %.99s', self.tokenizer.folder, names)
   end
   self.finders[key] = self.finders[key]
     or new_finder(new_format(self.tokenizer, source, self.name, self.date))

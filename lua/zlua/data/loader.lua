@@ -38,18 +38,6 @@ function MicroBatch:__deal(group, failures)
   self.failures = failures
 end
 
----Calls `fn(...)`, and returns its first result. In `z.accumulate` on several ranks an error is put
----off, so that all can raise it together at the end, and until then the result is nil.
----@param fn function
----@param ... any
----@return any
-function MicroBatch:protect(fn, ...)
-  if not self.failures then return (fn(...)) end
-  local ok, result = pcall(fn, ...)
-  if ok then return result end
-  table.insert(self.failures, tostring(result))
-end
-
 local function read(self)
   local loader, samples = self.loader, self:samples()
   if loader.rows == "prompts" then

@@ -7,7 +7,7 @@ local native = require "zlua.native"
 local open_rows = require "zlua.data.row_cache"
 local rows = require "zlua.data.rows"
 
-local word_bytes = 4
+local word_bytes, words_at_once = 4, 2 ^ 12
 
 local prompts = {}
 
@@ -57,9 +57,13 @@ function prompts.open(...)
     contents = cached.digest,
     size = function(sample) return select(2, cached.entry(sample)), 0 end,
     examples = function(sample)
-      local words, count = cached.words(sample), select(2, cached.entry(sample))
-      local row_text = native.pack_words(words):sub(count * word_bytes + 1)
-      return { table.move(words, 1, count, 1, {}), json.decode(row_text) }
+      local length, count = cached.entry(sample)
+      local pieces = {} -- since a list of words takes far more memory than their text
+      for first = count, length - 1, words_at_once do
+        local words = cached.words(sample, first, math.min(words_at_once, length - first))
+        pieces[#pieces + 1] = native.pack_words(words)
+      end
+      return { cached.words(sample, 0, count), json.decode(table.concat(pieces)) }
     end,
   }
 end

@@ -113,7 +113,7 @@ end
 ---@field counts table<string, any>
 ---@field digest fun(): string
 ---@field entry fun(run: integer): length: integer, count: integer
----@field words fun(run: integer): integer[]
+---@field words fun(run: integer, first: integer?, count: integer?): integer[] all of it by default
 
 ---@param kind zlua.RowKind
 ---@param source zlua.DataSource of rows
@@ -156,9 +156,9 @@ return function(kind, source, options, encoder, split, seen)
     counts = counts,
     digest = function() return summary.body end,
     entry = function(run) return select(3, entry(run)) end,
-    words = function(run)
+    words = function(run, first, count)
       local low, high, length = entry(run)
-      return (files.need(words:list(low + high * 2 ^ 32, length)))
+      return (files.need(words:list(low + high * 2 ^ 32 + (first or 0), count or length)))
     end,
   }
 end

@@ -162,12 +162,28 @@ function Decoder:init(config, traits)
   if not config.tie_word_embeddings then self.lm_head = linear(width, vocab_size, config) end
 end
 
--- LongRoPE's frequencies depend on how long the longest example is. In generation each text is by
--- itself, so there may be an answer for each row.
+-- For each token, whether its example goes past the limit.
+local function in_long_examples(packed, limit)
+  local rows = packed:totable()
+  for _, row in ipairs(rows) do
+    local goes_past = false
+    for at = #row, 1, -1 do
+      local position = row[at]
+      goes_past = goes_past or position >= limit
+      row[at], goes_past = goes_past, goes_past and position > 0
+    end
+  end
+  return z.tensor(rows):unsqueeze(-1)
+end
+
+-- LongRoPE's frequencies depend on how long a text is. Packed examples and generated texts each
+-- count by themselves, so the answer may be a tensor.
 local function is_long(model, ids, cache, packed)
   local limit = model.longest_short
   if not limit then return false end
-  if not cache then return ids:size(2) > limit and (not packed or packed:max():item() >= limit) end
+  if not cache then
+    return ids:size(2) > limit and (not packed or in_long_examples(packed, limit))
+  end
   local is_first_long = cache.totals[1] > limit
   for _, total in ipairs(cache.totals) do
     if (total > limit) ~= is_first_long then

@@ -103,10 +103,8 @@ local function fill(entry, moment, values)
   entry.state[moment] = vectors
 end
 
-local function is_like(value, model)
-  return native.role(value)
-    and value:dtype() == "float32"
-    and table.concat(value:shape(), " ") == table.concat(model:shape(), " ")
+local function describe(tensor)
+  return ("%s [%s]"):format(tensor:dtype(), table.concat(tensor:shape(), ", "))
 end
 
 local function as_it_is(vector) return vector end
@@ -135,13 +133,11 @@ local function run_rule(self, entry, piece, weights, gradient, shaped, flat)
         tostring(moment)
       )
     end
-    check.that(
-      is_like(new, weights),
-      new,
-      self.name,
-      "state." .. moment,
-      "float32, like the weights"
-    )
+    local found = describe(check.tensor(new, self.name, "state." .. moment))
+    if found ~= describe(weights) then
+      local format = "%s: state.%s must be like the weights, %s, not %s"
+      check.fail(format, self.name, moment, describe(weights), found)
+    end
     -- It may be a view of another, which is about to be written.
     if not rawequal(new, given[moment]) then state[moment] = new:clone() end
   end

@@ -192,10 +192,15 @@ end
 
 ---@param recipe zlua.Recipe
 ---@return table<string, any> args by their names, with underscores
+---@return string[] own the names of the recipe's flags
 return function(recipe)
   local parser = flags.parser(recipe.name, recipe.description)
   add_flags(parser, recipe)
+  local usual, own = #parser._options, {}
   if recipe.flags then recipe.flags(parser) end
+  for i = usual + 1, #parser._options do
+    own[#own + 1] = parser._options[i]._target or parser._options[i]:_get_default_target()
+  end
   local args = parser:parse(recipe.arguments)
   for _, name in ipairs { "data", "val_data" } do
     if #args[name] < 2 then args[name] = args[name][1] end
@@ -207,5 +212,5 @@ return function(recipe)
       recipe.name
     )
   end
-  return args
+  return args, own
 end

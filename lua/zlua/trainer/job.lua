@@ -1,4 +1,5 @@
 -- Building a training job from its flags: the model, the data, the optimizer and their plan.
+local check = require "zlua.check"
 local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
@@ -32,6 +33,7 @@ local building = {}
 ---@field is_planning boolean whether this is a dry run, whose tensors have no values
 ---@field at_start fun(fn: fun(model: zlua.Module): any): any calls `fn` with the starting model, in evaluation
 ---@field baselines fun(micro_batches: zlua.MicroBatch[]): zlua.Tensor[] what the recipe's `baseline` gave then
+---@field agreed fun(fn: fun(): number[]): zlua.Tensor calls `fn` once for the ranks that split the same layers
 ---@field kept_baselines table<string, zlua.Tensor>?
 ---@field schedule fun(step: integer): number the learning rate
 
@@ -206,6 +208,20 @@ local function shard_model(model, args, layout, tiling)
   })
 end
 
+-- The ranks that split the layers must go on with the same numbers, and a failure that all the ranks
+-- share leaves the job able to save.
+local function agreed(tiling, fn)
+  check.callable(fn, "job.agreed", "the body")
+  local ok, result = true, z.zeros(0)
+  if tiling:rank() == 0 then
+    ok, result = pcall(function() return z.tensor(fn()):flatten() end)
+  end
+  files.share_failure(not ok and tostring(result) or nil)
+  local options = { group = tiling }
+  local count = z.dist.broadcast(#result, options)
+  return z.dist.broadcast(tiling:rank() == 0 and result or z.zeros(count), options)
+end
+
 local function frozen_copy(args, layout, tiling)
   local copy = load_model(args, false)
   for _, parameter in copy:named_parameters() do
@@ -229,6 +245,7 @@ function building.lay_out(recipe, opened, layout, checkpoint, say)
   local ranks = z.dist.Group { tp = args.tp }
   local needs_copy = recipe.keeps_start and recipe.keeps_start(args) and not start.is_base(args)
   job.at_start = start.runner(job, needs_copy and frozen_copy(args, layout, ranks.tp) or nil)
+  function job.agreed(fn) return agreed(ranks.tp, fn) end
   job.model, job.group = load_model(args, layout.recompute), ranks.dp
   if opened.tuning then job.model.tokenizer.tuning = opened.tuning end -- for the export
   local chunks = shard_model(job.model, args, layout, ranks.tp)

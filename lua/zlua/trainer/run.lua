@@ -37,6 +37,7 @@ local z = require "zlua"
 ---@field recipe zlua.Recipe
 ---@field job zlua.TrainingJob
 ---@field report zlua.Report
+---@field own_flags string[]
 ---@field saved integer? the step of the newest checkpoint
 ---@field bad_steps integer how many of the last were not finite
 
@@ -280,7 +281,7 @@ end
 ---@return zlua.TrainingJob? job nil if it only planned or showed its data, or was stopped
 return function(recipe)
   recipe = checked(recipe)
-  local args = parse(recipe)
+  local args, own_flags = parse(recipe)
   local opened, checkpoint, recomputable, state = building.open(recipe, args)
   if args.show_data then return showing.samples(opened) end
   local done = state.step
@@ -307,6 +308,7 @@ return function(recipe)
     recipe = recipe,
     job = building.lay_out(recipe, opened, plan.layout, checkpoint, say),
     report = report,
+    own_flags = own_flags,
     saved = checkpoint and done,
     bad_steps = state.diverged and 1 or 0,
   }

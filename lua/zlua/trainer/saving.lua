@@ -42,10 +42,14 @@ function saving.export(job)
   return table.concat(lines, "\n")
 end
 
-local function settings_of(job)
-  local settings = { steps = job.steps }
+local function settings_of(run)
+  local settings, args = { steps = run.job.steps, own = {} }, run.job.args
   for _, flag in ipairs(remembered_flags) do
-    settings[flag] = settings[flag] or job.args[flag]
+    settings[flag] = settings[flag] or args[flag]
+  end
+  for _, flag in ipairs(run.own_flags) do
+    local kind = type(args[flag])
+    settings.own[flag] = (kind == "number" or kind == "string") and args[flag] or nil
   end
   return settings
 end
@@ -54,18 +58,21 @@ end
 ---@param run zlua.Run
 ---@param checkpoint zlua.Checkpoint
 function saving.report_changes(run, checkpoint)
-  local settings = settings_of(run.job)
-  for _, flag in ipairs(remembered_flags) do
-    local before = (checkpoint.state or settings)[flag]
-    if before ~= nil and before ~= settings[flag] then
-      run.report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before, settings[flag])
+  local function compare(flags, before, now)
+    for _, flag in ipairs(flags) do
+      if before[flag] ~= nil and before[flag] ~= now[flag] then
+        run.report:say("--%s was %s, and is now %s", flag:gsub("_", "-"), before[flag], now[flag])
+      end
     end
   end
+  local before, now = checkpoint.state or {}, settings_of(run)
+  compare(remembered_flags, before, now)
+  compare(run.own_flags, before.own or {}, now.own)
 end
 
 -- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
 local function save_step(run, step, unreported)
-  local state = settings_of(run.job)
+  local state = settings_of(run)
   state.step, state.unreported, state.diverged = step, unreported, run.bad_steps > 0 or nil
   run.report:sync()
   saving.save(run.job, state)

@@ -29,6 +29,7 @@ local longest_pass = 512 -- tokens of the prompts, which bounds the activations
 ---@field options zlua.Generation
 ---@field rows zlua.Text[] those that are going, as the cache has them
 ---@field cache zlua.Cache?
+---@field is_list boolean whether the prompts came as one
 
 local function last_logits(model, ids, cache, positions)
   local function head(x, weight) return parts.logits(model, x:select(2, -1), weight) end
@@ -137,7 +138,9 @@ local function add(batch, text, id, logprob)
   end
   local count = #text.made + 1
   text.ids[#text.ids + 1], text.made[count], text.logprobs[count] = id, id, logprob
-  if batch.options.on_token then batch.options.on_token(id, text.number) end
+  if batch.options.on_token then
+    batch.options.on_token(id, unpack(batch.is_list and { text.number } or {}))
+  end
   -- Later tokens need no more memory than the second, so a dry run only repeats that.
   if native.is_dry() and count >= 2 and count < text.most then
     return add(batch, text, id, logprob)
@@ -198,7 +201,7 @@ local function read_texts(model, prompts, options)
       ids = ids,
       made = {},
       logprobs = {},
-      most = math.min(options.tokens, model.positions - #ids + 1),
+      most = math.min(options.tokens, model.positions - #ids + 1, options.longest - #ids),
       stream = streams[key],
       ending = false,
     }
@@ -230,8 +233,10 @@ return function(model, prompt, options)
   local prompts = is_batch and prompt or { prompt or false }
   local chosen = read_options(model, options, #prompts)
   local texts, kept = read_texts(model, prompts, chosen), chosen.cache
-  local batch = { model = model, options = chosen, rows = {} }
-  table.move(texts, 1, chosen.tokens > 0 and #texts or 0, 1, batch.rows)
+  local batch = { model = model, options = chosen, rows = {}, is_list = is_batch }
+  for _, text in ipairs(texts) do
+    if text.most > 0 then table.insert(batch.rows, text) end
+  end
   inference.evaluating(model, run, batch)
   if kept and batch.cache then
     kept.model, kept.cache, kept.ids = model, batch.cache, texts[1].ids

@@ -31,11 +31,16 @@ local caller = "z.models.generate"
 ---@field top_p number
 ---@field min_p number
 ---@field repetition_penalty number
+---@field longest number that a text may be, with its prompt
 ---@field seeds integer[]
 ---@field stops table<integer, true>
 
 local function at_least_0(value)
   if type(value) ~= "number" or value < 0 then return "a number of at least 0" end
+end
+
+local function ids_test(value)
+  return (type(value) == "table" and settings.list_of(settings.whole) or settings.whole)(value)
 end
 
 -- The defaults are transformers'. A setting that zlua lacks must be the one that does nothing.
@@ -46,24 +51,33 @@ local file_rules = {
   { "top_p", settings.fraction },
   { "min_p", settings.fraction },
   { "repetition_penalty", settings.positive },
-  { "max_new_tokens", settings.count(2 ^ 31), 200 },
+  { "max_new_tokens", settings.count(2 ^ 31) },
+  { "max_length", settings.count(2 ^ 31) },
+  { "eos_token_id", ids_test },
 }
-for value, keys in pairs {
-  [0] = "min_length min_new_tokens no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha",
-  [1] = "num_beams num_beam_groups typical_p guidance_scale encoder_repetition_penalty",
+for _, neutral in ipairs {
+  { 0, "min_length min_new_tokens no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha" },
+  { 1, "num_beams num_beam_groups num_return_sequences typical_p guidance_scale" },
 } do
-  for key in keys:gmatch("%S+") do
-    table.insert(file_rules, { key, settings.one_of(value) })
+  for key in neutral[2]:gmatch("%S+") do
+    table.insert(file_rules, { key, settings.one_of(neutral[1]) })
   end
 end
 for _, key in ipairs {
   "bad_words_ids",
   "begin_suppress_tokens",
+  "dola_layers",
+  "exponential_decay_length_penalty",
   "forced_bos_token_id",
   "forced_eos_token_id",
+  "force_words_ids",
+  "max_time",
   "sequence_bias",
   "stop_strings",
   "suppress_tokens",
+  "token_healing",
+  "top_h",
+  "watermarking_config",
 } do
   table.insert(file_rules, { key, settings.absent })
 end
@@ -75,10 +89,12 @@ local function from_file(model, given)
     files.refuse("the model has no %s to take settings from", origins.generation_name)
   end
   values = values or files.read_json(given)
+  if values[1] ~= nil then files.refuse("%s is not a JSON object", given) end
   local config =
     settings.read(values, file_rules, given == true and origins.generation_name or given)
   return {
-    tokens = config.max_new_tokens,
+    tokens = config.max_new_tokens or config.max_length or 200,
+    longest = not config.max_new_tokens and config.max_length or nil,
     temperature = config.do_sample and config.temperature or 0,
     top_k = config.top_k > 0 and config.top_k or nil,
     top_p = config.top_p,
@@ -151,6 +167,7 @@ return function(model, given, count)
       1e-6,
       1e6
     ),
+    longest = not given.tokens and defaults.longest or math.huge,
     seeds = read_seeds(options.seed or default_seed(model), count),
     logprobs = check.boolean(options.logprobs, caller, "logprobs", false),
     on_token = options.on_token and check.callable(options.on_token, caller, "on_token"),

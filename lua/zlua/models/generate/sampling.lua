@@ -3,6 +3,7 @@
 -- A uniform draw picks a place among the tokens in order of likelihood. It nearly always falls among
 -- the first few, so only a row for which it does not is sorted further.
 local files = require "zlua.io.files"
+local native = require "zlua.native"
 local z = require "zlua.tensor"
 
 local first_look, widening = 64, 32
@@ -61,7 +62,7 @@ local function sample(logits, uniforms, options)
   local ids = draw(logits, draws, options, first_width)
   for row = 1, #ids do
     local width = first_width
-    while ids[row] == unresolved do
+    while ids[row] == unresolved or native.is_dry() and row == 1 and width < most do
       width = math.min(most, width * widening)
       ids[row] = draw(logits:narrow(1, row, 1), draws:narrow(1, row, 1), options, width)[1]
     end
