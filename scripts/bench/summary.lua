@@ -146,7 +146,8 @@ local function what_held(work, difference)
     if steps[setup.program] and #setup.runs > 0 then
       steps[setup.program] = math.max(steps[setup.program], #setup.runs[1].losses)
     end
-    if (setup.program == "zlua" or setup.program == "counted") and not setup.model then
+    local has_losses = setup.runs[1] and setup.runs[1].losses[1] and not setup.model
+    if (setup.program == "zlua" or setup.program == "counted") and has_losses then
       zlua_runs[setup.ranks] = (zlua_runs[setup.ranks] or 0) + #setup.runs
       repeats = repeats or zlua_runs[setup.ranks] > 1
     end

@@ -103,6 +103,19 @@ describe("a batch of prompts", function()
     end
   )
 
+  it("reads once what all its prompts begin with", function()
+    local model, prompts = fixtures.build(fixtures.llama), {}
+    for i, length in ipairs { 41, 300, 44, 41 } do
+      prompts[i] = table.move(prompt_of(40), 1, 40, 1, prompt_of(length, i))
+    end
+    local options, made = { tokens = 5, stop = {}, logprobs = true }, nil
+    local shapes = passes(model, function() made = { generate(model, prompts, options) } end)
+    assert.same({ { 1, 40 }, { 1, 256 }, { 4, 4 }, { 4, 1 } }, { unpack(shapes, 1, 4) })
+    for i, prompt in ipairs(prompts) do
+      assert.close({ generate(model, prompt, options) }, { made[1][i], made[2][i], false })
+    end
+  end)
+
   it("names the prompt that is at fault", function()
     local model = z.models.load(fixtures.llama.folder)
     assert.fails(function() generate(model, { { 1 }, {} }) end, "prompt 2 must be a list of 1 to")

@@ -35,12 +35,14 @@ function Cache:extend(layer, ...)
   return unpack(whole)
 end
 
+---Copies the columns that a row holds to another.
 ---@param from integer
 ---@param to integer
-function Cache:copy_row(from, to)
+---@param shift integer? how many columns later they go there
+function Cache:copy_row(from, to, shift)
   for _, store in ipairs(from ~= to and self.stores or {}) do
-    local held = store:narrow(3, 1, self.length)
-    held:narrow(1, to, 1):copy_(held:narrow(1, from, 1))
+    local target = store:narrow(1, to, 1):narrow(3, 1 + (shift or 0), self.length)
+    target:copy_(store:narrow(1, from, 1):narrow(3, 1, self.length))
   end
 end
 

@@ -12,6 +12,7 @@ local z = require "zlua.tensor"
 
 local caller = "z.models.generate"
 local longest_pass = 512 -- tokens of the prompts, which bounds the activations
+local least_saved = 32 -- tokens, for a shared beginning to be worth a pass of its own
 
 ---One prompt, and what has been made of it.
 ---@class zlua.Text
@@ -81,26 +82,50 @@ end
 
 local function is_long(model, length) return length > (model.longest_short or math.huge) end
 
+local function common_length(a, b, most)
+  local length = 0
+  while length < most and a[length + 1] == b[length + 1] do
+    length = length + 1
+  end
+  return length
+end
+
 -- Takes what an earlier call has worked out of the same beginning.
 local function resume(batch, kept)
-  local earlier, ids, same = kept.cache, batch.rows[1].ids, 0
+  local earlier, ids = kept.cache, batch.rows[1].ids
   kept.cache = nil
   if not earlier or kept.model ~= batch.model then return end
-  while same < math.min(earlier.length, #ids - 1) and kept.ids[same + 1] == ids[same + 1] do
-    same = same + 1
-  end
+  local same = common_length(kept.ids, ids, math.min(earlier.length, #ids - 1))
   local is_alike = is_long(batch.model, earlier.length) == is_long(batch.model, #ids)
   if same > 0 and is_alike then batch.cache:take_over(earlier, same) end
 end
 
--- The most columns for a pass, and the rows whose texts have begun by their end.
-local function next_pass(batch, distinct, length)
+-- Reads once what all the texts begin with, such as a system message. Returns its length.
+local function share_beginning(batch, distinct)
+  local longest, shortest = batch.rows[1].ids, batch.rows[distinct].ids
+  local is_alike = is_long(batch.model, #longest) == is_long(batch.model, #shortest)
+  local shared = distinct > 1 and is_alike and not native.is_dry() and #shortest - 1 or 0
+  for row = 2, distinct do
+    shared = common_length(longest, batch.rows[row].ids, shared)
+  end
+  if shared * (distinct - 1) < least_saved then return 0 end
+  while batch.cache.length < shared do
+    pass(batch, 1, math.min(longest_pass, shared - batch.cache.length))
+  end
+  for row = 2, distinct do
+    batch.cache:copy_row(1, row, batch.rows[row].padding)
+  end
+  return shared
+end
+
+-- The rows whose own tokens have begun by the end of the next pass, and its columns.
+local function next_pass(batch, distinct, length, shared)
   local done, rows = batch.cache.length, 0
   local columns = math.min(longest_pass, length - done)
-  while rows < distinct and batch.rows[rows + 1].padding < done + columns do
+  while rows < distinct do
+    local before = batch.rows[rows + 1].padding + shared - done
     local fewer = math.max(1, math.min(columns, math.floor(longest_pass / (rows + 1))))
-    local before = batch.rows[rows + 1].padding - done
-    if before >= fewer then return rows, before end
+    if before >= fewer then return rows, math.min(before, columns) end
     rows, columns = rows + 1, fewer
   end
   return rows, columns
@@ -115,9 +140,10 @@ local function fill(batch)
   end
   batch.cache = new_cache(#batch.rows, length + most_left - 1)
   if batch.options.cache then resume(batch, batch.options.cache) end
+  local shared = share_beginning(batch, distinct)
   local logits
   repeat
-    logits = pass(batch, next_pass(batch, distinct, length))
+    logits = pass(batch, next_pass(batch, distinct, length, shared))
   until batch.cache.length == length
   if distinct == #batch.rows then return logits end
   for row = distinct + 1, #batch.rows do
