@@ -37,6 +37,56 @@ for _, set in ipairs((harness.instruction_sets())) do
       end
     end)
 
+    -- Documents, windows and earlier keys put the edges of attention's tiles anywhere.
+    it(
+      "gives attention the values and gradients of whole scores, however its tiles fall",
+      function()
+        math.randomseed(5)
+        local thin_tiles = 0
+        for draw = 1, 24 do
+          local last = 129 + draw % 12 -- so that the last tile has few keys
+          local lengths = { math.random(100), math.random(200), last }
+          local positions = z.cat { z.arange(lengths[1]), z.arange(lengths[2]), z.arange(last) }
+          local keys, window = #positions, draw % 3 == 0 and math.random(200) or 1000
+          local queries = draw % 2 == 0 and keys or math.random(keys)
+          if last <= 136 and queries % 64 > 24 and window > last then
+            thin_tiles = thin_tiles + 1
+          end
+          positions = positions:narrow(1, keys - queries + 1, queries)
+          local back = z.arange(keys - queries, keys):unsqueeze(2) - z.arange(keys)
+          local is_seen =
+            back:ge(0):logical_and(back:le(positions:minimum(window - 1):unsqueeze(2)))
+          local inputs, results =
+            { z.randn(1, 2, queries, 8), z.randn(1, 1, keys, 8), z.randn(1, 1, keys, 8) }, {}
+          for i, attend in ipairs {
+            function(q, k, v)
+              return z.where(is_seen, q:matmul(k:transpose(3, 4)), -1e9):softmax(4):matmul(v)
+            end,
+            function(q, k, v)
+              local options =
+                { causal = true, scale = 1, window = window, positions = positions:unsqueeze(1) }
+              return z.attention(q, k, v, options)
+            end,
+          } do
+            local leaves = {}
+            for j, input in ipairs(inputs) do
+              leaves[j] = input:clone():requires_grad(true)
+            end
+            local out = attend(unpack(leaves))
+            out:sin():sum():backward()
+            results[i] = z.cat {
+              out:detach():flatten(),
+              leaves[1]:grad():flatten(),
+              leaves[2]:grad():flatten(),
+              leaves[3]:grad():flatten(),
+            }
+          end
+          assert.close(0, (results[1] - results[2]):abs():max():item(), 2e-4)
+        end
+        assert.is_true(thin_tiles >= 3)
+      end
+    )
+
     it("gives attention's one query what it would get as the last of several", function()
       local q, k, v = z.randn(2, 4, 2, 85), z.randn(2, 2, 301, 85), z.randn(2, 2, 301, 85)
       local positions = z.tensor({ { 299, 300 }, { 17, 18 } }, { dtype = "int64" })

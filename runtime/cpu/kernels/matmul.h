@@ -297,13 +297,15 @@ static void multiply(product whole, packing *scratch) {
   }
   int64_t depth = piece_size(whole.depth, BLOCK_DEPTH, 16);
   int64_t column = 0;
-  const bool is_linear = whole.a.column_stride == 1 && whole.b.column_stride != 1;
+  // A triangle counts its columns from the first, so it cannot be left the rest of them.
+  const bool is_linear =
+      whole.triangle == DENSE && whole.a.column_stride == 1 && whole.b.column_stride != 1;
   if (is_linear && whole.rows <= FEW_ROWS) {
     const bool is_encoded = zl_dtype_is_encoding(whole.b.dtype);
     if (is_encoded) column = multiply_few_encoded(&whole, depth);
     for (; !is_encoded && column + LANES <= whole.columns; column += LANES)
       multiply_few(&whole, column, depth);
-  } else if (is_linear && whole.rows <= SOME_ROWS && whole.triangle == DENSE &&
+  } else if (is_linear && whole.rows <= SOME_ROWS &&
              whole.depth * (whole.rows + LANES) <= ZL_COUNT(scratch->panels)) {
     column = multiply_some(&whole, depth, scratch->panels);
   }
