@@ -16,7 +16,8 @@ enum {
   GARBAGE_PER_HEAP_BYTE = 20,
   JOB_BYTES_PER_GARBAGE = 64,
   BOOKKEEPING_PER_TENSOR = 1024,
-  HANDED_PER_SCARCE_GARBAGE = 4
+  HANDED_PER_SCARCE_GARBAGE = 4,
+  CAPACITY_PER_BOOKKEEPING = 4
 };
 
 // The nearest line outside zlua's own modules, whose chunk names start with "=zlua/".
@@ -91,7 +92,7 @@ static int64_t job_bytes(const zl_runtime *runtime) {
 void zl_collect_garbage(zl_binding *binding) {
   const int64_t handed = binding->uncollected;
   const int64_t before = job_bytes(binding->runtime);
-  binding->uncollected = binding->uncollected_ram = 0;
+  binding->uncollected = binding->uncollected_ram = binding->bookkeeping = binding->weighed = 0;
   zl_ask_advisor(binding, "finalizer", collect,
                  NULL); // an error in a user's finalizer is not this call's
   binding->live_heap = ZL_KIB * lua_gc(binding->L, LUA_GCCOUNT, 0);
@@ -109,7 +110,17 @@ static void reclaim(void *context, int64_t worth) {
   if (likely_garbage(binding) >= worth) zl_collect_garbage(binding);
 }
 
-static bool collection_is_due(const zl_binding *binding) {
+// What tensors take beside their bytes goes to the reserve, which never gives it back. Views and
+// tiny tensors would so use up a small budget before their bytes called for a collection.
+static bool crowds_budget(zl_binding *binding) {
+  if (binding->bookkeeping <= zl_max(binding->live_heap, binding->weighed + ZL_MIB)) return false;
+  binding->weighed = binding->bookkeeping;
+  const zl_memory_stats *stats = zl_memory_get_stats(binding->runtime->ram);
+  return stats->reserve > 0 && binding->bookkeeping > stats->capacity / CAPACITY_PER_BOOKKEEPING;
+}
+
+static bool collection_is_due(zl_binding *binding) {
+  if (crowds_budget(binding)) return true;
   return binding->uncollected_ram > ZL_LEAST_GARBAGE &&
          binding->uncollected_ram > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
          likely_garbage(binding) > job_bytes(binding->runtime) / JOB_BYTES_PER_GARBAGE;
@@ -301,6 +312,7 @@ void *zl_to_object(lua_State *L, int index, const zl_type *type) {
 
 void zl_hand_over(zl_binding *binding, zl_handle *handle, zl_tensor *tensor) {
   handle->object = zl_tensor_add_user(tensor);
+  binding->bookkeeping += BOOKKEEPING_PER_TENSOR;
   binding->uncollected += BOOKKEEPING_PER_TENSOR;
   binding->uncollected_ram += BOOKKEEPING_PER_TENSOR;
   if (!tensor || !tensor->storage->buffer || tensor->storage->born <= binding->counted) return;

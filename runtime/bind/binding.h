@@ -41,6 +41,8 @@ typedef struct zl_binding {
   int64_t unfinalized;     // handles that may yet join those
   int64_t uncollected;     // native bytes handed to Lua since its last full collection
   int64_t uncollected_ram; // those of them that are not a device's
+  int64_t bookkeeping;     // those of them that are no tensor's elements
+  int64_t weighed;         // what that was when it was last held against the budget
   int64_t live_heap;       // the bytes of Lua's own that it left
   bool finds_little;       // of those bytes turned out to be garbage
   uint64_t counted;        // the birth of the newest storage among them
