@@ -18,6 +18,7 @@ return function(model, data, length)
   local options = { temperature = 0.6, stop = {} }
   for _ = 1, native.is_dry() and 2 or length do -- the second window is the longest
     if #bytes >= length then break end
+    collectgarbage() -- a plan saw only two windows, and the least budget has no room for more garbage
     -- The model has learnt no more positions than a sample has.
     local window = { unpack(bytes, math.max(1, #bytes - math.ceil(data.seq / 2) + 1)) }
     options.tokens, options.seed = math.min(length - #bytes, data.seq - #window + 1), #bytes
