@@ -43,13 +43,7 @@ local function build(case, layout)
   return job, train
 end
 
-local function masters(model)
-  local values = {}
-  for name, parameter in model:named_parameters() do
-    values[name] = parameter:master():totable()
-  end
-  return values
-end
+local masters = toy.masters
 
 -- It saves twice, so that nothing of the first save can be mistaken for the second's.
 local function assert_resumes(case, before, after)

@@ -20,13 +20,7 @@ local function meta(folder, options)
   )
 end
 
-local function weights_of(model)
-  local values = {}
-  for name, parameter in model:named_parameters() do
-    values[name] = parameter:master():totable()
-  end
-  return values
-end
+local weights_of = require("spec.support.toy").masters
 
 local function alone() return z.dist.Group({ tp = z.dist.size() }).dp end
 

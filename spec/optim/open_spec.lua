@@ -39,13 +39,7 @@ local function train(model, optimizer, first, last, accumulate)
   return norms
 end
 
-local function masters(model)
-  local values = {}
-  for name, parameter in model:named_parameters() do
-    values[name] = parameter:master():totable()
-  end
-  return values
-end
+local masters = toy.masters
 
 local kinds = {
   ["a rule for elements"] = function(model)

@@ -6,13 +6,7 @@ local z = require "zlua"
 
 local nn = z.nn
 
-local function masters(model)
-  local values = {}
-  for name, parameter in model:named_parameters() do
-    values[name] = parameter:master():totable()
-  end
-  return values
-end
+local masters = toy.masters
 
 local function held()
   toy.held()

@@ -69,6 +69,14 @@ function toy.weights(model)
   return weights
 end
 
+function toy.masters(model)
+  local values = {}
+  for name, parameter in model:named_parameters() do
+    values[name] = parameter:master():totable()
+  end
+  return values
+end
+
 function toy.gradients(model)
   local gradients = {}
   for name, parameter in model:named_parameters() do
