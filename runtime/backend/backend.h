@@ -62,6 +62,7 @@ struct zl_backend {
   int threads;
   struct zl_team *team;       // the CPU's, which the calling thread may also give work to
   bool takes_halves;          // its kernels compute on float16 and bfloat16: see backend/kernel.h
+  bool multiplies_bfloat16; // it takes that where the table says ZL_PAIRED, at least
   bool dry;                   // it holds no bytes and runs nothing: see dry/machine.h
   struct zl_profile *profile; // set by the runtime
   zl_allocator *memory;

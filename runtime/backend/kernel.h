@@ -84,8 +84,8 @@ typedef enum zl_kernel {
   // by `scale` before the bias is added. With `accumulate`, all that is added to out.
   // Rows of out are contiguous. Either the rows or the columns of a are, and likewise of b, and
   // they do not overlap. G has any stride, 0 included.
-  // On a back end that does not take halves, b alone may still be halves, or encoded. It is
-  // widened as it is read, and the result has the bits that a float32 copy of b would give.
+  // On a back end that does not take halves, b may be other halves than a, or encoded. It is
+  // converted as it is read, and the result has the bits that a copy in a's dtype would give.
   ZL_KERNEL_MATMUL,
 
   // On [n]: see backend/encoding.h.
@@ -204,10 +204,13 @@ typedef struct zl_work {
 
 // What a view may be: a bit for each dtype, and these.
 enum {
-  // Halves are taken even by a back end that computes only on float32.
+  // A back end without `takes_halves` gets float32 copies of halves, except as these say.
   ZL_ALWAYS_NARROW = 1 << ZL_ENCODINGS_END,
-  // Such a back end reads a float32 weight that is kept narrower without a copy.
-  ZL_AS_KEPT = ZL_ALWAYS_NARROW << 1,
+  ZL_NARROW_BFLOAT16 = ZL_ALWAYS_NARROW << 1,
+  // Likewise, if it `multiplies_bfloat16` and the kernel's first input is that.
+  ZL_PAIRED = ZL_ALWAYS_NARROW << 2,
+  // It reads a weight that is kept narrower than its tensor without a copy.
+  ZL_AS_KEPT = ZL_ALWAYS_NARROW << 3,
 };
 
 typedef struct zl_kernel_info {

@@ -6,7 +6,7 @@
 #include "backend/backend.h"
 
 // Changes with any struct that a module sees.
-enum { ZL_MODULE_VERSION = 7 };
+enum { ZL_MODULE_VERSION = 8 };
 
 // What a module may ask of the runtime. It lasts as long as the back end.
 typedef struct zl_module_host {

@@ -7,11 +7,10 @@ else()
   set(level -O3)
 endif()
 
-# Compiles the kernels for one instruction set, with the flags that follow, as the table `table`.
-function(add_kernels table instruction_set)
-  add_library(${table} OBJECT kernels/table.c)
-  target_compile_definitions(${table} PRIVATE
-    ZL_KERNEL_TABLE=${table} ZL_INSTRUCTION_SET="${instruction_set}")
+# Compiles `source` for one instruction set, with the flags that follow, as the table `table`.
+function(add_kernels table source)
+  add_library(${table} OBJECT kernels/${source})
+  target_compile_definitions(${table} PRIVATE ZL_KERNEL_TABLE=${table})
   # Neither -fno flag changes a value: they let loops with sqrtf or a choice be vectorized.
   target_compile_options(${table} PRIVATE 
     ${level} -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
@@ -19,11 +18,13 @@ function(add_kernels table instruction_set)
   target_sources(zlua_runtime INTERFACE $<TARGET_OBJECTS:${table}>)
 endfunction()
 
-add_kernels(zl_cpu_kernels_portable portable)
+add_kernels(zl_cpu_kernels_portable table.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  add_kernels(zl_cpu_kernels_avx2 avx2 -mavx2 -mfma)
-  add_kernels(zl_cpu_kernels_avx512 avx512
-    -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+  set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+  add_kernels(zl_cpu_kernels_avx2 table.c -mavx2 -mfma)
+  add_kernels(zl_cpu_kernels_avx512 table.c ${avx512})
+  add_kernels(zl_cpu_kernels_avx512_bf16 pair_table.c ${avx512} -mavx512bf16)
+  add_kernels(zl_cpu_kernels_amx pair_table.c ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 
 target_link_libraries(zlua_runtime PUBLIC ${SLEEF_LIBRARY})

@@ -8,7 +8,7 @@
 
 typedef struct cpu_backend {
   zl_backend backend;
-  const zl_cpu_kernels *kernels;
+  const zl_instruction_set *set;
   zl_allocator allocator;
   zl_heap heap;
   bool late, beside_device;
@@ -45,7 +45,7 @@ static zl_status run_kernel(const void *payload) {
 }
 
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
-  const kernel_task task = {((cpu_backend *)backend)->kernels->run[launch->kernel], backend->team,
+  const kernel_task task = {zl_cpu_kernel_for(((cpu_backend *)backend)->set, launch), backend->team,
                             backend->threads, *launch};
   if (!task.kernel) return zl_fail(ZL_INVALID, "the cpu back end has no kernel for this");
   return zl_host_stream_submit(backend->compute, run_kernel, &task, sizeof task);
@@ -65,11 +65,10 @@ static void close_backend(zl_backend *backend) {
 }
 
 zl_status zl_cpu_use_instruction_set(zl_backend *backend, const char *name) {
-  const zl_cpu_kernels *kernels = zl_cpu_kernels_find(name);
-  if (!kernels)
-    return zl_fail(ZL_INVALID, "this processor has no instruction set '%s'", name ? name : "");
-  ((cpu_backend *)backend)->kernels = kernels;
-  backend->variant = kernels->instruction_set;
+  cpu_backend *cpu = (cpu_backend *)backend;
+  ZL_TRY(zl_instruction_set_find(name, &cpu->set));
+  backend->variant = cpu->set->name;
+  backend->multiplies_bfloat16 = cpu->set->paired != NULL;
   return ZL_OK;
 }
 
@@ -124,6 +123,8 @@ zl_status zl_cpu_open(zl_backend **backend) {
   };
   *backend = &cpu->backend;
   if (!cpu->backend.team) return ZL_NO_MEMORY;
-  ZL_TRY(zl_cpu_use_instruction_set(*backend, NULL));
+  const char *chosen = getenv("ZLUA_INSTRUCTION_SET");
+  if (zl_cpu_use_instruction_set(*backend, chosen && *chosen ? chosen : NULL) != ZL_OK)
+    return zl_fail(ZL_INVALID, "ZLUA_INSTRUCTION_SET: %s", zl_message());
   return zl_cpu_run_late(*backend, false);
 }

@@ -152,14 +152,26 @@ void zl_let_go(zl_scope *scope, zl_tensor *held) {
   release_slabs(scope, &operand, 1);
 }
 
-static bool is_too_narrow(const zl_backend *backend, unsigned accepts, const zl_tensor *tensor) {
-  return tensor && zl_dtype_is_half(tensor->dtype) &&
-         !(accepts >> tensor->dtype & 1 && (backend->takes_halves || accepts & ZL_ALWAYS_NARROW));
+// The flags of the table of kernels that let a back end take bfloat16 in this launch.
+static unsigned bfloat16_flags(const zl_backend *backend, zl_kernel kernel,
+                               zl_tensor *const *tensors, int count) {
+  const int input = zl_kernels[kernel].outputs;
+  const bool is_paired = backend->multiplies_bfloat16 && input < count && tensors[input] &&
+                         tensors[input]->dtype == ZL_BFLOAT16;
+  return ZL_NARROW_BFLOAT16 | (is_paired ? ZL_PAIRED : 0);
 }
 
-// A view in halves needs its elements rounded as well as decoded.
-static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor, unsigned accepts) {
-  if (!tensor || !tensor->storage->narrowed || tensor->dtype != ZL_FLOAT32 ||
+static bool is_too_narrow(const zl_backend *backend, unsigned accepts, unsigned flags,
+                          const zl_tensor *tensor) {
+  if (!tensor || !zl_dtype_is_half(tensor->dtype)) return false;
+  const unsigned narrow = ZL_ALWAYS_NARROW | (tensor->dtype == ZL_BFLOAT16 ? flags : 0);
+  return !(accepts >> tensor->dtype & 1 && (backend->takes_halves || accepts & narrow));
+}
+
+// A view in halves needs its elements rounded as well as decoded, which only a paired kernel does.
+static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor, unsigned accepts, unsigned flags) {
+  if (!tensor || !tensor->storage->narrowed ||
+      tensor->dtype != (accepts & flags & ZL_PAIRED ? ZL_BFLOAT16 : ZL_FLOAT32) ||
       !(accepts >> tensor->storage->dtype & 1) ||
       (zl_tensor_is_encoded(tensor) && spans_slabs(tensor)))
     return tensor;
@@ -179,12 +191,13 @@ static zl_tensor *widened(zl_scope *scope, zl_kernel kernel, zl_tensor *tensor) 
 static void run_widened(zl_scope *scope, const zl_backend *backend, zl_kernel kernel,
                         const zl_settings *settings, zl_tensor *const *tensors, int count) {
   const zl_kernel_info *info = &zl_kernels[kernel];
+  const unsigned flags = bfloat16_flags(backend, kernel, tensors, count);
   const bool keeps_outputs = info->keeps_outputs || (settings && settings->accumulate);
   const int64_t mark = zl_scope_mark(scope);
   zl_tensor *wide[ZL_MAX_VIEWS] = {NULL};
   for (int i = 0; i < count; i++) {
     wide[i] = tensors[i];
-    if (!tensors[i] || !is_too_narrow(backend, info->accepts[i], tensors[i])) continue;
+    if (!tensors[i] || !is_too_narrow(backend, info->accepts[i], flags, tensors[i])) continue;
     wide[i] = i >= info->outputs ? widened(scope, kernel, tensors[i])
               : keeps_outputs    ? zl_copy_as(scope, tensors[i], ZL_FLOAT32)
                                  : zl_empty(scope, ZL_FLOAT32, tensors[i]->shape);
@@ -225,8 +238,9 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   zl_backend *backend = scope->on_host ? scope->runtime->host : scope->runtime->backend;
   const zl_lane lane = backend != scope->runtime->backend ? ZL_LANE_UPDATES : ZL_LANE_COMPUTE;
   const zl_kernel_info *info = &zl_kernels[kernel];
+  const unsigned flags = bfloat16_flags(backend, kernel, tensors, count);
   for (int i = 0; i < count; i++) {
-    if (is_too_narrow(backend, info->accepts[i], tensors[i])) {
+    if (is_too_narrow(backend, info->accepts[i], flags, tensors[i])) {
       run_widened(scope, backend, kernel, settings, tensors, count);
       return;
     }
@@ -241,7 +255,7 @@ void zl_run(zl_scope *scope, zl_kernel kernel, const zl_settings *settings,
   for (int i = 0; i < count; i++) {
     const bool takes_kept = !backend->takes_halves && info->accepts[i] & ZL_AS_KEPT;
     operands[i] = (zl_operand){
-        .tensor = takes_kept ? as_kept(scope, tensors[i], info->accepts[i]) : tensors[i],
+        .tensor = takes_kept ? as_kept(scope, tensors[i], info->accepts[i], flags) : tensors[i],
         .access = i < info->outputs ? ZL_WRITE : ZL_READ};
     writes |= operands[i].access == ZL_WRITE && has_elements(&operands[i]);
     fetches |= tensors[i] && tensors[i]->storage->source;

@@ -92,6 +92,7 @@ zl_status zl_dry_run_begin(zl_runtime *runtime, zl_dry_run *run, int ranks,
       *runtime->context->random, runtime->iterations, runtime->loss_scale, runtime->clean_steps};
   zl_dry_start(dry, rates);
   dry->host.team = runtime->host->team; // the tokenizer really runs
+  dry->host.multiplies_bfloat16 = runtime->host->multiplies_bfloat16;
   zl_memory_stack(runtime->dry_memory, runtime->dry_ram, dry->has_device);
   zl_memory_set_link_rate(runtime->dry_ram, rates->disk_bytes);
   zl_memory_set_link_rate(runtime->dry_memory, rates->link_bytes);

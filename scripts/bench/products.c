@@ -2,7 +2,7 @@
 // prints a line of JSON for each step. docs/performance.md says what is counted.
 //
 // bench_products THREADS STEPS BATCH SEQ LAYERS HEADS GROUPS HEAD_WIDTH [INPUTS OUTPUTS COUNT]...
-#include "cpu/kernels/attention.h"
+#include "cpu/kernels/attention_backward.h"
 #include "support.h"
 
 enum { FIXED_ARGUMENTS = 9, MOST_SHAPES = 32 };
@@ -80,8 +80,8 @@ static void attention_forward(const void *data, int64_t first, int64_t end) {
   for (int64_t item = first; item < end; item++) {
     const int64_t head = item / tiles;
     tile_span span =
-        first_span(&job, head / job.heads, head % job.heads, item % tiles * TILE_QUERIES);
-    while (next_keys(&job, &span)) {
+        first_span(&job, head / job.heads, head % job.heads, item % tiles * TILE_QUERIES, job.queries);
+    while (next_keys(&span)) {
       multiply_into_tile(&tile, &job, &span, job.k, job.q);
       add_to_queries(job.out, &job, &span, &tile, job.v);
     }
@@ -97,8 +97,8 @@ static void attention_backward(const void *data, int64_t first, int64_t end) {
   const int64_t shared = job.heads / job.groups;
   for (int64_t head = first * shared; head < end * shared; head++) {
     for (int64_t query = 0; query < job.queries; query += TILE_QUERIES) {
-      tile_span span = first_span(&job, head / job.heads, head % job.heads, query);
-      while (next_keys(&job, &span)) {
+      tile_span span = first_span(&job, head / job.heads, head % job.heads, query, job.queries);
+      while (next_keys(&span)) {
         multiply_into_tile(&tile, &job, &span, job.k, job.q);
         multiply_into_tile(&gradients, &job, &span, job.v, &views[ATTENTION_DOUT]);
         add_to_keys(&views[ATTENTION_DV], &job, &span, &tile, &views[ATTENTION_DOUT]);

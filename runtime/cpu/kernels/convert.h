@@ -71,18 +71,57 @@ INLINE floats load_float16(const void *from) {
 #endif
 }
 
-static __attribute__((noinline)) floats load_widened_part(const void *from, zl_dtype dtype,
-                                                          int64_t count) {
-  float wide[LANES] = {0};
-  widen(wide, from, dtype, count);
-  return load(wide);
+typedef uint16_t narrow_lanes __attribute__((vector_size(LANES * 2)));
+
+// The first `count` of a vector of 16-bit elements, as for load_part and store_part.
+#if defined(__AVX512F__)
+INLINE narrow_lanes load_narrow_part(const void *from, int64_t count) {
+  return (narrow_lanes)_mm256_maskz_loadu_epi16((__mmask16)((1U << count) - 1), from);
+}
+
+INLINE void store_narrow_part(void *to, narrow_lanes lanes, int64_t count) {
+  _mm256_mask_storeu_epi16(to, (__mmask16)((1U << count) - 1), (__m256i)lanes);
+}
+#else
+static __attribute__((noinline)) narrow_lanes load_narrow_part(const void *from, int64_t count) {
+  narrow_lanes lanes = {0};
+  memcpy(&lanes, from, (size_t)count * sizeof(uint16_t));
+  return lanes;
+}
+
+static __attribute__((noinline)) void store_narrow_part(void *to, narrow_lanes lanes, int64_t count) {
+  memcpy(to, &lanes, (size_t)count * sizeof(uint16_t));
+}
+#endif
+
+INLINE floats load_narrow(const void *from, zl_dtype dtype) {
+  return dtype == ZL_FLOAT16 ? load_float16(from) : (floats)(load_halves(from) << 16);
 }
 
 // load_left, from any floating dtype.
 INLINE floats load_widened(const void *from, zl_dtype dtype, int64_t left) {
   if (dtype == ZL_FLOAT32) return load_left(from, left);
-  if (__builtin_expect(left < LANES, 0)) return load_widened_part(from, dtype, left);
-  return dtype == ZL_FLOAT16 ? load_float16(from) : (floats)(load_halves(from) << 16);
+  if (__builtin_expect(left >= LANES, 1)) return load_narrow(from, dtype);
+  const narrow_lanes part = load_narrow_part(from, left);
+  return load_narrow(&part, dtype);
+}
+
+// store_left, with to_bfloat16 in each lane.
+INLINE void store_bfloat16(void *to, floats values, int64_t left) {
+  const words bits = (words)values, nearest = bits + 0x7fff + (bits >> 16 & 1);
+#if defined(__AVX512F__)
+  const __mmask16 is_nan = _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
+  const words rounded =
+      (words)_mm512_mask_or_epi32((__m512i)nearest, is_nan, (__m512i)bits, _mm512_set1_epi32(1 << 22));
+#else
+  const words rounded = (words)choose(values <= INFINITY, (floats)nearest, (floats)(bits | 1 << 22));
+#endif
+  const narrow_lanes lanes = __builtin_convertvector(rounded >> 16, narrow_lanes);
+  if (__builtin_expect(left >= LANES, 1)) {
+    memcpy(to, &lanes, sizeof lanes);
+  } else {
+    store_narrow_part(to, lanes, left);
+  }
 }
 
 static void narrow(void *out, zl_dtype dtype, const float *x, int64_t count) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/random.h"
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/reals.h"
 #include "cpu/kernels/spread.h"
 
 // A run's words, widened to whole vectors of Philox counters.
@@ -49,13 +49,13 @@ static void draw_normal(float *out, zl_draw draw, int64_t first, int64_t count) 
   memcpy(out, values + skipped, (size_t)count * sizeof *out);
 }
 
-static void drop_out(float *out, const float *x, const zl_settings *settings, int64_t first,
+static void drop_out(reals out, reals x, const zl_settings *settings, int64_t first,
                      int64_t count) {
   ALIGNED float factors[RUN];
   draw_dropout(factors, settings, first, count);
   for (int64_t i = 0; i < count; i += LANES) {
     floats factor = load_left(factors + i, count - i);
-    store_left(out + i, choose(factor == 0, factor, factor * load_left(x + i, count - i)),
+    write_reals(out, i, choose(factor == 0, factor, factor * read_reals(x, i, count - i)),
                count - i);
   }
 }
@@ -84,12 +84,12 @@ static void draw_runs(const void *job, int64_t first, int64_t end) {
     } else if (launch->kernel == ZL_KERNEL_NORMAL) {
       draw_normal(floats_at(out, start), settings->draw, element, count);
     } else {
-      drop_out(floats_at(out, start), floats_at(&launch->views[1], start), settings, element,
+      drop_out(reals_at(out, start), reals_at(&launch->views[1], start), settings, element,
                count);
     }
   }
 }
 
-static void run_draw(const zl_launch *launch, zl_team *team) {
+static inline void run_draw(const zl_launch *launch, zl_team *team) {
   spread(draw_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)8 * RUN, team);
 }

@@ -125,7 +125,7 @@ static void decode_runs(const void *job, int64_t first, int64_t end) {
   }
 }
 
-static void run_decode(const zl_launch *launch, zl_team *team) {
+static inline void run_decode(const zl_launch *launch, zl_team *team) {
   spread(decode_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 3 * RUN, team);
 }
 
@@ -135,7 +135,7 @@ static void encode_blocks(const void *job, int64_t first, int64_t end) {
     zl_encode(out->dtype, out->blocks, out->data, x->data, count_of(x), number);
 }
 
-static void run_encode(const zl_launch *launch, zl_team *team) {
+static inline void run_encode(const zl_launch *launch, zl_team *team) {
   const int64_t each = launch->views[0].blocks.elements;
   spread(encode_blocks, launch, divide_up(count_of(&launch->views[1]), each), 10 * each, team);
 }

@@ -47,7 +47,7 @@ INLINE void store_sum(const product *whole, int64_t row, int64_t column, int64_t
                       floats sum) {
   float *to = whole->out.data + row * whole->out.row_stride + column;
   if (whole->scale) sum *= *whole->scale;
-  if (whole->bias && start == 0) sum += load(whole->bias + column);
+  if (whole->bias.bytes && start == 0) sum += read_reals(whole->bias, column, LANES);
   if (whole->accumulate || start > 0) sum += load(to);
   store(to, sum);
 }

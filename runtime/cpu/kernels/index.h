@@ -2,6 +2,7 @@
 // additions to an element keep their order.
 #pragma once
 
+#include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/spread.h"
 
 enum { INDEX_COLUMNS = 64 };
@@ -90,7 +91,7 @@ static void embed_rows(const void *job, int64_t first, int64_t end) {
   for (int64_t i = first; i < end; i++) {
     int64_t row = ids[i] - launch->settings.first;
     if (row < 0 || row >= table->shape.size[0]) continue;
-    convert((float *)launch->views[0].data + i * width, ZL_FLOAT32,
+    convert(reals_at(&launch->views[0], i * width).bytes, launch->views[0].dtype,
             (char *)table->data + row * width * zl_dtype_size(table->dtype), table->dtype, width);
   }
 }
@@ -104,14 +105,12 @@ static void embed_backward_columns(const void *job, int64_t first, int64_t end) 
   const zl_view *dtable = &launch->views[0];
   const int64_t *ids = launch->views[2].data;
   int64_t width = dtable->shape.size[1], count = count_of(&launch->views[2]);
-  int64_t stop = least(end * INDEX_COLUMNS, width);
+  int64_t start = first * INDEX_COLUMNS, stop = least(end * INDEX_COLUMNS, width);
   for (int64_t i = 0; i < count; i++) {
     int64_t row = ids[i] - launch->settings.first;
     if (row < 0 || row >= dtable->shape.size[0]) continue;
-    float *sum = (float *)dtable->data + row * width;
-    const float *dout = (float *)launch->views[1].data + i * width;
-    for (int64_t column = first * INDEX_COLUMNS; column < stop; column++)
-      sum[column] += dout[column];
+    const reals sum = reals_at(dtable, row * width + start);
+    compute_reals(ZL_KERNEL_ADD, sum, sum, reals_at(&launch->views[1], i * width + start), stop - start);
   }
 }
 

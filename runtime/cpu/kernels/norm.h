@@ -7,19 +7,15 @@ typedef struct norm_stats {
   float mean, scale; // scale is 1 / deviation
 } norm_stats;
 
-INLINE floats load_or(const float *values, int64_t i, int64_t count, float absent) {
-  return values ? load_left(values + i, count - i) : splat(absent);
-}
-
 // Two passes, since the mean of squares less the squared mean cancels.
-INLINE norm_stats measure_row(const float *x, int64_t width, const zl_settings *settings) {
+INLINE norm_stats measure_row(reals x, int64_t width, const zl_settings *settings) {
   double share = 1 / (double)width, squares = 0;
   float mean = settings->uncentered ? 0 : (float)(sum_row(x, width) * share);
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0};
     int64_t end = least(start + SUM_BLOCK, width);
     for (int64_t i = start; i < end; i += LANES) {
-      floats centered = pad_left(load_left(x + i, end - i) - mean, end - i, 0);
+      floats centered = pad_left(read_reals(x, i, end - i) - mean, end - i, 0);
       sum = multiply_add(centered, centered, sum);
     }
     squares += sum_lanes(sum);
@@ -33,22 +29,22 @@ enum { NORM_ROWS = 4 };
 static void normalize_rows(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
   norm_stats *stats = launch->views[1].data;
-  const float *weight = launch->views[3].data, *bias = launch->views[4].data;
+  const reals weight = reals_at(&launch->views[3], 0), bias = reals_at(&launch->views[4], 0);
   int64_t width = launch->views[2].shape.size[1];
   for (int64_t start = first; start < end; start += NORM_ROWS) {
     int64_t stop = least(start + NORM_ROWS, end);
     for (int64_t row = start; row < stop; row++) {
-      stats[row] = measure_row(floats_at(&launch->views[2], row * width), width, &launch->settings);
+      stats[row] = measure_row(reals_at(&launch->views[2], row * width), width, &launch->settings);
     }
     for (int64_t row = start; row < stop; row++) {
-      float *out = floats_at(&launch->views[0], row * width);
-      const float *x = floats_at(&launch->views[2], row * width);
+      const reals out = reals_at(&launch->views[0], row * width);
+      const reals x = reals_at(&launch->views[2], row * width);
       norm_stats measured = stats[row];
       for (int64_t i = 0; i < width; i += LANES) {
-        floats normal = (load_left(x + i, width - i) - measured.mean) * measured.scale;
+        floats normal = (read_reals(x, i, width - i) - measured.mean) * measured.scale;
         floats result =
-            multiply_add(normal, load_or(weight, i, width, 1), load_or(bias, i, width, 0));
-        store_left(out + i, result, width - i);
+            multiply_add(normal, read_or(weight, i, width - i, 1), read_or(bias, i, width - i, 0));
+        write_reals(out, i, result, width - i);
       }
     }
   }
@@ -62,16 +58,16 @@ static void run_layer_norm(const zl_launch *launch, zl_team *team) {
 // The views of LAYER_NORM_BACKWARD.
 enum { NORM_DX, NORM_DWEIGHT, NORM_DBIAS, NORM_DOUT, NORM_X, NORM_STATS, NORM_WEIGHT };
 
-INLINE void norm_backward_row(float *dx, const float *dout, const float *x, const float *weight,
+INLINE void norm_backward_row(reals dx, reals dout, reals x, reals weight,
                               norm_stats stats, int64_t width, const zl_settings *settings) {
   double total = 0, total_along = 0; // of the normalized row's gradient, and its part along the row
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0}, along = {0};
     int64_t end = least(start + SUM_BLOCK, width);
     for (int64_t i = start; i < end; i += LANES) {
-      floats gradient = load_left(dout + i, end - i) * load_or(weight, i, end, 1);
+      floats gradient = read_reals(dout, i, end - i) * read_or(weight, i, end - i, 1);
       sum += gradient;
-      along = multiply_add(gradient, load_left(x + i, end - i) - stats.mean, along);
+      along = multiply_add(gradient, read_reals(x, i, end - i) - stats.mean, along);
     }
     total += sum_lanes(sum);
     total_along += sum_lanes(along);
@@ -81,10 +77,10 @@ INLINE void norm_backward_row(float *dx, const float *dout, const float *x, cons
   const bool accumulate = settings->accumulate;
   floats slope = splat((float)(-total_along * share * stats.scale * stats.scale));
   for (int64_t i = 0; i < width; i += LANES) {
-    floats gradient = load_left(dout + i, width - i) * load_or(weight, i, width, 1);
-    floats centered = load_left(x + i, width - i) - stats.mean;
+    floats gradient = read_reals(dout, i, width - i) * read_or(weight, i, width - i, 1);
+    floats centered = read_reals(x, i, width - i) - stats.mean;
     floats result = multiply_add(centered, slope, gradient - mean) * stats.scale;
-    store_left(dx + i, accumulate ? result + load_left(dx + i, width - i) : result, width - i);
+    write_reals(dx, i, accumulate ? result + read_reals(dx, i, width - i) : result, width - i);
   }
 }
 
@@ -95,8 +91,8 @@ static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
   int64_t width = views[NORM_X].shape.size[1];
   for (int64_t row = first; row < end; row++) {
     int64_t at = row * width;
-    norm_backward_row((float *)views[NORM_DX].data + at, (float *)views[NORM_DOUT].data + at,
-                      (float *)views[NORM_X].data + at, views[NORM_WEIGHT].data, stats[row], width,
+    norm_backward_row(reals_at(&views[NORM_DX], at), reals_at(&views[NORM_DOUT], at),
+ reals_at(&views[NORM_X], at), reals_at(&views[NORM_WEIGHT], 0), stats[row], width,
                       &launch->settings);
   }
 }
@@ -104,7 +100,7 @@ static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
 static void norm_backward_strips(const void *job, int64_t first, int64_t end) {
   const zl_view *views = ((const zl_launch *)job)->views;
   const norm_stats *stats = views[NORM_STATS].data;
-  const float *dout = views[NORM_DOUT].data, *x = views[NORM_X].data;
+  const reals dout = reals_at(&views[NORM_DOUT], 0), x = reals_at(&views[NORM_X], 0);
   float *dweight = views[NORM_DWEIGHT].data, *dbias = views[NORM_DBIAS].data;
   int64_t rows = views[NORM_X].shape.size[0], width = views[NORM_X].shape.size[1];
   while (first < end) {
@@ -115,8 +111,8 @@ static void norm_backward_strips(const void *job, int64_t first, int64_t end) {
         floats weight_sum = {0}, bias_sum = {0};
         for (int64_t row = start; row < least(start + SUM_ROWS, rows); row++) {
           int64_t at = row * width + part.column + i;
-          floats gradient = load_left(dout + at, part.width - i);
-          floats normal = (load_left(x + at, part.width - i) - stats[row].mean) * stats[row].scale;
+          floats gradient = read_reals(dout, at, part.width - i);
+          floats normal = (read_reals(x, at, part.width - i) - stats[row].mean) * stats[row].scale;
           weight_sum = multiply_add(gradient, normal, weight_sum);
           bias_sum += gradient;
         }

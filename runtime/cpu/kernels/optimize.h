@@ -20,8 +20,8 @@ static void add_parts(const void *job, int64_t first, int64_t end) {
     const float *sum = total;
     if (divides || !accumulate) sum = part++ < part_count ? floats_at(parts, start) : zeros;
     for (; part < part_count; part++, sum = target) {
-      compute_floats(ZL_KERNEL_ADD, target, sum, floats_at(parts, part * parts->stride[0] + start),
-                     count);
+      compute_reals(ZL_KERNEL_ADD, float_reals(target), float_reals(sum),
+                    reals_at(parts, part * parts->stride[0] + start), count);
     }
     if (!divides) {
       if (sum != total) memcpy(total, sum, (size_t)count * sizeof *total);

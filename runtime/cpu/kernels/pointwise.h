@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/kernel.h"
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/reals.h"
 
 INLINE floats sigmoid(floats x) {
   return 1 / (1 + exponential(-x));
@@ -102,32 +102,38 @@ INLINE floats float_result(zl_kernel kernel, floats a, floats b) {
   }
 }
 
-INLINE void map_floats(zl_kernel kernel, float *out, const float *a, const float *b,
-                       int64_t count) {
+INLINE void map_reals_of(zl_kernel kernel, reals out, reals a, reals b, int64_t count) {
   for (int64_t i = 0; i < count; i += LANES) {
-    int64_t left = count - i;
-    store_left(out + i, float_result(kernel, load_left(a + i, left), load_left(b + i, left)), left);
+    const int64_t left = count - i;
+    write_reals(out, i, float_result(kernel, read_reals(a, i, left), read_reals(b, i, left)), left);
   }
 }
 
-static void compute_floats(zl_kernel kernel, float *out, const float *a, const float *b,
-                           int64_t count) {
+INLINE void map_reals(zl_kernel kernel, reals out, reals a, reals b, int64_t count) {
+  if (out.are_halves || a.are_halves || b.are_halves) {
+    map_reals_of(kernel, out, a, b, count);
+  } else {
+    map_reals_of(kernel, (reals){out.bytes, false}, (reals){a.bytes, false}, (reals){b.bytes, false}, count);
+  }
+}
+
+static void compute_reals(zl_kernel kernel, reals out, reals a, reals b, int64_t count) {
   // The kernels of a training step get loops of their own; the others choose once per vector.
   switch (kernel) {
     case ZL_KERNEL_ADD:
-      map_floats(ZL_KERNEL_ADD, out, a, b, count);
+      map_reals(ZL_KERNEL_ADD, out, a, b, count);
       break;
     case ZL_KERNEL_MUL:
-      map_floats(ZL_KERNEL_MUL, out, a, b, count);
+      map_reals(ZL_KERNEL_MUL, out, a, b, count);
       break;
     case ZL_KERNEL_GELU_TANH:
-      map_floats(ZL_KERNEL_GELU_TANH, out, a, b, count);
+      map_reals(ZL_KERNEL_GELU_TANH, out, a, b, count);
       break;
     case ZL_KERNEL_GELU_TANH_BACKWARD:
-      map_floats(ZL_KERNEL_GELU_TANH_BACKWARD, out, a, b, count);
+      map_reals(ZL_KERNEL_GELU_TANH_BACKWARD, out, a, b, count);
       break;
     default:
-      map_floats(kernel, out, a, b, count);
+      map_reals_of(kernel, out, a, b, count);
   }
 }
 
@@ -210,7 +216,8 @@ static int pointwise_views(zl_kernel kernel) {
 static void compute_pointwise(const zl_launch *launch, void *const *data, int64_t count) {
   zl_kernel kernel = launch->kernel;
   zl_dtype out = launch->views[0].dtype, in = launch->views[1].dtype;
-  const void *last = data[pointwise_views(kernel) - 1];
+  const int last_view = pointwise_views(kernel) - 1;
+  void *last = data[last_view];
   if (kernel == ZL_KERNEL_COPY) {
     convert(data[0], out, data[1], in, count);
   } else if (kernel == ZL_KERNEL_WHERE) {
@@ -220,6 +227,7 @@ static void compute_pointwise(const zl_launch *launch, void *const *data, int64_
   } else if (out == ZL_INT64) {
     compute_integers(kernel, data[0], data[1], last, count);
   } else {
-    compute_floats(kernel, data[0], data[1], last, count);
+    compute_reals(kernel, (reals){data[0], out == ZL_BFLOAT16}, (reals){data[1], in == ZL_BFLOAT16},
+                  (reals){last, launch->views[last_view].dtype == ZL_BFLOAT16}, count);
   }
 }

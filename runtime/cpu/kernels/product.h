@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/encoding.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/reals.h"
 
 enum { CACHE_LINE = 64 }; // bytes
 
@@ -13,7 +13,7 @@ typedef struct matrix {
     char *bytes;
   };
   int64_t row_stride, column_stride;
-  zl_dtype dtype;   // only a product's b may be halves, or encoded
+  zl_dtype dtype;   // only a product's b may be float16, or encoded
   zl_blocks blocks; // with `first`, as in an encoded view
   int64_t first;
 } matrix;
@@ -30,6 +30,11 @@ INLINE matrix matrix_from(matrix whole, int64_t row, int64_t column) {
     whole.bytes += offset * (whole.dtype == ZL_FLOAT32 ? 4 : 2);
   }
   return whole;
+}
+
+// Of a matrix whose rows are contiguous.
+INLINE reals row_of(matrix whole, int64_t row) {
+  return reals_from((reals){whole.bytes, whole.dtype == ZL_BFLOAT16}, row * whole.row_stride);
 }
 
 // The one that holds an encoded matrix's first element.
@@ -56,8 +61,26 @@ typedef enum triangle {
 typedef struct product {
   matrix out, a, b; // the rows of out are contiguous
   int64_t rows, columns, depth;
-  const float *scale, *bias;
+  const float *scale;
+  reals bias;
   bool accumulate;
   triangle triangle; // the dim that it cuts must fit one block
   int64_t diagonal;
 } product;
+
+// One whose depth is 0.
+static void multiply_nothing(const product *whole) {
+  for (int64_t row = 0; row < whole->rows; row++) {
+    const reals out = row_of(whole->out, row);
+    for (int64_t i = 0; i < whole->columns; i += LANES) {
+      const int64_t left = whole->columns - i;
+      const floats before = whole->accumulate ? read_reals(out, i, left) : splat(0);
+      write_reals(out, i, before + read_or(whole->bias, i, left, 0), left);
+    }
+  }
+}
+
+// The size of the fewest equal pieces of at most `limit`, in multiples of `unit`.
+INLINE int64_t piece_size(int64_t size, int64_t limit, int64_t unit) {
+  return divide_up(divide_up(size, divide_up(size, limit)), unit) * unit;
+}

@@ -2,6 +2,7 @@
 // blocks in double, so the error does not grow with N.
 #pragma once
 
+#include "cpu/kernels/reals.h"
 #include "cpu/kernels/spread.h"
 
 enum {
@@ -34,12 +35,12 @@ static void spread_strips(range_task *task, const zl_launch *launch, int64_t ele
          (size[1] + 1) * least(size[2], LANES) * element_cost, team);
 }
 
-INLINE double sum_row(const float *x, int64_t count) {
+INLINE double sum_row(reals x, int64_t count) {
   double total = 0;
   for (int64_t start = 0; start < count; start += SUM_BLOCK) {
     floats sum = {0};
     int64_t end = least(start + SUM_BLOCK, count);
-    for (int64_t i = start; i < end; i += LANES) sum += load_left(x + i, end - i);
+    for (int64_t i = start; i < end; i += LANES) sum += read_reals(x, i, end - i);
     total += sum_lanes(sum);
   }
   return total;
@@ -54,14 +55,14 @@ INLINE void add_lanes(double *totals, floats value) {
   }
 }
 
-static void sum_strip(float *out, const float *x, int64_t rows, int64_t stride, int64_t width) {
+static void sum_strip(float *out, reals x, int64_t rows, int64_t stride, int64_t width) {
   ALIGNED double totals[STRIP];
   memset(totals, 0, (size_t)divide_up(width, LANES) * LANES * sizeof *totals);
   for (int64_t start = 0; start < rows; start += SUM_ROWS) {
     int64_t end = least(start + SUM_ROWS, rows);
     for (int64_t i = 0; i < width; i += LANES) {
       floats sum = {0};
-      for (int64_t row = start; row < end; row++) sum += load_left(x + row * stride + i, width - i);
+      for (int64_t row = start; row < end; row++) sum += read_reals(x, row * stride + i, width - i);
       add_lanes(totals + i, sum);
     }
   }
@@ -108,15 +109,15 @@ static void sum_strips(const void *job, int64_t first, int64_t end) {
     } else if (running) {
       accumulate_floats(floats_at(out, to), floats_at(x, from), rows, columns, part.width);
     } else if (columns == 1) {
-      *floats_at(out, to) = (float)sum_row((float *)x->data + from, rows);
+      *floats_at(out, to) = (float)sum_row(reals_at(x, from), rows);
     } else {
-      sum_strip(floats_at(out, to), floats_at(x, from), rows, columns, part.width);
+      sum_strip(floats_at(out, to), reals_at(x, from), rows, columns, part.width);
     }
   }
 }
 
 typedef struct long_sum {
-  const float *x;
+  reals x;
   int64_t count;
   double *parts;
   float *out;
@@ -126,7 +127,7 @@ static void sum_parts(const void *job, int64_t first, int64_t end) {
   const long_sum *sum = job;
   int64_t size = divide_up(sum->count, SUM_PARTS);
   for (int64_t part = first; part < end; part++) {
-    sum->parts[part] = sum_row(sum->x + part * size, least(size, sum->count - part * size));
+    sum->parts[part] = sum_row(reals_from(sum->x, part * size), least(size, sum->count - part * size));
   }
 }
 
@@ -142,10 +143,10 @@ static void run_sum(const zl_launch *launch, zl_team *team) {
   const int64_t *size = x->shape.size;
   if (size[1] == 0) {
     memset(out->data, 0, (size_t)(count_of(out) * zl_dtype_size(out->dtype)));
-  } else if (x->dtype == ZL_FLOAT32 && size[2] == 1 && size[1] >= LONG_SUM) {
+  } else if (x->dtype != ZL_INT64 && size[2] == 1 && size[1] >= LONG_SUM) {
     for (int64_t row = 0; row < size[0]; row++) {
       double parts[SUM_PARTS] = {0};
-      long_sum sum = {floats_at(x, row * size[1]), size[1], parts, floats_at(out, row)};
+      long_sum sum = {reals_at(x, row * size[1]), size[1], parts, floats_at(out, row)};
       spread(sum_parts, &sum, SUM_PARTS, size[1] / SUM_PARTS, team);
       run_range(join_parts, &sum, 0, SUM_PARTS);
     }

@@ -1,16 +1,17 @@
 // Rotary position embedding.
 #pragma once
 
+#include "cpu/kernels/reals.h"
 #include "cpu/kernels/spread.h"
 
-INLINE void turn_row(float *out, const float *x, const float *cosines, const float *sines,
+INLINE void turn_row(reals out, reals x, const float *cosines, const float *sines,
                      int64_t half, float direction) {
   for (int64_t i = 0; i < half; i += LANES) {
     int64_t left = half - i;
     floats cosine = load_left(cosines + i, left), sine = load_left(sines + i, left) * direction;
-    floats low = load_left(x + i, left), high = load_left(x + half + i, left);
-    store_left(out + i, multiply_add(low, cosine, -high * sine), left);
-    store_left(out + half + i, multiply_add(high, cosine, low * sine), left);
+    floats low = read_reals(x, i, left), high = read_reals(x, half + i, left);
+    write_reals(out, i, multiply_add(low, cosine, -high * sine), left);
+    write_reals(out, half + i, multiply_add(high, cosine, low * sine), left);
   }
 }
 
@@ -21,11 +22,11 @@ static void turn_positions(const void *job, int64_t first, int64_t end) {
   int64_t heads = x->shape.size[1], positions = x->shape.size[2], half = x->shape.size[3] / 2;
   for (int64_t item = first; item < end; item++) {
     int64_t batch = item / positions, position = item % positions;
-    float *to = floats_at(out, batch * out->stride[0] + position * out->stride[2]);
-    const float *from = floats_at(x, batch * x->stride[0] + position * x->stride[2]);
+    const reals to = reals_at(out, batch * out->stride[0] + position * out->stride[2]);
+    const reals from = reals_at(x, batch * x->stride[0] + position * x->stride[2]);
     int64_t angles = (launch->views[2].shape.rank == 3 ? item : position) * half;
     for (int64_t head = 0; head < heads; head++) {
-      turn_row(to + head * out->stride[1], from + head * x->stride[1],
+      turn_row(reals_from(to, head * out->stride[1]), reals_from(from, head * x->stride[1]),
                floats_at(&launch->views[2], angles), floats_at(&launch->views[3], angles), half,
                launch->settings.inverse ? -1 : 1);
     }

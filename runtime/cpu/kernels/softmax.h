@@ -4,27 +4,27 @@
 #include "cpu/kernels/reduce.h"
 
 // Passes over NaN, which shows in the sum of exponentials instead.
-static float row_maximum(const float *x, int64_t count) {
+static float row_maximum(reals x, int64_t count) {
   floats even = splat(-INFINITY), odd = even; // two chains hide the latency
   int64_t i = 0;
   for (; count - i >= (int64_t)2 * LANES; i += (int64_t)2 * LANES) {
-    even = larger(load(x + i), even);
-    odd = larger(load(x + i + LANES), odd);
+    even = larger(read_reals(x, i, LANES), even);
+    odd = larger(read_reals(x, i + LANES, LANES), odd);
   }
   for (; i < count; i += LANES) {
-    even = larger(pad_left(load_left(x + i, count - i), count - i, -INFINITY), even);
+    even = larger(pad_left(read_reals(x, i, count - i), count - i, -INFINITY), even);
   }
   return largest_lane(larger(even, odd));
 }
 
 // The sum of exp(x - shift). The terms go to `terms` unless it is NULL.
-INLINE float sum_exponentials(float *terms, const float *x, float shift, int64_t count) {
+INLINE float sum_exponentials(float *terms, reals x, float shift, int64_t count) {
   double total = 0;
   for (int64_t start = 0; start < count; start += SUM_BLOCK) {
     floats sum = {0};
     int64_t end = least(start + SUM_BLOCK, count);
     for (int64_t i = start; i < end; i += LANES) {
-      floats term = exponential(load_left(x + i, end - i) - shift);
+      floats term = exponential(read_reals(x, i, end - i) - shift);
       if (terms) store_left(terms + i, term, end - i);
       sum += pad_left(term, end - i, 0);
     }
@@ -34,14 +34,14 @@ INLINE float sum_exponentials(float *terms, const float *x, float shift, int64_t
 }
 
 static void softmax_row(float *out, const float *x, int64_t count, bool logarithm) {
-  float maximum = row_maximum(x, count);
+  float maximum = row_maximum(float_reals(x), count);
   if (logarithm) {
-    float log_sum = logf(sum_exponentials(NULL, x, maximum, count));
+    float log_sum = logf(sum_exponentials(NULL, float_reals(x), maximum, count));
     for (int64_t i = 0; i < count; i += LANES) {
       store_left(out + i, load_left(x + i, count - i) - maximum - log_sum, count - i);
     }
   } else {
-    float scale = 1 / sum_exponentials(out, x, maximum, count);
+    float scale = 1 / sum_exponentials(out, float_reals(x), maximum, count);
     for (int64_t i = 0; i < count; i += LANES) {
       store_left(out + i, load_left(out + i, count - i) * scale, count - i);
     }
@@ -101,14 +101,14 @@ static void scan_loss_rows(const void *job, int64_t first, int64_t end) {
   for (int64_t row = first; row < end; row++) {
     loss_stats stats = settings->accumulate ? all_stats[row] : (loss_stats){-INFINITY, 0, 0};
     if (labels[row] != settings->ignore && classes > 0) {
-      const float *logits = (float *)launch->views[1].data + row * classes;
+      const reals logits = reals_at(&launch->views[1], row * classes);
       float maximum = fmaxf(stats.maximum, row_maximum(logits, classes));
       float shift = maximum == -INFINITY ? 0 : maximum; // later tiles may still be finite
       stats.sum =
           stats.sum * expf(stats.maximum - shift) + sum_exponentials(NULL, logits, shift, classes);
       stats.maximum = maximum;
       int64_t label = labels[row] - settings->first;
-      if (label >= 0 && label < classes) stats.label_logit = logits[label];
+      if (label >= 0 && label < classes) stats.label_logit = read_reals(logits, label, 1)[0];
     }
     all_stats[row] = stats;
   }
@@ -142,23 +142,25 @@ static void loss_backward_rows(const void *job, int64_t first, int64_t end) {
   const float uncap = launch->settings.softcap > 0 ? (float)(1 / launch->settings.softcap) : 0;
   int64_t classes = launch->views[1].shape.size[1];
   for (int64_t row = first; row < end; row++) {
-    float *dlogits = (float *)launch->views[0].data + row * classes;
-    const float *logits = (float *)launch->views[1].data + row * classes;
+    const reals dlogits = reals_at(&launch->views[0], row * classes);
+    const reals logits = reals_at(&launch->views[1], row * classes);
     if (labels[row] == launch->settings.ignore) {
-      memset(dlogits, 0, (size_t)classes * sizeof *dlogits);
+      memset(dlogits.bytes, 0, (size_t)(classes * zl_dtype_size(launch->views[0].dtype)));
       continue;
     }
     float maximum = stats[row].maximum, scale = dloss[row] / stats[row].sum;
     int64_t label = labels[row] - launch->settings.first;
-    bool has_label = label >= 0 && label < classes;
-    float ratio = has_label && uncap > 0 ? logits[label] * uncap : 0;
     for (int64_t i = 0; i < classes; i += LANES) {
-      floats logit = load_left(logits + i, classes - i);
+      floats logit = read_reals(logits, i, classes - i), slope = splat(1);
       floats term = exponential(logit - maximum) * scale;
-      if (uncap > 0) term *= 1 - logit * uncap * (logit * uncap);
-      store_left(dlogits + i, term, classes - i);
+      if (uncap > 0) {
+        slope -= logit * uncap * (logit * uncap);
+        term *= slope;
+      }
+      if (label >= i && label < i + LANES)
+        term = choose(lane_numbers() == (float)(label - i), term - dloss[row] * slope, term);
+      write_reals(dlogits, i, term, classes - i);
     }
-    if (has_label) dlogits[label] -= dloss[row] * (1 - ratio * ratio);
   }
 }
 

@@ -69,7 +69,7 @@ static int64_t multiply_some(const product *whole, int64_t block_depth, float *r
     const int64_t next = column + LANES + LANES <= whole->columns ? column + LANES : column;
     product part = *whole;
     part.b = matrix_from(whole->b, 0, column);
-    part.bias = whole->bias ? whole->bias + column : NULL;
+    part.bias = reals_from(whole->bias, column);
     for (int64_t row = 0; row < whole->rows; row += LANES) {
       part.out = matrix_from(whole->out, row, column);
       part.rows = whole->rows - row;

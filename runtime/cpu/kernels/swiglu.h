@@ -4,35 +4,35 @@
 #include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/spread.h"
 
-static void swiglu_runs(const void *job, int64_t first, int64_t end) {
-  const zl_view *views = ((const zl_launch *)job)->views;
-  float *out = views[0].data;
-  const float *gates = views[1].data, *ups = views[2].data;
-  int64_t stop = least(end * RUN, count_of(&views[0]));
-  for (int64_t i = first * RUN; i < stop; i += LANES) {
-    floats gate = load_left(gates + i, stop - i);
-    store_left(out + i, gate * sigmoid(gate) * load_left(ups + i, stop - i), stop - i);
+// Of `count` elements from `first` on.
+static void compute_swiglu(const zl_view *views, int64_t first, int64_t count) {
+  const reals out = reals_at(&views[0], first), gates = reals_at(&views[1], first);
+  const reals ups = reals_at(&views[2], first);
+  for (int64_t i = 0; i < count; i += LANES) {
+    const floats gate = read_reals(gates, i, count - i);
+    write_reals(out, i, gate * sigmoid(gate) * read_reals(ups, i, count - i), count - i);
   }
 }
 
-static void swiglu_backward_runs(const void *job, int64_t first, int64_t end) {
-  const zl_view *views = ((const zl_launch *)job)->views;
-  float *dgate = views[0].data, *dup = views[1].data;
-  const float *dout = views[2].data, *gates = views[3].data, *ups = views[4].data;
-  int64_t stop = least(end * RUN, count_of(&views[0]));
-  for (int64_t i = first * RUN; i < stop; i += LANES) {
-    int64_t left = stop - i;
-    floats gate = load_left(gates + i, left), open = sigmoid(gate);
-    floats passed = load_left(dout + i, left) * open, up = load_left(ups + i, left);
-    store_left(dgate + i, passed * up * multiply_add(gate, 1 - open, splat(1)), left);
-    store_left(dup + i, passed * gate, left);
+static void compute_swiglu_backward(const zl_view *views, int64_t first, int64_t count) {
+  const reals dgate = reals_at(&views[0], first), dup = reals_at(&views[1], first);
+  const reals dout = reals_at(&views[2], first), gates = reals_at(&views[3], first);
+  const reals ups = reals_at(&views[4], first);
+  for (int64_t i = 0; i < count; i += LANES) {
+    const int64_t left = count - i;
+    const floats gate = read_reals(gates, i, left), open = sigmoid(gate);
+    const floats passed = read_reals(dout, i, left) * open, up = read_reals(ups, i, left);
+    write_reals(dgate, i, passed * up * multiply_add(gate, 1 - open, splat(1)), left);
+    write_reals(dup, i, passed * gate, left);
   }
+}
+
+static void swiglu_runs(const void *job, int64_t first, int64_t end) {
+  const zl_launch *launch = job;
+  (launch->kernel == ZL_KERNEL_SWIGLU ? compute_swiglu : compute_swiglu_backward)(
+      launch->views, first * RUN, least(end * RUN, count_of(launch->views)) - first * RUN);
 }
 
 static void run_swiglu(const zl_launch *launch, zl_team *team) {
-  spread(swiglu_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 4 * RUN, team);
-}
-
-static void run_swiglu_backward(const zl_launch *launch, zl_team *team) {
-  spread(swiglu_backward_runs, launch, divide_up(count_of(&launch->views[0]), RUN), 6 * RUN, team);
+  spread(swiglu_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)5 * RUN, team);
 }

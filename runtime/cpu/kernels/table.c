@@ -2,6 +2,7 @@
 // with ZL_KERNEL_TABLE. The families are headers so that all their names can stay static.
 #include "cpu/kernels.h"
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/attention_backward.h"
 #include "cpu/kernels/draw.h"
 #include "cpu/kernels/encoding.h"
 #include "cpu/kernels/index.h"
@@ -16,7 +17,6 @@
 #include "cpu/kernels/swiglu.h"
 
 const zl_cpu_kernels ZL_KERNEL_TABLE = {
-    ZL_INSTRUCTION_SET,
     {
         [ZL_KERNEL_COPY] = run_pointwise,
         [ZL_KERNEL_FILL] = run_fill,
@@ -70,7 +70,7 @@ const zl_cpu_kernels ZL_KERNEL_TABLE = {
         [ZL_KERNEL_ENCODE] = run_encode,
         [ZL_KERNEL_DECODE] = run_decode,
         [ZL_KERNEL_SWIGLU] = run_swiglu,
-        [ZL_KERNEL_SWIGLU_BACKWARD] = run_swiglu_backward,
+        [ZL_KERNEL_SWIGLU_BACKWARD] = run_swiglu,
         [ZL_KERNEL_LAYER_NORM] = run_layer_norm,
         [ZL_KERNEL_LAYER_NORM_BACKWARD] = run_layer_norm_backward,
         [ZL_KERNEL_ROPE] = run_rope,
