@@ -123,7 +123,7 @@ static void close_stream(zl_stream *stream) {
 
 zl_status zl_cuda_stream_open(zl_cuda_device *device, int number, int spacing,
                               zl_cuda_stream *stream) {
-  stream->stream = (zl_stream){record, wait_for, reached, synchronize, close_stream};
+  stream->stream = (zl_stream){record, wait_for, reached, synchronize, close_stream, NULL};
   stream->device = device;
   stream->number = number;
   stream->spacing = spacing;

@@ -178,14 +178,16 @@ static communicator *find(const nccl_transport *nccl, zl_ranks ranks) {
   return NULL;
 }
 
-static ncclResult_t all_to_all(const zl_collective *collective, int size, ncclComm_t handle,
+static ncclResult_t all_to_all(const zl_collective *collective, zl_ranks ranks, ncclComm_t handle,
                                cudaStream_t stream) {
   const int64_t bytes = collective->bytes;
   ncclResult_t result = ncclGroupStart();
   if (result != ncclSuccess) return result;
-  for (int peer = 0; peer < size && !has_failed(result); peer++) {
+  const bool skips_own = collective->kind == ZL_ALL_TO_OTHERS;
+  for (int peer = 0; peer < ranks.size && !has_failed(result); peer++) {
+    if (skips_own && peer == ranks.rank) continue;
     const char *send = (const char *)collective->send + peer * bytes;
-    char *receive = (char *)collective->receive + peer * bytes;
+    char *receive = (char *)collective->receive + (peer - (skips_own && peer > ranks.rank)) * bytes;
     result = ncclSend(send, bytes, ncclUint8, peer, handle, stream);
     if (!has_failed(result)) result = ncclRecv(receive, bytes, ncclUint8, peer, handle, stream);
   }
@@ -193,7 +195,7 @@ static ncclResult_t all_to_all(const zl_collective *collective, int size, ncclCo
   return has_failed(result) ? result : ended;
 }
 
-static ncclResult_t enqueue(const zl_collective *collective, int size, ncclComm_t handle,
+static ncclResult_t enqueue(const zl_collective *collective, zl_ranks ranks, ncclComm_t handle,
                             cudaStream_t stream) {
   const void *send = collective->send;
   void *receive = collective->receive;
@@ -203,7 +205,8 @@ static ncclResult_t enqueue(const zl_collective *collective, int size, ncclComm_
     case ZL_ALL_GATHER:
       return ncclAllGather(send, receive, bytes, ncclUint8, handle, stream);
     case ZL_ALL_TO_ALL:
-      return all_to_all(collective, size, handle, stream);
+    case ZL_ALL_TO_OTHERS:
+      return all_to_all(collective, ranks, handle, stream);
     case ZL_BROADCAST:
       return ncclBroadcast(receive, receive, bytes, ncclUint8, collective->root, handle, stream);
     case ZL_REDUCE_SCATTER:
@@ -224,7 +227,7 @@ static zl_status submit_locked(nccl_transport *nccl, zl_ranks ranks,
   if (!(known->kinds & kind)) nccl->device->may_have_grown = true;
   known->kinds |= kind;
   ZL_TRY(await_call(nccl, STARTING, known->handle,
-                    enqueue(collective, ranks.size, known->handle, nccl->stream->handle)));
+                    enqueue(collective, ranks, known->handle, nccl->stream->handle)));
   pthread_mutex_unlock(&nccl->mutex); // recording blocks while the stream's queue is full
   const cudaError_t error = cudaEventRecord(nccl->end, nccl->stream->handle);
   pthread_mutex_lock(&nccl->mutex);

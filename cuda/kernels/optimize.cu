@@ -12,20 +12,30 @@ namespace {
 constexpr int QUAD = 4;
 using quad = pack<float, QUAD>;
 
+struct part_list {
+  const float *rows, *own;
+  int64_t count, stride, own_place;
+};
+
+DEVICE const float *part_at(const part_list &parts, int64_t part) {
+  if (part == parts.own_place) return parts.own;
+  return parts.rows + (part - (part > parts.own_place)) * parts.stride;
+}
+
 __global__ void __launch_bounds__(BLOCK)
-    add_parts(float *total, const float *parts, int64_t count, int64_t part_count, int64_t stride,
-              bool accumulate, bool divides, float divisor) {
+    add_parts(float *total, const part_list parts, int64_t count, bool accumulate, bool divides,
+              float divisor) {
   for (int64_t at = QUAD * thread_number(); at < count; at += QUAD * thread_count()) {
     int64_t left = count - at, part = 0;
     quad earlier = {}, sum = {};
     if (accumulate) earlier = load_pack<QUAD>(total + at, left);
     if (accumulate && !divides) {
       sum = earlier;
-    } else if (part++ < part_count) {
-      sum = load_pack<QUAD>(parts + at, left);
+    } else if (part++ < parts.count) {
+      sum = load_pack<QUAD>(part_at(parts, 0) + at, left);
     }
-    for (; part < part_count; part++) {
-      quad term = load_pack<QUAD>(parts + part * stride + at, left);
+    for (; part < parts.count; part++) {
+      quad term = load_pack<QUAD>(part_at(parts, part) + at, left);
 #pragma unroll
       for (int i = 0; i < QUAD; i++) sum.at[i] += term.at[i];
     }
@@ -155,9 +165,11 @@ float *floats_of(const zl_launch &work, int view) {
 void run_ordered_sum(const zl_cuda_context &context, const zl_launch &work) {
   const zl_settings &settings = work.settings;
   int64_t count = count_of(work.views[0]);
-  launch_threads(context, add_parts, divide_up(count, QUAD), floats_of(work, 0), floats_of(work, 1),
-                 count, work.views[1].shape.size[0], work.views[1].stride[0], settings.accumulate,
-                 settings.value != 1, (float)settings.value);
+  const float *own = floats_of(work, 2);
+  const part_list parts = {floats_of(work, 1), own, work.views[1].shape.size[0] + (own != nullptr),
+                           work.views[1].stride[0], own ? settings.first : INT64_MAX};
+  launch_threads(context, add_parts, divide_up(count, QUAD), floats_of(work, 0), parts, count,
+                 settings.accumulate, settings.value != 1, (float)settings.value);
 }
 
 void run_sum_squares(const zl_cuda_context &context, const zl_launch &work) {

@@ -58,6 +58,14 @@ function native.path_usage(path) end
 ---@return integer cores
 function native.cgroup_limits(root) end
 
+---@param root string put before the paths of /sys
+---@param cores integer that the ranks may use
+---@param sharer integer this rank's place among them, from 0
+---@param sharers integer
+---@param threads integer
+---@return integer[][] homes the cores of each thread
+function native.thread_homes(root, cores, sharer, sharers, threads) end
+
 ---Unless `is_exact`, which gives the values of zlua.json, the text must be an object or a list,
 ---tables are plain, null is nil, and numbers are finite.
 ---@param text string

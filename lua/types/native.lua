@@ -187,7 +187,8 @@
 ---runtime.c
 ---@field census fun(): { tensors: integer, nodes: integer, buffers: integer, pins: integer }
 ---@field machine fun(): zlua.Machine
----@field launches fun(): table<string, integer> how often each kernel has been launched
+---@field launches fun(): table<string, integer>, integer how often each kernel has been launched, and how many ran inside a product
+---@field shared_seconds fun(): number so far, in which several threads had work
 ---@field configure fun(options: { threads: integer|false?, instruction_set: string?, late: boolean?, slab_elements: integer|false?, cuda_module: string? })
 ---@field set_device fun(device: "cpu"|"cuda")
 ---@field seed fun(seed: integer)

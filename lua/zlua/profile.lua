@@ -9,6 +9,7 @@ local records = require "zlua.pictures.records"
 ---@field runs integer that were added up
 ---@field ops table<string, { forward: number, backward: number, kernels: integer }> seconds in kernels
 ---@field products number the seconds of those that were matrix products, attention's apart
+---@field serial number the seconds in which one of the CPU's threads worked alone, or none did
 ---@field stalls table<string, number> seconds, by what was waited for
 ---@field passes { waves: integer, forward: number, backward: number } of `z.accumulate`, and their seconds
 ---@field background table<string, { seconds: number, bytes: integer }> work beside the program's, by lane
@@ -40,8 +41,10 @@ local function add_interval(self, lane, name, detail, seconds, bytes)
   end
 end
 
-local function finish(self, began, ok, ...)
-  self.seconds, self.runs = self.seconds + native.seconds() - began, self.runs + 1
+local function finish(self, began, shared, ok, ...)
+  local seconds = native.seconds() - began
+  self.seconds, self.runs = self.seconds + seconds, self.runs + 1
+  self.serial = self.serial + seconds - (native.shared_seconds() - shared)
   self.dropped = self.dropped + native.stop_profile()
   for number = 1, math.huge do
     local lane, name, detail, begin, stop, bytes = native.profile_interval(number)
@@ -60,7 +63,7 @@ function Profile:run(fn, ...)
   check.that(getmetatable(self) == Profile, self, "profile:run", "self", "a profile")
   check.callable(fn, "profile:run", "the body")
   native.start_profile()
-  return finish(self, native.seconds(), pcall(fn, ...))
+  return finish(self, native.seconds(), native.shared_seconds(), pcall(fn, ...))
 end
 
 local function by_time(map, seconds_of)
@@ -110,6 +113,8 @@ function Profile:__tostring()
     row(("  forward in %s wave%s"):format(waves, waves == "1" and "" or "s"), self.passes.forward)
     row("  backward", self.passes.backward)
   end
+  local machine = native.machine()
+  if machine.threads > 1 and not machine.gpu then row("  on one thread only", self.serial) end
   if next(self.background) then rows[#rows + 1] = { "in the background" } end
   for _, entry in ipairs(records.background) do
     local work = self.background[entry.lane]
@@ -131,6 +136,7 @@ return function()
     runs = 0,
     ops = {},
     products = 0,
+    serial = 0,
     stalls = {},
     passes = { waves = 0, forward = 0, backward = 0 },
     background = {},

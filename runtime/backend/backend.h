@@ -13,7 +13,8 @@ typedef enum zl_tier { ZL_TIER_GPU, ZL_TIER_RAM, ZL_TIER_DISK, ZL_TIER_COUNT } z
 typedef enum zl_collective_kind {
   ZL_ALL_GATHER, // send: one piece, which may be this rank's place in receive; receive: one a rank
   ZL_ALL_TO_ALL, // send and receive: one piece a rank
-  ZL_BROADCAST,  // receive: one piece, which the root sends
+  ZL_ALL_TO_OTHERS, // likewise, but the rank's own piece stays, and has no place in receive
+  ZL_BROADCAST,     // receive: one piece, which the root sends
   // Only for a transport that `sums`, on float32, in an order of its own.
   ZL_REDUCE_SCATTER, // send: one piece a rank; receive: one piece
   ZL_ALL_REDUCE,     // send and receive, which may be the same: one piece
@@ -60,10 +61,11 @@ struct zl_backend {
   zl_tier tier;        // where its kernels find their operands
   zl_grain grain;
   int threads;
-  struct zl_team *team;       // the CPU's, which the calling thread may also give work to
-  bool takes_halves;          // its kernels compute on float16 and bfloat16: see backend/kernel.h
+  struct zl_team *team;     // the CPU's, which the calling thread may also give work to
+  bool takes_halves;        // its kernels compute on float16 and bfloat16: see backend/kernel.h
   bool multiplies_bfloat16; // it takes that where the table says ZL_PAIRED, at least
-  bool dry;                   // it holds no bytes and runs nothing: see dry/machine.h
+  int64_t sequels; // how many launches have run inside the product before them: see cpu/sequel.h
+  bool dry;        // it holds no bytes and runs nothing: see dry/machine.h
   struct zl_profile *profile; // set by the runtime
   zl_allocator *memory;
   zl_stream *compute, *collectives;

@@ -130,11 +130,11 @@ typedef enum zl_kernel {
   // logits have been capped as attention's scores are, and dlogits is for what they were before.
   ZL_KERNEL_LOSS_BACKWARD,
 
-  // Per element. total [n] <- parts [P, n], whose rows have any stride. With a `value` of 1, the
-  // parts
-  // are added one at a time, in order, to total if `accumulate` and else to the first part. With
-  // any
-  // other, their ordered sum is divided by `value`, and that is stored or added.
+  // Per element. total [n] <- parts [P, n], whose rows have any stride, and own? [n], which is one
+  // more part that comes before row `first`. With a `value` of 1, the parts are added one at a
+  // time,
+  // in order, to total if `accumulate` and else to the first part. With any other, their ordered
+  // sum is divided by `value`, and that is stored or added.
   ZL_KERNEL_ORDERED_SUM,
   // sums [R, ZL_EXACT_WORDS] (int64) += the squares in each of the first R `ranges` of x [n],
   // exactly: see backend/exact_sum.h
@@ -166,6 +166,7 @@ enum { ZL_MAX_RANGES = 32 };
 // What a kernel takes besides views. Each reads only the fields that its comment names.
 typedef struct zl_settings {
   bool accumulate, scaled, causal, largest, nan_first, uncentered, inverse;
+  bool expects_sequel; // a hint that a kernel on each element of this product may come next
   int dim;
   int64_t first, ignore, window;
   double value, step, eps, scale, softcap, dropout;
@@ -182,6 +183,7 @@ typedef struct zl_launch {
   zl_kernel kernel;
   zl_settings settings;
   zl_view views[ZL_MAX_VIEWS];
+  const struct zl_launch *sequel; // the CPU's own: see cpu/sequel.h
 } zl_launch;
 
 // What sets the speed of a kernel's arithmetic. A machine has a rate for each.

@@ -24,7 +24,13 @@ struct zl_stream {
   zl_status (*synchronize)(zl_stream *stream, uint64_t ticket);
   // Abandons the work that has not begun.
   void (*close)(zl_stream *stream);
+  // Does the work that it has put off, before another thread has to wait for it. It may be NULL.
+  void (*hasten)(zl_stream *stream);
 };
+
+static inline void zl_stream_hasten(zl_stream *stream) {
+  if (stream && stream->hasten) stream->hasten(stream);
+}
 
 static inline bool zl_event_happened(zl_event event) {
   return !event.stream || event.stream->reached(event.stream, event.ticket);

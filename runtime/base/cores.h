@@ -5,7 +5,14 @@
 
 enum { ZL_MAX_THREADS = 1024 };
 
+// The cores that a rank may use, and its place among the ranks that may use them too.
+typedef struct zl_seats {
+  cpu_set_t allowed;
+  int sharer, sharers;
+} zl_seats;
+
 typedef struct zl_cores {
+  zl_seats seats;
   int threads;     // this rank's share
   int rank, ranks; // on this host
   int idle;        // cores of the host that no rank is allowed to run on

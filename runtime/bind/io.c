@@ -10,6 +10,7 @@
 
 #include "base/cgroups.h"
 #include "base/fault.h"
+#include "base/topology.h"
 #include "io/digest.h"
 #include "io/file.h"
 
@@ -164,6 +165,30 @@ static int cgroup_limits(lua_State *L) {
   return 2;
 }
 
+// thread_homes(root, cores, sharer, sharers, threads) returns a list of cores for each thread.
+static int thread_homes(lua_State *L) {
+  const char *name = "thread_homes";
+  const char *root = zl_path_argument(L, 1, name);
+  const int cores = (int)zl_bounded_argument(L, 2, 1, CPU_SETSIZE, name, "cores");
+  zl_seats seats = {.sharers = (int)zl_bounded_argument(L, 4, 1, CPU_SETSIZE, name, "sharers")};
+  seats.sharer = (int)zl_bounded_argument(L, 3, 0, seats.sharers - 1, name, "sharer");
+  const int threads = (int)zl_bounded_argument(L, 5, 1, ZL_MAX_THREADS, name, "threads");
+  for (int core = 0; core < cores; core++) CPU_SET(core, &seats.allowed);
+  cpu_set_t *homes = lua_newuserdata(L, threads * sizeof *homes);
+  zl_thread_homes(root, &seats, threads, homes);
+  lua_newtable(L);
+  for (int thread = 0; thread < threads; thread++) {
+    lua_newtable(L);
+    for (int core = 0, count = 0; core < cores; core++) {
+      if (!CPU_ISSET(core, &homes[thread])) continue;
+      lua_pushinteger(L, core);
+      lua_rawseti(L, -2, ++count);
+    }
+    lua_rawseti(L, -2, thread + 1);
+  }
+  return 1;
+}
+
 // arm_fault(gate, nth) returns how many calls the gate that was armed before has had.
 static int arm_fault(lua_State *L) {
   const zl_gate gate = luaL_checkoption(L, 1, "none", zl_gate_names);
@@ -191,6 +216,7 @@ void zl_open_io(lua_State *L) {
                                    {"checksum", checksum},
                                    {"lock_file", lock_file},
                                    {"cgroup_limits", cgroup_limits},
+                                   {"thread_homes", thread_homes},
                                    {"arm_fault", arm_fault},
                                    {"gate_failure", gate_failure},
                                    {0}});

@@ -1,4 +1,5 @@
 // Taking a profile from Lua.
+#include "base/team.h"
 #include "bind/arguments.h"
 
 static const char *const lane_names[ZL_PROFILE_LANE_COUNT] = {
@@ -28,6 +29,12 @@ static int stop_profile(lua_State *L) {
   zl_profile *profile = &zl_look(L)->runtime->profile;
   zl_profile_stop(profile);
   lua_pushnumber(L, (double)profile->dropped);
+  return 1;
+}
+
+// The time so far in which several threads had work.
+static int shared_seconds(lua_State *L) {
+  lua_pushnumber(L, zl_team_shared_seconds(zl_look(L)->runtime->host->team));
   return 1;
 }
 
@@ -103,6 +110,7 @@ static int profile_level(lua_State *L) {
 void zl_open_profile(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"start_profile", start_profile},
                                    {"stop_profile", stop_profile},
+                                   {"shared_seconds", shared_seconds},
                                    {"profile_now", profile_now},
                                    {"profile_pass", profile_pass},
                                    {"profile_turn", profile_turn},

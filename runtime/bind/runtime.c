@@ -34,13 +34,14 @@ static int machine(lua_State *L) {
   return 1;
 }
 
-// How often each kernel has been launched, by name.
+// How often each kernel has been launched, by name; and how many ran inside a product.
 static int launches(lua_State *L) {
   const zl_runtime *runtime = zl_look(L)->runtime;
   lua_newtable(L);
   for (zl_kernel kernel = 0; kernel < ZL_KERNEL_COUNT; kernel++)
     zl_set_number(L, zl_kernels[kernel].name, runtime->launches[kernel]);
-  return 1;
+  lua_pushnumber(L, (double)runtime->host->sequels);
+  return 2;
 }
 
 static void require_no_tensors(lua_State *L, const char *option) {

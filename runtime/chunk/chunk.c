@@ -149,8 +149,10 @@ static void destroy_chunk(zl_chunk *chunk) {
 
 void zl_chunk_group_release(zl_chunk_group *group) {
   if (--group->references > 0) return;
-  for (int64_t i = 0; i < group->reduces.count; i++)
+  for (int64_t i = 0; i < group->reduces.count; i++) {
     zl_tensor_release(group->reduces.items[i].parts);
+    zl_tensor_release(group->reduces.items[i].own);
+  }
   for (int64_t i = 0; i < group->chunks.count; i++) destroy_chunk(group->chunks.items[i]);
   for (int64_t i = 0; i < group->parameters.count; i++) free(group->parameters.items[i]);
   if (group->scheduler) group->scheduler->release(group->scheduler);

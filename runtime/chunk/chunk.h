@@ -117,6 +117,7 @@ struct zl_chunk {
 typedef struct zl_reduce {
   zl_chunk *chunk;
   zl_tensor *parts;
+  zl_tensor *own; // this rank's part, if the others' came without it
   zl_round round;
 } zl_reduce;
 

@@ -109,17 +109,20 @@ static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
     zl_buffer_set_temporary(reduce->parts->storage->buffer, false);
   } else {
     const zl_settings settings = {.accumulate = chunk->gradient != NULL,
-                                  .value = reduce->round.group ? 1 : ranks};
+                                  .value = reduce->round.group ? 1 : ranks,
+                                  .first = chunk->group->ranks.rank};
     zl_tensor *total = chunk->gradient ? chunk->gradient : empty_gradient(scope, chunk);
     const int64_t pieces = zl_tensor_count(reduce->parts) / share.count;
     zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(pieces, share.count));
-    if (reduce->round.group && pieces > 1)
-      parts = zl_slice(scope, parts, 0, 0, reduce->round.contributors);
+    const int contributors = reduce->round.group ? reduce->round.contributors : ranks;
+    const bool adds_own = reduce->own && settings.first < contributors;
+    if (reduce->own) parts = zl_slice(scope, parts, 0, 0, contributors - adds_own);
     const zl_tensor *own = zl_chunk_view(scope, chunk, total, share);
     for (zl_range page = {0}; zl_next_page(own, (zl_range){0, share.count}, &page);) {
       ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings,
              zl_slice(scope, own, 0, page.first, page.count),
-             zl_slice(scope, parts, 1, page.first, page.count));
+             zl_slice(scope, parts, 1, page.first, page.count),
+             adds_own ? zl_slice(scope, reduce->own, 0, page.first, page.count) : NULL);
     }
     if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
   }
@@ -138,6 +141,7 @@ static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t kee
   while (group->reduces.count > keep && zl_ok(scope)) {
     const zl_reduce oldest = group->reduces.items[0];
     memmove(group->reduces.items, group->reduces.items + 1, --group->reduces.count * sizeof oldest);
+    if (oldest.own) zl_scope_adopt(scope, oldest.own);
     if (zl_scope_adopt(scope, oldest.parts)) add_parts(scope, &oldest);
     zl_scope_unwind(scope, mark, NULL);
   }
@@ -171,6 +175,7 @@ static void reduce_first_block(zl_scope *scope, zl_chunk *chunk) {
   const zl_round round = chunk->blocks->pass.round;
   zl_tensor *values = complete_values(scope, chunk, chunk->blocks);
   zl_tensor *parts = values;
+  zl_tensor *own = NULL;
   if (group->ranks.size > 1 && !group->ordered) {
     if (round.group && group->ranks.rank >= round.contributors) zl_fill(scope, values, 0);
     parts = zl_chunk_array(scope, chunk, "gradient piece of", ZL_KIND_GRADIENT, ZL_FLOAT32,
@@ -178,11 +183,17 @@ static void reduce_first_block(zl_scope *scope, zl_chunk *chunk) {
     zl_collect(scope, group->process_group, ZL_REDUCE_SCATTER, values, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);
   } else if (group->ranks.size > 1) {
-    parts = zl_chunk_temporary(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32);
-    zl_collect(scope, group->process_group, ZL_ALL_TO_ALL, values, parts, 0,
+    const zl_range share = zl_chunk_share(chunk);
+    own = zl_slice(scope, values, 0, share.first, share.count);
+    parts = zl_chunk_array(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32,
+                           chunk->size - share.count);
+    if (parts) zl_buffer_set_temporary(parts->storage->buffer, true);
+    zl_collect(scope, group->process_group, ZL_ALL_TO_OTHERS, values, parts, 0,
                zl_chunk_purpose(chunk, "reduce").chars);
   }
-  if (zl_ok(scope)) ZL_PUSH(group->reduces) = (zl_reduce){chunk, zl_tensor_retain(parts), round};
+  if (zl_ok(scope))
+    ZL_PUSH(group->reduces) =
+        (zl_reduce){chunk, zl_tensor_retain(parts), zl_tensor_retain(own), round};
   group->agreed = false;
   group->stats.reduces++;
   forget_first_block(scope, chunk);

@@ -5,6 +5,7 @@
 
 #include "backend/profile.h"
 #include "base/allocate.h"
+#include "base/team.h"
 #include "comm/messages.h"
 #include "comm/signature.h"
 #include "cpu/stream.h"
@@ -223,6 +224,8 @@ zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size) {
 static zl_status join(zl_comm *comm, const void *communicator) {
   ZL_TRY(zl_mpi_open(comm->backend, communicator, &comm->mpi));
   comm->backend->threads = zl_mpi_cores(comm->mpi).threads;
+  const zl_seats seats = zl_mpi_cores(comm->mpi).seats;
+  zl_team_seat(comm->backend->team, &seats);
   const int size = zl_mpi_world(comm->mpi).size;
   comm->received = zl_allocate(size, sizeof *comm->received);
   comm->pairs = zl_allocate(size, sizeof *comm->pairs);

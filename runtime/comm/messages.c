@@ -134,9 +134,12 @@ static zl_message_pair pair_with(const collective_task *task, int peer) {
     if (task->ranks.rank == collective->root) pair.send = collective->receive;
     if (peer == collective->root) pair.receive = collective->receive;
   } else {
-    const int64_t piece = peer * collective->bytes;
-    pair.send = (const char *)collective->send + (collective->kind == ZL_ALL_TO_ALL ? piece : 0);
-    pair.receive = (char *)collective->receive + piece;
+    const bool skips_own = collective->kind == ZL_ALL_TO_OTHERS;
+    if (skips_own && peer == task->ranks.rank) return pair;
+    const int sent = collective->kind == ZL_ALL_GATHER ? 0 : peer;
+    const int received = peer - (skips_own && peer > task->ranks.rank);
+    pair.send = (const char *)collective->send + sent * collective->bytes;
+    pair.receive = (char *)collective->receive + received * collective->bytes;
   }
   return pair;
 }

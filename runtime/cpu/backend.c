@@ -4,6 +4,7 @@
 
 #include "cpu/heap.h"
 #include "cpu/kernels.h"
+#include "cpu/sequel.h"
 #include "cpu/stream.h"
 
 typedef struct cpu_backend {
@@ -19,6 +20,8 @@ typedef struct kernel_task {
   zl_team *team;
   int threads;
   zl_launch launch;
+  bool has_sequel;
+  zl_launch sequel;
 } kernel_task;
 
 static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
@@ -40,15 +43,27 @@ static int64_t trim(zl_allocator *allocator, int64_t limit) {
 static zl_status run_kernel(const void *payload) {
   const kernel_task *task = payload;
   zl_team_resize(task->team, task->threads);
-  task->kernel(&task->launch, task->team);
+  zl_launch launch = task->launch;
+  if (task->has_sequel) launch.sequel = &task->sequel;
+  task->kernel(&launch, task->team);
   return ZL_OK;
 }
 
+// A product that expects a sequel waits for the next launch, to see whether that is one.
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
+  kernel_task *product = zl_host_stream_waiting(backend->compute);
+  if (product && zl_is_sequel(&product->launch, launch)) {
+    product->has_sequel = true;
+    product->sequel = *launch;
+    backend->sequels++;
+    zl_stream_hasten(backend->compute);
+    return ZL_OK;
+  }
   const kernel_task task = {zl_cpu_kernel_for(((cpu_backend *)backend)->set, launch), backend->team,
-                            backend->threads, *launch};
+                            backend->threads, .launch = *launch};
   if (!task.kernel) return zl_fail(ZL_INVALID, "the cpu back end has no kernel for this");
-  return zl_host_stream_submit(backend->compute, run_kernel, &task, sizeof task);
+  return (zl_awaits_sequel(launch) ? zl_host_stream_put_off : zl_host_stream_submit)(
+      backend->compute, run_kernel, &task, sizeof task);
 }
 
 static void stop(zl_backend *backend) {

@@ -72,7 +72,7 @@ static zl_status synchronize(zl_stream *stream, uint64_t ticket) {
   host->waiters++;
   if (host->finished < ticket) pthread_cond_signal(&host->work);
   while (host->finished < ticket) {
-    if (host->mode == ZL_HOST_LATE) {
+    if (host->mode != ZL_HOST_THREADED) {
       run_first(host);
     } else {
       pthread_cond_wait(&host->progress, &host->mutex);
@@ -84,12 +84,9 @@ static zl_status synchronize(zl_stream *stream, uint64_t ticket) {
   return status;
 }
 
-zl_status zl_host_stream_submit(zl_stream *stream, zl_host_task *task, const void *payload,
-                                size_t size) {
-  host_stream *host = (host_stream *)stream;
-  if (host->mode == ZL_HOST_INLINE) return task(payload);
+static zl_status enqueue(host_stream *host, zl_host_task *task, const void *payload, size_t size) {
   if (host->mode == ZL_HOST_LATE && host->submitted - host->finished >= LATE_BACKLOG) {
-    ZL_TRY(synchronize(stream, host->finished + 1));
+    ZL_TRY(synchronize(&host->stream, host->finished + 1));
   }
   queued_task *queued = zl_allocate(1, sizeof *queued + size);
   if (!queued) return ZL_NO_MEMORY;
@@ -104,9 +101,35 @@ zl_status zl_host_stream_submit(zl_stream *stream, zl_host_task *task, const voi
   return ZL_OK;
 }
 
+// Only the submitting thread has the events of an inline stream to wait for, so it runs the task.
+static void hasten(zl_stream *stream) {
+  const host_stream *host = (host_stream *)stream;
+  if (host->mode == ZL_HOST_INLINE && host->first) synchronize(stream, host->submitted);
+}
+
+zl_status zl_host_stream_submit(zl_stream *stream, zl_host_task *task, const void *payload,
+                                size_t size) {
+  host_stream *host = (host_stream *)stream;
+  if (host->mode != ZL_HOST_INLINE) return enqueue(host, task, payload, size);
+  hasten(stream);
+  return task(payload);
+}
+
+zl_status zl_host_stream_put_off(zl_stream *stream, zl_host_task *task, const void *payload,
+                                 size_t size) {
+  hasten(stream);
+  return enqueue((host_stream *)stream, task, payload, size);
+}
+
+void *zl_host_stream_waiting(zl_stream *stream) {
+  const host_stream *host = (host_stream *)stream;
+  return host->mode == ZL_HOST_INLINE && host->first ? host->first->payload : NULL;
+}
+
 static zl_event record(zl_stream *stream) {
   const host_stream *host = (host_stream *)stream;
-  return host->mode == ZL_HOST_INLINE ? (zl_event){0} : (zl_event){stream, host->submitted};
+  const bool is_done = host->mode == ZL_HOST_INLINE && !host->first;
+  return is_done ? (zl_event){0} : (zl_event){stream, host->submitted};
 }
 
 static zl_status await_event(const void *event) {
@@ -115,6 +138,7 @@ static zl_status await_event(const void *event) {
 
 static zl_status wait_for(zl_stream *stream, zl_event event) {
   if (!event.stream || event.stream == stream) return ZL_OK;
+  if (!zl_event_happened(event)) zl_stream_hasten(event.stream);
   if (zl_event_happened(event)) return zl_event_synchronize(event);
   return zl_host_stream_submit(stream, await_event, &event, sizeof event);
 }
@@ -156,7 +180,7 @@ static void close_stream(zl_stream *stream) {
 zl_status zl_host_stream_open(zl_host_mode mode, zl_stream **stream) {
   host_stream *host = zl_allocate(1, sizeof *host);
   if (!host) return ZL_NO_MEMORY;
-  host->stream = (zl_stream){record, wait_for, reached, synchronize, close_stream};
+  host->stream = (zl_stream){record, wait_for, reached, synchronize, close_stream, hasten};
   host->mode = mode;
   pthread_mutex_init(&host->mutex, NULL);
   pthread_cond_init(&host->work, NULL);

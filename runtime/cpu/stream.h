@@ -19,6 +19,12 @@ zl_status zl_host_stream_open(zl_host_mode mode, zl_stream **stream);
 zl_status zl_host_stream_submit(zl_stream *stream, zl_host_task *task, const void *payload,
                                 size_t size);
 
+// Likewise, but an inline stream leaves the task, which cannot fail, until the next is submitted or
+// something waits for it. Until then, zl_host_stream_waiting gives its payload, and else NULL.
+zl_status zl_host_stream_put_off(zl_stream *stream, zl_host_task *task, const void *payload,
+                                 size_t size);
+void *zl_host_stream_waiting(zl_stream *stream);
+
 // For a task that polls, and began to at `since`. It shares its core with the kernels, so it
 // sleeps between polls unless they are waiting for it. Returns false once the stream is closing.
 bool zl_host_stream_pause(zl_stream *stream, double since);

@@ -10,12 +10,13 @@ void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_te
                            {.tensor = receive, .access = ZL_WRITE}};
   zl_pin pins[2];
   if (!zl_acquire(scope, ZL_LANE_COLLECTIVES, operands, pins, 2)) return;
-  const int pieces =
-      kind == ZL_ALL_GATHER || kind == ZL_ALL_TO_ALL ? zl_group_ranks(group).size : 1;
+  const int peers = zl_group_ranks(group).size - 1;
+  const int pieces = kind == ZL_ALL_GATHER || kind == ZL_ALL_TO_ALL ? peers + 1
+                     : kind == ZL_ALL_TO_OTHERS                     ? peers
+                                                                    : 1;
   const zl_collective collective = {
       kind, pins[0].address, pins[1].address,
       zl_tensor_count(receive) / pieces * zl_dtype_size(receive->dtype), root};
-  const int peers = zl_group_ranks(group).size - 1;
   scope->runtime->traffic.bytes_sent +=
       collective.bytes * (kind != ZL_BROADCAST || zl_group_ranks(group).rank == root ? peers : 0);
   zl_check(scope, zl_group_submit(group, scope->runtime->backend, &collective, purpose));

@@ -160,7 +160,7 @@ void zl_dry_start(zl_dry *dry, const zl_dry_rates *rates) {
 }
 
 void zl_dry_init(zl_dry *dry) {
-  const zl_dry_lane lane = {{record, hold_back, reached, synchronize, NULL}, dry, 0};
+  const zl_dry_lane lane = {{record, hold_back, reached, synchronize, NULL, NULL}, dry, 0};
   *dry = (zl_dry){
       .host = {.name = "cpu",
                .variant = "dry",

@@ -229,6 +229,7 @@ zl_status zl_moves_failure(zl_memory *memory) {
 
 zl_status zl_moves_await(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
+  zl_stream_hasten(memory->backend->compute); // it can run while the buffer moves
   const double began = memory->disk->seconds(memory->disk);
   if (buffer->motion != ZL_STILL) ZL_TRY(zl_observe_wait(buffer, buffer->moved));
   for (zl_lane lane = first_awaited_lane(buffer); lane < ZL_LANE_HOST && buffer->leaving; lane++)

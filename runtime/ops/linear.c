@@ -57,10 +57,14 @@ static void add_term(zl_scope *scope, const zl_call *call, int term, zl_tensor *
   const zl_slabs slabs = zl_slabs_of(scope->runtime, &call->inputs[term + 1]->shape);
   zl_tensor *x = zl_as_rows(scope, zl_as(scope, call->inputs[term], call->inputs[term + 1]->dtype));
   zl_tensor *weight = zl_packed(scope, call->inputs[term + 1]);
+  // A host that has borrowed a tensor may change it as soon as the op returns.
+  const zl_settings settings = {.scale = scale_of(call, term),
+                                .accumulate = term == HIDDEN,
+                                .expects_sequel = scope->runtime->lent_tensors == 0};
   for (int64_t slab = 0; slab < slabs.count; slab++) {
-    zl_multiply_into(scope, outputs_of(scope, rows, slabs, slab), x,
+    zl_multiply_with(scope, outputs_of(scope, rows, slabs, slab), x,
                      zl_swap_dims(scope, zl_slab(scope, weight, slab), 0, 1),
-                     outputs_of(scope, bias, slabs, slab), scale_of(call, term), term == HIDDEN);
+                     outputs_of(scope, bias, slabs, slab), settings);
   }
   zl_save(scope, call->node, zl_wants(call->node, term + 1) ? x : NULL);
   zl_save(scope, call->node, zl_wants(call->node, term) ? weight : NULL);
@@ -87,12 +91,12 @@ static void term_backward(zl_scope *scope, const zl_call *call, int term, zl_ten
   for (int64_t slab = 0; slab < slabs.count; slab++) {
     zl_tensor *part = outputs_of(scope, dy, slabs, slab);
     if (dx)
-      zl_multiply_into(scope, zl_as_rows(scope, dx), part, zl_slab(scope, weight, slab), NULL,
-                       scale, adds_to_dx || slab > 0);
+      zl_multiply_into(scope, zl_as_rows(scope, dx), part, zl_slab(scope, weight, slab), scale,
+                       adds_to_dx || slab > 0);
     if (!x) continue;
     bool accumulate = false;
     zl_tensor *target = zl_gradient_slab(scope, node, term + 1, slab, &accumulate);
-    zl_multiply_into(scope, target, zl_swap_dims(scope, part, 0, 1), x, NULL, scale, accumulate);
+    zl_multiply_into(scope, target, zl_swap_dims(scope, part, 0, 1), x, scale, accumulate);
     zl_gradient_slab_written(scope, node, term + 1, slab);
   }
   if (dx) zl_gradient_written(scope, node, term, dx);

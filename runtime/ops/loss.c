@@ -209,7 +209,7 @@ typedef struct factors {
 static void add_logits(zl_scope *scope, zl_tensor *logits, zl_tensor *x, zl_tensor *weight, tile at,
                        double scale, bool accumulate) {
   zl_multiply_into(scope, logits, rows_of(scope, x, at.rows),
-                   zl_swap_dims(scope, rows_of(scope, weight, at.classes), 0, 1), NULL, scale,
+                   zl_swap_dims(scope, rows_of(scope, weight, at.classes), 0, 1), scale,
                    accumulate);
 }
 
@@ -303,10 +303,10 @@ static void term_backward(zl_scope *scope, const term *of, zl_tensor *dlogits, t
                           bool adds_to_dx) {
   if (of->weight)
     zl_multiply_into(scope, rows_of(scope, of->dx, at.rows), dlogits,
-                     rows_of(scope, of->weight, at.classes), NULL, 1, adds_to_dx);
+                     rows_of(scope, of->weight, at.classes), 1, adds_to_dx);
   if (of->dweight)
     zl_multiply_into(scope, rows_of(scope, of->dweight, at.classes),
-                     zl_swap_dims(scope, dlogits, 0, 1), rows_of(scope, of->x, at.rows), NULL, 1,
+                     zl_swap_dims(scope, dlogits, 0, 1), rows_of(scope, of->x, at.rows), 1,
                      of->adds_to_dweight || at.rows.first > 0);
 }
 

@@ -25,13 +25,18 @@ static zl_tensor *as_stack(zl_scope *scope, zl_tensor *tensor) {
   return zl_packed_as(scope, tensor, shape);
 }
 
-void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
-                      double scale, bool accumulate) {
+void zl_multiply_with(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
+                      zl_settings settings) {
   if (!zl_ok(scope)) return;
-  const zl_settings settings = {.accumulate = accumulate, .scaled = scale != 1, .scale = scale};
+  settings.scaled = settings.scale != 1;
   ZL_RUN(scope, ZL_KERNEL_MATMUL, &settings, as_stack(scope, out),
          as_stack(scope, zl_as(scope, a, b->dtype)), as_stack(scope, b),
          bias ? zl_as(scope, bias, b->dtype) : NULL);
+}
+
+void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, double scale,
+                      bool accumulate) {
+  zl_multiply_with(scope, out, a, b, NULL, (zl_settings){.scale = scale, .accumulate = accumulate});
 }
 
 static zl_shape batch_of(const zl_shape *shape) {
@@ -63,11 +68,11 @@ static zl_tensor *product(zl_scope *scope, zl_tensor *a, zl_tensor *b) {
   const int64_t inner = a->shape.size[a->shape.rank - 1];
   zl_tensor *out = zl_empty(scope, b->dtype, shape);
   if (b->shape.rank == 2 && a->shape.rank > 2) {
-    zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, NULL, 1, false);
+    zl_multiply_into(scope, zl_as_rows(scope, out), zl_as_rows(scope, a), b, 1, false);
   } else {
     a = zl_broadcast(scope, a, stacked(scope, batch_of(&shape), shape.size[shape.rank - 2], inner));
     b = zl_broadcast(scope, b, stacked(scope, batch_of(&shape), inner, shape.size[shape.rank - 1]));
-    zl_multiply_into(scope, out, a, b, NULL, 1, false);
+    zl_multiply_into(scope, out, a, b, 1, false);
   }
   return out;
 }

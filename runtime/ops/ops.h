@@ -44,8 +44,10 @@ void zl_give_summed(zl_scope *scope, const zl_call *call, int input, zl_tensor *
 // out [M, N] = scale · a [M, K] · b [K, N] + bias, or with `accumulate` out += that. Also takes
 // stacks of matrices, [G, M, N]. The rows of out must be contiguous, and its dtype that of b or
 // float32; a and the bias are converted to b's.
-void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
-                      double scale, bool accumulate);
+void zl_multiply_with(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, zl_tensor *bias,
+                      zl_settings settings);
+void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, double scale,
+                      bool accumulate);
 
 // The dtype in which to add up that many products that are wanted in `dtype`: each addition rounds.
 static inline zl_dtype zl_sum_dtype(zl_dtype dtype, int64_t products) {

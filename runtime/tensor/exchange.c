@@ -25,7 +25,6 @@ struct zl_exports {
   pthread_mutex_t mutex; // guards what follows, and the runtime once that has stopped
   loan *_Atomic returned;
   bool has_stopped;
-  int64_t count; // until then, only the runtime's own thread uses it
 };
 
 zl_status zl_exports_open(zl_runtime *runtime, zl_exports **exports) {
@@ -43,7 +42,7 @@ static zl_status end_loans(zl_exports *exports, loan *list) {
     list = ended->next;
     status = zl_first_failure(status, zl_memory_unpin(ended->memory, ZL_LANE_HOST, &ended->pin, 1));
     exports->runtime->live_tensors--;
-    exports->count--;
+    exports->runtime->lent_tensors--;
     free(ended);
   }
   return status;
@@ -60,7 +59,9 @@ zl_status zl_exports_collect(zl_exports *exports) {
 }
 
 zl_status zl_exports_synchronize(zl_exports *exports) {
-  return exports->count > 0 ? zl_stream_synchronize(exports->runtime->backend->compute) : ZL_OK;
+  return exports->runtime->lent_tensors > 0
+             ? zl_stream_synchronize(exports->runtime->backend->compute)
+             : ZL_OK;
 }
 
 static void unlock_or_close(zl_exports *exports) {
@@ -68,7 +69,7 @@ static void unlock_or_close(zl_exports *exports) {
     end_loans(exports, exports->returned);
     exports->returned = NULL;
   }
-  const bool is_last = exports->has_stopped && exports->count == 0;
+  const bool is_last = exports->has_stopped && exports->runtime->lent_tensors == 0;
   pthread_mutex_unlock(&exports->mutex);
   if (!is_last) return;
   zl_runtime_close(exports->runtime);
@@ -121,7 +122,7 @@ DLManagedTensor *zl_export(zl_scope *scope, zl_exports *exports, zl_tensor *tens
       .deleter = give_back,
   };
   runtime->live_tensors++; // so the device cannot change under it
-  exports->count++;
+  exports->runtime->lent_tensors++;
   if (zl_check(scope, zl_exports_synchronize(exports))) return &lent->managed;
   end_loans(exports, lent);
   return NULL;

@@ -78,6 +78,7 @@ struct zl_runtime {
 
   ZL_ARRAY(zl_tensor *) temporaries; // see scope.h
   int64_t live_tensors, live_nodes;
+  int64_t lent_tensors; // to a host program
 };
 
 static inline zl_grain zl_grain_of(const zl_runtime *runtime) {

@@ -1,5 +1,5 @@
 # The limits of this machine, built for its widest vectors and otherwise as the CPU's kernels are.
-set(base_sources allocate.c cgroups.c cores.c fault.c setting.c sizes.c status.c team.c)
+set(base_sources allocate.c cgroups.c cores.c fault.c setting.c sizes.c status.c team.c topology.c)
 list(TRANSFORM base_sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/base/)
 foreach(program limits products)
   add_executable(bench_${program} ${program}.c ${base_sources})

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/few_encoded.h"
 #include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/sequel.h"
 #include "cpu/kernels/some_rows.h"
 #include "cpu/kernels/transpose.h"
 
@@ -246,6 +247,7 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
                 : matrix_from(block->a, row, 0);
     multiply_patch_row(block, row, least(PATCH_ROWS, block->rows - row), a,
                        packs_b ? scratch->panels : NULL, ahead);
+    apply_sequel(block, row, least(PATCH_ROWS, block->rows - row), block->columns);
     if (next_rows > 0) pack_band(scratch->bands[(band + 1) % 2], next, next_rows, first, end);
   }
 }
@@ -273,6 +275,7 @@ static void multiply(product whole, packing *scratch) {
              whole.depth * (whole.rows + LANES) <= ZL_COUNT(scratch->panels)) {
     column = multiply_some(&whole, depth, scratch->panels);
   }
+  if (column > 0) apply_sequel(&whole, 0, whole.rows, column);
   int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
   for (; column < whole.columns; column += columns) {
     for (int64_t inner = 0; inner < whole.depth; inner += depth) {
@@ -285,6 +288,7 @@ static void multiply(product whole, packing *scratch) {
       block.bias = inner == 0 ? reals_from(whole.bias, column) : (reals){0};
       block.accumulate = whole.accumulate || inner > 0;
       bool deepest = inner + depth >= whole.depth;
+      if (!deepest) block.launch = NULL;
       int64_t next_inner = deepest ? 0 : inner + depth,
               next_column = deepest ? column + columns : column;
       lookahead next_b = look_ahead(matrix_from(whole.b, next_inner, next_column),

@@ -5,9 +5,8 @@
 #include "cpu/kernels/spread.h"
 
 typedef struct matmul_job {
-  const zl_view *views;
+  const zl_launch *launch;
   const float *scale;
-  bool accumulate;
   int64_t rows, columns; // of a tile
 } matmul_job;
 
@@ -23,7 +22,7 @@ static matrix matrix_of(const zl_view *view, int64_t batch) {
 static void multiply_tiles(const void *job, int64_t first, int64_t end) {
   const matmul_job *tiles = job;
   packing scratch;
-  const zl_view *views = tiles->views;
+  const zl_view *views = tiles->launch->views;
   int64_t rows = views[0].shape.size[1], columns = views[0].shape.size[2];
   int64_t down = divide_up(rows, tiles->rows), across = divide_up(columns, tiles->columns);
   begin_products();
@@ -40,7 +39,8 @@ static void multiply_tiles(const void *job, int64_t first, int64_t end) {
             .depth = views[1].shape.size[2],
             .scale = tiles->scale,
             .bias = reals_at(&views[3], column),
-            .accumulate = tiles->accumulate,
+            .accumulate = tiles->launch->settings.accumulate,
+            .launch = tiles->launch,
         },
         &scratch);
   }
@@ -59,8 +59,7 @@ static void run_matmul(const zl_launch *launch, zl_team *team) {
   int64_t threads = useful_threads(team, (double)size[0] * (double)cost);
   // Of the grids with about a tile for each thread, take the one that finishes first.
   const float scale = (float)launch->settings.scale;
-  matmul_job job = {launch->views, launch->settings.scaled ? &scale : NULL,
-                    launch->settings.accumulate, size[1], size[2]};
+  matmul_job job = {launch, launch->settings.scaled ? &scale : NULL, size[1], size[2]};
   int64_t tiles = size[0], best = INT64_MAX;
   for (int64_t across = 1; across <= threads; across++) {
     int64_t down = greatest(1, threads / (across * size[0]));

@@ -6,10 +6,17 @@
 #include "cpu/kernels/pointwise.h"
 #include "cpu/kernels/spread.h"
 
+static const float *part_at(const zl_launch *launch, int64_t part, int64_t start) {
+  const zl_view *parts = &launch->views[1], *own = &launch->views[2];
+  if (own->data && part == launch->settings.first) return floats_at(own, start);
+  if (own->data && part > launch->settings.first) part--;
+  return floats_at(parts, part * parts->stride[0] + start);
+}
+
 static void add_parts(const void *job, int64_t first, int64_t end) {
   const zl_launch *launch = job;
-  const zl_view *parts = &launch->views[1];
-  int64_t size = count_of(&launch->views[0]), part_count = parts->shape.size[0];
+  const int64_t size = count_of(&launch->views[0]);
+  const int64_t part_count = launch->views[1].shape.size[0] + (launch->views[2].data != NULL);
   float divisor = (float)launch->settings.value;
   bool accumulate = launch->settings.accumulate, divides = launch->settings.value != 1;
   static const float zeros[RUN];
@@ -18,10 +25,10 @@ static void add_parts(const void *job, int64_t first, int64_t end) {
     int64_t count = least(RUN, size - start), part = 0;
     float *total = floats_at(&launch->views[0], start), *target = divides ? scratch : total;
     const float *sum = total;
-    if (divides || !accumulate) sum = part++ < part_count ? floats_at(parts, start) : zeros;
+    if (divides || !accumulate) sum = part++ < part_count ? part_at(launch, 0, start) : zeros;
     for (; part < part_count; part++, sum = target) {
       compute_reals(ZL_KERNEL_ADD, float_reals(target), float_reals(sum),
-                    reals_at(parts, part * parts->stride[0] + start), count);
+                    float_reals(part_at(launch, part, start)), count);
     }
     if (!divides) {
       if (sum != total) memcpy(total, sum, (size_t)count * sizeof *total);
@@ -91,16 +98,20 @@ static float add_squares(int64_t *sum, const float *x, int64_t count, float top,
   return largest_lane(below);
 }
 
+enum { MOST_SQUARE_SUMS = 256 };
+
+// Each part has its own sum, so the threads need no lock.
 typedef struct squares_job {
-  int64_t *sum;
+  int64_t (*sums)[ZL_EXACT_WORDS];
   const float *x;
-  int64_t count;
+  int64_t count, parts;
 } squares_job;
 
-static void sum_square_runs(const void *data, int64_t first, int64_t end) {
-  const squares_job *job = data;
+static void sum_square_part(const squares_job *job, int64_t part) {
   const float *x = job->x;
-  int64_t count = job->count, sum[ZL_EXACT_WORDS] = {0};
+  const int64_t count = job->count, runs = divide_up(count, RUN);
+  const int64_t first = runs * part / job->parts, end = runs * (part + 1) / job->parts;
+  int64_t sum[ZL_EXACT_WORDS] = {0};
   for (int64_t start = first * RUN; start < end * RUN; start += RUN) {
     int64_t length = least(RUN, count - start);
     int32_t largest = 0; // as bits, which put NaN above infinity
@@ -116,18 +127,23 @@ static void sum_square_runs(const void *data, int64_t first, int64_t end) {
     const float *later = x + least(start + (int64_t)2 * RUN, count - length);
     while (top > 0) top = add_squares(sum, x + start, length, top, later);
   }
-  static pthread_mutex_t merging = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&merging);
-  zl_exact_merge(job->sum, sum);
-  pthread_mutex_unlock(&merging);
+  memcpy(job->sums[part], sum, sizeof sum);
+}
+
+static void sum_square_parts(const void *job, int64_t first, int64_t end) {
+  for (int64_t part = first; part < end; part++) sum_square_part(job, part);
 }
 
 static void run_sum_squares(const zl_launch *launch, zl_team *team) {
+  int64_t sums[MOST_SQUARE_SUMS][ZL_EXACT_WORDS];
   for (int64_t i = 0; i < launch->views[0].shape.size[0]; i++) {
     const zl_range range = launch->settings.ranges[i];
-    const squares_job job = {(int64_t *)launch->views[0].data + i * ZL_EXACT_WORDS,
-                             floats_at(&launch->views[1], range.first), range.count};
-    spread(sum_square_runs, &job, divide_up(range.count, RUN), (int64_t)2 * RUN, team);
+    const int64_t cost = 2 * range.count;
+    const int64_t parts = least(MOST_SQUARE_SUMS, useful_threads(team, (double)cost));
+    const squares_job job = {sums, floats_at(&launch->views[1], range.first), range.count, parts};
+    spread(sum_square_parts, &job, parts, divide_up(cost, parts), team);
+    for (int64_t part = 0; part < parts; part++)
+      zl_exact_merge((int64_t *)launch->views[0].data + i * ZL_EXACT_WORDS, sums[part]);
   }
 }
 

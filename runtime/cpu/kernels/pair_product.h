@@ -1,10 +1,11 @@
 // Products in bfloat16 with float32 sums. Operands of any other dtype are rounded as they are
-// packed. As in float_product.h, an element is a chain of steps over each block of the inner dim and
-// the blocks add in order, so its bits depend on the inner size alone.
+// packed. As in float_product.h, an element is a chain of steps over each block of the inner dim
+// and the blocks add in order, so its bits depend on the inner size alone.
 #pragma once
 
 #include "cpu/kernels/pair_pack.h"
 #include "cpu/kernels/pair_patch.h"
+#include "cpu/kernels/sequel.h"
 
 enum {
   PACKED_PAIRS = 96 * 1024, // a block of b, which stays in the second-level cache
@@ -56,7 +57,8 @@ static void finish_patch(const pair_block *block, const patch_sums *sums, int64_
 
 INLINE void fetch_patch(matrix sums, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; row++) {
-    const char *first = row_of(sums, row).bytes, *end = reals_from(row_of(sums, row), columns).bytes;
+    const char *first = row_of(sums, row).bytes,
+               *end = reals_from(row_of(sums, row), columns).bytes;
     for (; first < end; first += CACHE_LINE) __builtin_prefetch(first, 1);
   }
 }
@@ -75,14 +77,17 @@ static void multiply_patch_row(const pair_block *block, int64_t row, const char 
   for (int64_t columns = 0; column < part->columns; column += columns) {
     const int64_t within = column % PANEL;
     columns = least(PANEL - within, part->columns - column);
-    patch.b = block->panels + (column - within) * block->panel_depth + first * LANES * PANEL + within;
+    patch.b =
+        block->panels + (column - within) * block->panel_depth + first * LANES * PANEL + within;
     patch.vectors = divide_up(columns, LANES);
     if (part->triangle == DENSE)
-      fetch_patch(matrix_from(part->out, row, column), least(PATCH_ROWS, part->rows - row), columns);
+      fetch_patch(matrix_from(part->out, row, column), least(PATCH_ROWS, part->rows - row),
+                  columns);
     patch_sums sums;
     sum_patch(&sums, &patch, ahead);
     finish_patch(block, &sums, row, column, columns);
   }
+  apply_sequel(part, row, least(PATCH_ROWS, part->rows - row), part->columns);
 }
 
 // It ends by fetching `next_b`.
@@ -122,9 +127,8 @@ static void multiply_block(pair_block block, lookahead next_b, packing *scratch)
 
 // A part of a product whose b is one block wide. `next_b` is the first block of the part after it.
 static void multiply_blocks(product whole, int64_t depth, lookahead next_b, packing *scratch) {
-  const matrix carried = whole.out.dtype == ZL_FLOAT32
-                             ? whole.out
-                             : float_matrix(scratch->carried, whole.columns, 1);
+  const matrix carried =
+      whole.out.dtype == ZL_FLOAT32 ? whole.out : float_matrix(scratch->carried, whole.columns, 1);
   for (int64_t inner = 0; inner < whole.depth; inner += depth) {
     const int64_t deeper = whole.depth - inner - depth;
     pair_block block = {whole, .before = inner > 0 ? carried : whole.out};
@@ -133,6 +137,7 @@ static void multiply_blocks(product whole, int64_t depth, lookahead next_b, pack
     block.part.b = matrix_from(whole.b, inner, 0);
     block.part.depth = least(depth, whole.depth - inner);
     if (inner > 0) block.part.bias = (reals){0};
+    if (deeper > 0) block.part.launch = NULL;
     block.part.accumulate |= inner > 0;
     multiply_block(block,
                    deeper > 0 ? look_ahead(matrix_from(whole.b, inner + depth, 0),

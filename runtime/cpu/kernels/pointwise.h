@@ -113,7 +113,8 @@ INLINE void map_reals(zl_kernel kernel, reals out, reals a, reals b, int64_t cou
   if (out.are_halves || a.are_halves || b.are_halves) {
     map_reals_of(kernel, out, a, b, count);
   } else {
-    map_reals_of(kernel, (reals){out.bytes, false}, (reals){a.bytes, false}, (reals){b.bytes, false}, count);
+    map_reals_of(kernel, (reals){out.bytes, false}, (reals){a.bytes, false},
+                 (reals){b.bytes, false}, count);
   }
 }
 
@@ -213,7 +214,7 @@ static int pointwise_views(zl_kernel kernel) {
 }
 
 // `data` has `count` contiguous elements for each view of the launch.
-static void compute_pointwise(const zl_launch *launch, void *const *data, int64_t count) {
+static inline void compute_pointwise(const zl_launch *launch, void *const *data, int64_t count) {
   zl_kernel kernel = launch->kernel;
   zl_dtype out = launch->views[0].dtype, in = launch->views[1].dtype;
   const int last_view = pointwise_views(kernel) - 1;

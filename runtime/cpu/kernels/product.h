@@ -1,7 +1,7 @@
 // How a matrix product is described, to each of the ways of computing it.
 #pragma once
 
-#include "backend/encoding.h"
+#include "backend/kernel.h"
 #include "cpu/kernels/reals.h"
 
 enum { CACHE_LINE = 64 }; // bytes
@@ -66,6 +66,7 @@ typedef struct product {
   bool accumulate;
   triangle triangle; // the dim that it cuts must fit one block
   int64_t diagonal;
+  const zl_launch *launch; // if this completes a part of its result, and else NULL
 } product;
 
 // One whose depth is 0.

@@ -33,6 +33,6 @@ static void swiglu_runs(const void *job, int64_t first, int64_t end) {
       launch->views, first * RUN, least(end * RUN, count_of(launch->views)) - first * RUN);
 }
 
-static void run_swiglu(const zl_launch *launch, zl_team *team) {
+static inline void run_swiglu(const zl_launch *launch, zl_team *team) {
   spread(swiglu_runs, launch, divide_up(count_of(&launch->views[0]), RUN), (int64_t)5 * RUN, team);
 }
