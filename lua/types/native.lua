@@ -133,6 +133,7 @@
 ---@field device string
 ---@field gpu string? the card
 ---@field instruction_set string
+---@field multiplies_bfloat16 boolean whether the CPU has instructions for that
 ---@field threads integer
 ---@field ranks_on_host integer
 ---@field idle_cores integer

@@ -132,6 +132,7 @@ function wave.run(numbers, fn)
     end
     running = waiting
   end
+  native.take_turn(true, true)
   if state.is_cancelled then error(failure, 0) end
   return results
 end

@@ -86,7 +86,12 @@ typedef enum zl_kernel {
   // they do not overlap. G has any stride, 0 included.
   // On a back end that does not take halves, b may be other halves than a, or encoded. It is
   // converted as it is read, and the result has the bits that a copy in a's dtype would give.
+  // With `packed`, b is what PACK has made.
   ZL_KERNEL_MATMUL,
+  // The CPU's alone. out [1, K, N] <- b [1, K, N], as for MATMUL, laid out as its products want it.
+  // The storage of out has zl_packed_depth(K) rows, and columns up to a multiple of
+  // ZL_PACKED_WIDTH.
+  ZL_KERNEL_PACK,
 
   // On [n]: see backend/encoding.h.
   ZL_KERNEL_ENCODE, // out (encoded, from the start of a block) <- x
@@ -161,11 +166,18 @@ typedef struct zl_update_rule {
   int64_t step; // from 1, for Adam's bias correction
 } zl_update_rule;
 
+enum { ZL_PACKED_WIDTH = 64 };
+
+// The spare rows keep the panels out of each other's cache sets.
+static inline int64_t zl_packed_depth(int64_t depth) {
+  return zl_round_up(depth, 32) + 2;
+}
+
 enum { ZL_MAX_RANGES = 32 };
 
 // What a kernel takes besides views. Each reads only the fields that its comment names.
 typedef struct zl_settings {
-  bool accumulate, scaled, causal, largest, nan_first, uncentered, inverse;
+  bool accumulate, scaled, causal, largest, nan_first, uncentered, inverse, packed;
   bool expects_sequel; // a hint that a kernel on each element of this product may come next
   int dim;
   int64_t first, ignore, window;
@@ -209,7 +221,7 @@ enum {
   // A back end without `takes_halves` gets float32 copies of halves, except as these say.
   ZL_ALWAYS_NARROW = 1 << ZL_ENCODINGS_END,
   ZL_NARROW_BFLOAT16 = ZL_ALWAYS_NARROW << 1,
-  // Likewise, if it `multiplies_bfloat16` and the kernel's first input is that.
+  // Likewise, if it `multiplies_bfloat16` and the kernel's leading view is that.
   ZL_PAIRED = ZL_ALWAYS_NARROW << 2,
   // It reads a weight that is kept narrower than its tensor without a copy.
   ZL_AS_KEPT = ZL_ALWAYS_NARROW << 3,
@@ -223,6 +235,7 @@ typedef struct zl_kernel_info {
   // Corrects one launch that moves each view once. NULL if that is right.
   void (*count_work)(const zl_launch *launch, const zl_grain *grain, zl_work *work);
   const char *activity; // for the profile, if it may fall due inside any op and is no part of it
+  int leading_view;     // whose dtype is that of its products, if it has any
 } zl_kernel_info;
 
 extern const zl_kernel_info zl_kernels[ZL_KERNEL_COUNT];

@@ -4,6 +4,7 @@
 
 #include "bind/arguments.h"
 #include "tensor/backward.h"
+#include "tensor/panels.h"
 #include "tensor/random.h"
 #include "tensor/recompute.h"
 

@@ -30,6 +30,7 @@ static int machine(lua_State *L) {
   zl_set_number(L, "idle_cores", zl_comm_cores(runtime->comm).idle);
   zl_set_string(L, "device", runtime->backend->name);
   zl_set_string(L, "instruction_set", runtime->host->variant);
+  zl_set_boolean(L, "multiplies_bfloat16", runtime->host->multiplies_bfloat16);
   zl_set_string(L, "gpu", runtime->backend != runtime->host ? runtime->backend->variant : NULL);
   return 1;
 }

@@ -60,6 +60,6 @@ zl_status zl_instruction_set_find(const char *name, const zl_instruction_set **f
 zl_cpu_kernel *zl_cpu_kernel_for(const zl_instruction_set *set, const zl_launch *launch) {
   const zl_kernel kernel = launch->kernel;
   const bool is_paired = set->paired && set->paired->run[kernel] &&
-                         launch->views[zl_kernels[kernel].outputs].dtype == ZL_BFLOAT16;
+                         launch->views[zl_kernels[kernel].leading_view].dtype == ZL_BFLOAT16;
   return (is_paired ? set->paired : set->kernels)->run[kernel];
 }

@@ -1,6 +1,7 @@
 // Matrix products.
 #include "ops/ops.h"
 #include "ops/rules.h"
+#include "tensor/panels.h"
 
 static zl_tensor *transposed(zl_scope *scope, const zl_tensor *tensor) {
   return zl_ok(scope) ? zl_swap_dims(scope, tensor, tensor->shape.rank - 2, tensor->shape.rank - 1)
@@ -29,9 +30,12 @@ void zl_multiply_with(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *
                       zl_settings settings) {
   if (!zl_ok(scope)) return;
   settings.scaled = settings.scale != 1;
-  ZL_RUN(scope, ZL_KERNEL_MATMUL, &settings, as_stack(scope, out),
-         as_stack(scope, zl_as(scope, a, b->dtype)), as_stack(scope, b),
-         bias ? zl_as(scope, bias, b->dtype) : NULL);
+  zl_tensor *views[] = {as_stack(scope, out), as_stack(scope, zl_as(scope, a, b->dtype)),
+                        as_stack(scope, b), bias ? zl_as(scope, bias, b->dtype) : NULL};
+  zl_tensor *panels = zl_panels_for(scope, views[0], views[1], views[2]);
+  settings.packed = panels != NULL;
+  if (panels) views[2] = panels;
+  zl_run(scope, ZL_KERNEL_MATMUL, &settings, views, ZL_COUNT(views));
 }
 
 void zl_multiply_into(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *b, double scale,

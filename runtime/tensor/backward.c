@@ -4,6 +4,7 @@
 
 #include "tensor/gradient.h"
 #include "tensor/launch.h"
+#include "tensor/panels.h"
 
 typedef struct pass {
   zl_pass seen;
@@ -201,12 +202,13 @@ static void take_turns(zl_scope *scope, pass *passes, int count, bool retain) {
   while (zl_ok(scope)) {
     int64_t stretch = -1;
     for (int i = 0; i < count; i++) stretch = zl_max(stretch, next_stretch(&passes[i]));
-    if (stretch < 0) return;
+    if (stretch < 0) break;
     for (int i = 0; i < count && zl_ok(scope); i++) {
       if (count > 1) zl_runtime_take_turn(scope->runtime, i == 0, i == count - 1);
       if (next_stretch(&passes[i]) == stretch) run_stretch(scope, &passes[i], retain);
     }
   }
+  if (count > 1) zl_runtime_take_turn(scope->runtime, true, true);
 }
 
 // Undoes all that was done for the pass. The later ones have ended.

@@ -18,7 +18,7 @@ static int64_t last_element(const zl_tensor *tensor) {
   return zl_min(last, tensor->storage->count - 1);
 }
 
-static bool spans_slabs(const zl_tensor *tensor) {
+bool zl_spans_slabs(const zl_tensor *tensor) {
   const zl_source *source = tensor->storage->source;
   return source && first_slab(tensor) != last_element(tensor) / source->slab_elements;
 }
@@ -60,7 +60,7 @@ static void admit(zl_scope *scope, zl_operand *operand) {
   }
   if (operand->access == ZL_WRITE && widens) zl_check(scope, zl_require_wide(tensor));
   if (operand->access == ZL_READ) zl_segment_check_read(scope, tensor);
-  if (!widens && !spans_slabs(tensor)) return;
+  if (!widens && !zl_spans_slabs(tensor)) return;
   operand->joined =
       zl_empty(scope, tensor->dtype, ZL_SHAPE(last_element(tensor) + 1 - tensor->offset));
   if (operand->joined) copy_joined(scope, operand, false);
@@ -141,7 +141,7 @@ zl_tensor *zl_hold(zl_scope *scope, zl_tensor *tensor) {
   if (!zl_ok(scope)) return NULL;
   zl_source *source = tensor->storage->source;
   if (!source || zl_tensor_count(tensor) == 0) return tensor;
-  if (spans_slabs(tensor)) return zl_copy(scope, tensor);
+  if (zl_spans_slabs(tensor)) return zl_copy(scope, tensor);
   source->methods->acquire(source, scope, first_slab(tensor), ZL_READ);
   return zl_ok(scope) ? tensor : NULL;
 }
@@ -155,9 +155,9 @@ void zl_let_go(zl_scope *scope, zl_tensor *held) {
 // The flags of the table of kernels that let a back end take bfloat16 in this launch.
 static unsigned bfloat16_flags(const zl_backend *backend, zl_kernel kernel,
                                zl_tensor *const *tensors, int count) {
-  const int input = zl_kernels[kernel].outputs;
-  const bool is_paired = backend->multiplies_bfloat16 && input < count && tensors[input] &&
-                         tensors[input]->dtype == ZL_BFLOAT16;
+  const int view = zl_kernels[kernel].leading_view;
+  const bool is_paired = backend->multiplies_bfloat16 && view < count && tensors[view] &&
+                         tensors[view]->dtype == ZL_BFLOAT16;
   return ZL_NARROW_BFLOAT16 | (is_paired ? ZL_PAIRED : 0);
 }
 
@@ -173,7 +173,7 @@ static zl_tensor *as_kept(zl_scope *scope, zl_tensor *tensor, unsigned accepts, 
   if (!tensor || !tensor->storage->narrowed ||
       tensor->dtype != (accepts & flags & ZL_PAIRED ? ZL_BFLOAT16 : ZL_FLOAT32) ||
       !(accepts >> tensor->storage->dtype & 1) ||
-      (zl_tensor_is_encoded(tensor) && spans_slabs(tensor)))
+      (zl_tensor_is_encoded(tensor) && zl_spans_slabs(tensor)))
     return tensor;
   zl_tensor *kept = zl_alias(scope, tensor);
   if (kept) kept->dtype = tensor->storage->dtype;

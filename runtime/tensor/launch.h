@@ -19,6 +19,8 @@ typedef struct zl_operand {
 bool zl_acquire(zl_scope *scope, zl_lane lane, zl_operand *operands, zl_pin *pins, int count);
 void zl_release(zl_scope *scope, zl_lane lane, zl_operand *operands, const zl_pin *pins, int count);
 
+bool zl_spans_slabs(const zl_tensor *tensor);
+
 // Makes any number of reads of a slab, none included, count as one use of its parameter, so that
 // ranks with different data agree. Read the result, and then let go of it, even if it is NULL.
 zl_tensor *zl_hold(zl_scope *scope, zl_tensor *tensor);

@@ -29,6 +29,8 @@ typedef struct zl_turn {
   bool more_follow;
 } zl_turn;
 
+typedef struct zl_panels zl_panels;
+
 struct zl_op;
 struct zl_attributes;
 
@@ -60,6 +62,7 @@ struct zl_runtime {
   zl_context *context; // the caller's, which the binding sets before each call
   zl_pass *pass;       // NULL outside backward
   zl_turn turn;
+  zl_panels *panels;   // of the weights of this stretch
   bool meta;           // new initializers are kept instead of run
   const char *advisor; // the kind of callback now running, if it may not run ops
   zl_iterations iterations;
@@ -85,10 +88,6 @@ static inline zl_grain zl_grain_of(const zl_runtime *runtime) {
   zl_grain grain = runtime->backend->grain;
   if (runtime->test_grain) grain.slab = grain.tile = grain.page = runtime->test_grain;
   return grain;
-}
-
-static inline void zl_runtime_take_turn(zl_runtime *runtime, bool is_first, bool is_last) {
-  runtime->turn = (zl_turn){runtime->turn.stretch + is_first, !is_last};
 }
 
 // Whether it is inside backward, z.accumulate or z.recompute.

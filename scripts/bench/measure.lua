@@ -95,7 +95,13 @@ local function train(paths, work, setup)
   append(words, "--model", model, "--data", tokens, "--out", out)
   append(words, "--batch", work.batch, "--seq", work.seq, "--steps", steps)
   append(words, "--lr", 1e-4, "--weight-decay", 0.1, "--clip", 1)
-  append(words, "--device", work.device or "cpu", "--precision", work.precision or "fp32")
+  append(
+    words,
+    "--device",
+    work.device or "cpu",
+    "--precision",
+    setup.precision or work.precision or "fp32"
+  )
   if setup.budget then append(words, "--memory", setup.budget, "--spill-dir", paths.scratch) end
   if setup.recompute then append(words, "--recompute") end
   if setup.adapts then append(words, "--qlora", quantized.adapter(paths, model)) end

@@ -20,6 +20,7 @@
 ---@field mode string? peer.py's
 ---@field experts string? the implementation of them that transformers is to use
 ---@field model string? in place of the work's, for its time alone
+---@field precision "bf16"? in place of the work's
 ---@field recompute boolean?
 ---@field wave integer? if its flags set one
 ---@field tuned boolean? whether glibc's allocator is
@@ -87,15 +88,31 @@ local function one_process()
   }
 end
 
+-- Those that are compared run next to each other.
+local function in_both_precisions()
+  local setups = one_process()
+  table.insert(setups, 4, table.remove(setups))
+  for _, own in ipairs {
+    zlua("zlua in bf16"),
+    tuned("torch.compile in bf16, tuned", { mode = "compile", optional = true }),
+    tuned("PyTorch eager in bf16, tuned", { mode = "eager", key = "tuned" }),
+  } do
+    setups[#setups + 1], own.precision = own, "bf16"
+  end
+  return setups
+end
+
 local function work(model, batch, seq, timed, setups)
   return { model = model, batch = batch, seq = seq, timed = timed, setups = setups }
 end
 
-local function step(options) return { work(options.model, 4, 256, options.steps, one_process()) } end
+local function step(options)
+  return { work(options.model, 4, 256, options.steps, in_both_precisions()) }
+end
 
 local function llama(options)
   local model = options.model == "tiny" and "tiny-llama" or "smollm2-135m"
-  return { work(model, 4, 256, options.steps, one_process()) }
+  return { work(model, 4, 256, options.steps, in_both_precisions()) }
 end
 
 local function long(options)
@@ -258,10 +275,10 @@ end
 
 ---@type bench.Suite[]
 return {
-  { name = "step", rounds = 2, steps = 2, works = step },
-  { name = "llama", rounds = 2, steps = 2, works = llama },
+  { name = "step", rounds = 2, steps = 5, works = step },
+  { name = "llama", rounds = 2, steps = 5, works = llama },
   { name = "long", rounds = 2, steps = 2, works = long },
-  { name = "ranks", rounds = 2, steps = 2, works = ranks },
+  { name = "ranks", rounds = 2, steps = 5, works = ranks },
   { name = "tiny", rounds = 2, steps = 2, works = tiny },
   { name = "budget", rounds = 1, steps = 2, works = budget, disk = true },
   { name = "startup", rounds = 1, steps = 1, works = startup },

@@ -120,14 +120,15 @@ function summary.check(work)
         expected[step] = run.losses[step]
       end
       local own = largest_difference(run.losses, expected, compared_steps)
-      difference = math.max(difference, own)
-      if own > tolerances[work.precision or "fp32"] then
+      if not setup.precision then difference = math.max(difference, own) end
+      if own > tolerances[setup.precision or work.precision or "fp32"] then
         complain("its losses are off by %.1e, relative", own)
       end
       if setup.program == "zlua" or setup.program == "counted" then
         -- The number of ranks sets the micro-batch here, and so the bits.
-        first_zlua[setup.ranks] = first_zlua[setup.ranks] or run
-        if largest_difference(run.losses, first_zlua[setup.ranks].losses, math.huge) > 0 then
+        local alike = setup.ranks .. (setup.precision or "")
+        first_zlua[alike] = first_zlua[alike] or run
+        if largest_difference(run.losses, first_zlua[alike].losses, math.huge) > 0 then
           complain("its losses do not have the same bits as zlua's first run")
         end
       end

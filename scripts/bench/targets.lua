@@ -6,9 +6,9 @@ local tuning = require "scripts.bench.tuning"
 local MiB = 2 ^ 20
 
 -- A side of a comparison is the fields that its set-ups have, with false for those they lack.
-local zlua = { program = "zlua", ranks = 1, budget = false, model = false }
+local zlua = { program = "zlua", ranks = 1, budget = false, model = false, precision = false }
 local two_ranks = { program = "zlua", ranks = 2 }
-local installed, any_pytorch = { key = "eager" }, { program = "pytorch" }
+local installed, any_pytorch = { key = "eager" }, { program = "pytorch", precision = false }
 local fsdp2, base = { key = "fsdp2" }, { program = "scaling", grows = false }
 
 local function within(mebibytes) return { program = "zlua", budget = mebibytes * MiB } end
@@ -24,7 +24,7 @@ local function within(mebibytes) return { program = "zlua", budget = mebibytes *
 ---@field under_work integer? where that side is, if not in the same work
 ---@field unit "ms"|"MiB"|"GiB"|"a chunk"|nil of a figure that is not a ratio
 ---@field test "at least"|"at most"|"over"|"under"
----@field bound number
+---@field bound number|{ amd: number, others: number }
 
 ---@type bench.Target[]
 local targets = {}
@@ -50,18 +50,27 @@ local function peak(place, mebibytes)
 end
 
 for _, step in ipairs { { "step", "gpt2" }, { "llama", "smollm2-135m" } } do
-  speed(step, "PyTorch as installed", zlua, installed, 1.4)
-  speed(step, "the fastest PyTorch", zlua, any_pytorch, 1.15)
+  speed(step, "the fastest PyTorch", zlua, any_pytorch, { amd = 1.4, others = 1.15 })
   add(step, "memory against the leanest PyTorch", "peak", zlua, any_pytorch, "at most", 0.7)
-  time(step, "against its products alone", zlua, { program = "products" }, 1.12)
+  time(step, "against its products alone", zlua, { program = "products" }, 1.08)
+  local halves = { program = "zlua", precision = "bf16" }
+  speed(step, "fp32, in bf16", halves, zlua, 1.7)
+  speed(
+    step,
+    "the fastest PyTorch, both in bf16",
+    halves,
+    { program = "pytorch", precision = "bf16" },
+    1.15
+  )
+  add(step, "memory in bf16 against fp32", "peak", halves, zlua, "at most", 1)
 end
 speed({ "long", "gpt2" }, "PyTorch as installed", zlua, installed, 1.4)
 
 local ranks = { "ranks", "gpt2" }
 speed(ranks, "the faster FSDP2, on two ranks", two_ranks, fsdp2, 1.7)
 add(ranks, "memory against the leaner FSDP2", "peak", two_ranks, fsdp2, "at most", 0.5)
-time(ranks, "on two ranks against one process", two_ranks, zlua, 1.1)
-speed({ "tiny", "tiny" }, "PyTorch as installed", zlua, installed, 1.8)
+time(ranks, "on two ranks against one process", two_ranks, zlua, 1.05)
+speed({ "tiny", "tiny" }, "PyTorch as installed", zlua, installed, { amd = 2.5, others = 1.8 })
 
 local small, large = { "budget", "gpt2" }, { "budget", "gpt2", 2 }
 speed(
@@ -199,7 +208,7 @@ local function doubts(target, work)
   return has_fault, #names > 0 and (" (without %s)"):format(table.concat(names, "; ")) or ""
 end
 
-local function judge(target, work, under_work)
+local function judge(target, bound, work, under_work)
   local has_fault, without = doubts(target, work)
   local over = least_of(work, target.over, target.field)
   local under = units[target.unit] or least_of(under_work, target.under, target.field)
@@ -208,7 +217,7 @@ local function judge(target, work, under_work)
   local text = target.unit and (figure < 10 and "%.2f %s" or "%.1f %s"):format(figure, target.unit)
     or ("%.3f×"):format(figure)
   if work.model ~= target.model then return text, "another model" end
-  if not tests[target.test](figure, target.bound) then return text, "**missed**" .. without end
+  if not tests[target.test](figure, bound) then return text, "**missed**" .. without end
   return text, has_fault and "**failed**" or "met" .. without
 end
 
@@ -220,13 +229,17 @@ return function(by_suite)
     local results = by_suite[target.suite]
     local work = results and results.works[target.work or 1]
     if work then
+      local bound = target.bound
+      if type(bound) == "table" then
+        bound = results.machine:find "AMD" and bound.amd or bound.others
+      end
       lines[#lines + 1] = ("| %s | %s | %s %g%s | %s | %s |"):format(
         summary.title(work):match("^[^:]*"),
         target.what,
         target.test,
-        target.bound,
+        bound,
         target.unit and " " .. target.unit or "×",
-        judge(target, work, results.works[target.under_work] or work)
+        judge(target, bound, work, results.works[target.under_work] or work)
       )
     end
   end

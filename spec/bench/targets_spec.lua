@@ -18,7 +18,7 @@ local function results_of(name, figures, model)
           setup.runs[1] = { losses = { 9 }, seconds = { seconds }, peak = peak * MiB, overhead = 1 }
         end
       end
-      return { works = works }, works[1].setups
+      return { works = works, machine = "Intel Xeon" }, works[1].setups
     end
   end
 end
@@ -30,6 +30,9 @@ local function step(model)
     ["torch.compile, tuned allocator"] = { 4.4, 4500 },
     zlua = { 4, 2000 },
     ["zlua's products alone"] = { 3.2, 1000 },
+    ["zlua in bf16"] = { 2, 1900 },
+    ["torch.compile in bf16, tuned"] = { 3, 100 },
+    ["PyTorch eager in bf16, tuned"] = { 2.2, 100 },
   }, model)
 end
 
@@ -38,10 +41,14 @@ local function has(by_suite, text) assert.matches(text, targets(by_suite), 1, tr
 describe("the benchmark's targets", function()
   it("are met or missed by ratios to the best of the peers", function()
     local all = { step = step() }
-    has(all, "as installed | at least 1.4× | 1.500× | met |")
     has(all, "the fastest PyTorch | at least 1.15× | 1.100× | **missed** |")
     has(all, "the leanest PyTorch | at most 0.7× | 0.500× | met |")
-    has(all, "products alone | at most 1.12× | 1.250× | **missed** |")
+    has(all, "products alone | at most 1.08× | 1.250× | **missed** |")
+    has(all, "fp32, in bf16 | at least 1.7× | 2.000× | met |")
+    has(all, "both in bf16 | at least 1.15× | 1.100× | **missed** |")
+    has(all, "in bf16 against fp32 | at most 1× | 0.950× | met |")
+    all.step.machine = "AMD EPYC"
+    has(all, "the fastest PyTorch | at least 1.4× | 1.100× |")
   end)
 
   it("compare a mixture with its dense twin, whose losses are its own", function()
@@ -102,7 +109,7 @@ describe("the benchmark's targets", function()
     local all = { ranks = results_of("ranks", figures) }
     has(all, "at least 1.7× | 1.800× | met |")
     has(all, "at most 0.5× | 0.600× | **missed** |")
-    has(all, "at most 1.1× | 1.250× | **missed** |")
+    has(all, "at most 1.05× | 1.250× | **missed** |")
   end)
 
   it("hold a budget to its time and its peak", function()
@@ -147,9 +154,9 @@ describe("the benchmark's targets", function()
 
   it("are not met by wrong losses, or by another model", function()
     local results, setups = step()
-    setups[4].runs[1].losses = { 8 }
-    has({ step = results }, "1.500× | **failed** |")
-    has({ step = step("tiny") }, "1.500× | another model |")
+    setups[5].runs[1].losses = { 8 }
+    has({ step = results }, "1.100× | **failed** |")
+    has({ step = step("tiny") }, "1.100× | another model |")
   end)
 end)
 

@@ -38,7 +38,7 @@ end)
 local on_cpu = z.machine().device == "cpu"
 local usual = z.machine().instruction_set
 
-for _, instruction_set in ipairs(on_cpu and harness.instruction_sets() or { usual }) do
+for _, instruction_set in ipairs(on_cpu and harness.float_sets() or { usual }) do
   describe("with " .. instruction_set .. ",", function()
     before_each(function() native.configure { instruction_set = instruction_set } end)
     after_each(function() native.configure { instruction_set = usual } end)

@@ -162,15 +162,22 @@ function harness.aspect(name, check)
   if not ok then error(name .. ": " .. tostring(failure), 0) end
 end
 
--- The instruction sets that this processor has, and the others. A GPU's ops use none of them.
-function harness.instruction_sets()
+-- Those that this processor has, and the others. A GPU's ops use none of them.
+local function sets_among(names)
   local present, absent, usual = {}, {}, z.machine().instruction_set
   if z.machine().gpu then return { usual }, absent end
-  for _, name in ipairs { "portable", "avx2", "avx512" } do
+  for _, name in ipairs(names) do
     table.insert(pcall(native.configure, { instruction_set = name }) and present or absent, name)
   end
   native.configure { instruction_set = usual }
   return present, absent
+end
+
+-- The other instruction sets have the float32 kernels of avx512.
+function harness.float_sets() return sets_among { "portable", "avx2", "avx512" } end
+
+function harness.instruction_sets()
+  return sets_among { "portable", "avx2", "avx512", "avx512-bf16", "amx" }
 end
 
 return harness

@@ -1,7 +1,7 @@
 local harness = require "spec.ops.harness"
 local native = require "zlua.native"
 
--- The optimizers' kernels and the encodings' are no op's, and have specs of their own.
+-- The optimizers' kernels, the encodings' and the waves' are no op's, and have specs of their own.
 it("every kernel in the table that an op launches is reached by a case", function()
   for _, case in ipairs(harness.cases) do
     harness.run(case, harness.sizes.small)
@@ -11,5 +11,8 @@ it("every kernel in the table that an op launches is reached by a case", functio
     if count == 0 then unreached[#unreached + 1] = name end
   end
   table.sort(unreached)
-  assert.same({ "adamw", "decode", "encode", "ordered_sum", "sgd", "sum_squares" }, unreached)
+  assert.same(
+    { "adamw", "decode", "encode", "ordered_sum", "pack", "sgd", "sum_squares" },
+    unreached
+  )
 end)

@@ -5,7 +5,7 @@ local z = require "zlua"
 
 local aspect, run, sizes = harness.aspect, harness.run, harness.sizes
 local machine = z.machine()
-local instruction_sets = harness.instruction_sets()
+local instruction_sets = harness.float_sets()
 local LONG_SUM_TOLERANCE = 1e-4
 
 -- Much quicker than the assertion, which only has to explain a difference.

@@ -12,7 +12,7 @@ local function products(x, weight, bias)
   return { z.linear(x, weight, bias), x:matmul(weight:t():clone()) }
 end
 
-for _, set in ipairs((harness.instruction_sets())) do
+for _, set in ipairs((harness.float_sets())) do
   describe("a product on " .. set, function()
     before_each(function()
       native.configure { instruction_set = set, threads = 1 }

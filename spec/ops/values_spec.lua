@@ -4,7 +4,7 @@ local native = require "zlua.native"
 local z = require "zlua"
 
 local aspect, run, small = harness.aspect, harness.run, harness.sizes.small
-local instruction_sets, absent_sets = harness.instruction_sets()
+local instruction_sets, absent_sets = harness.float_sets()
 local usual_set = z.machine().instruction_set
 
 local function transposed(x) return x:dim() < 2 and x or x:transpose(1, -1):clone():transpose(1, -1) end

@@ -21,7 +21,7 @@ local function queue()
   local function remove(id)
     if not after[id] then return end
     after[before[id]], before[after[id]] = after[id], before[id]
-    after[id], before[id] = nil, nil
+    after[id], before[id] = false, false -- with nil, Lua would rebuild the tables again and again
   end
   local function following(_, id)
     id = after[id or "ends"]

@@ -100,9 +100,15 @@ local function duckdb()
   return advice and "none: " .. advice or "libduckdb is there"
 end
 
+local function bfloat16_products()
+  return z.machine().multiplies_bfloat16 and "on the CPU's own instructions for them"
+    or "by way of float32 on the CPU, so no faster than fp32"
+end
+
 local facts = {
   { "back ends", back_ends },
   { "vector instructions", function() return z.machine().instruction_set end },
+  { "bf16 products", bfloat16_products },
   { "threads", threads },
   { "MPI", mpi },
   { "GPUs", gpus },

@@ -16,7 +16,7 @@ dry.unlimited = 2 ^ 52
 ---@field launches number
 ---@field link number? bytes between the GPU and RAM; a machine without it has no GPU
 ---@field host_memory number? like `memory`, for the CPU beside a GPU
----@field half_flops number? of products of halves on a GPU; `flops` by default
+---@field half_flops number? of products that are made in halves; `flops` by default
 ---@field misaligned_flops number? of those whose contiguous sizes are no multiples of 8
 ---@field attention_flops number? of fused attention; half of `half_flops` by default
 ---@field attention_backward_flops number?

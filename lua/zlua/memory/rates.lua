@@ -73,6 +73,11 @@ local function measure(bytes, with_disk)
     local copy = ops.full({ side, side }, 0)
     rates.host_memory = rate(2 * size, 4, function() native.copy_in_ram(copy, square) end)
     native.discard(copy)
+  elseif native.machine().multiplies_bfloat16 then
+    local a, b = inner:to("bfloat16"), outer:to("bfloat16")
+    rates.half_flops = rate(2 * side * outer:numel(), 4, function() return ops.matmul(a, b) end)
+    native.discard(a)
+    native.discard(b)
   end
   -- Ranks that are only imagined are taken to be on this host.
   rates.network = rates.memory / 4

@@ -147,6 +147,11 @@ local function introduce(run, plan, checkpoint)
   report:say("%s: %.2f million parameters, at stage %d", args.model, size / 1e6, args.stage)
   if trained < size then report:say("training the %.3f million in its adapters", trained / 1e6) end
   report:say("%s", showing.summary(job))
+  local machine = z.machine()
+  -- A smaller model spends too little of its time in products to gain much.
+  if machine.multiplies_bfloat16 and not (machine.gpu or args.precision) and size > 1e7 then
+    report:say("this processor multiplies bf16 much faster than fp32; try --precision bf16")
+  end
   if plan.disk_space > 0 then
     report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))
   end

@@ -41,7 +41,7 @@ INLINE void load_stretch(zl_dtype encoding, stretch *to, const uint32_t *block,
 }
 
 INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, const product *whole,
-                                    int64_t column, int64_t block_depth) {
+                                    int64_t column, int64_t per_block) {
   const matrix b = matrix_from(whole->b, 0, column);
   const int64_t apart = b.column_stride / b.blocks.elements * b.blocks.words;
   const int each = codes_in_word(encoding), count = STRETCH / each;
@@ -77,7 +77,7 @@ INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, con
           }
         }
       }
-      if (inner < least(start + block_depth, whole->depth)) continue;
+      if (inner < least(start + per_block, whole->depth)) continue;
 #pragma GCC unroll 4
       for (int group = 0; group < groups; group++)
         store_sums(rows, sums[group], whole, column + (int64_t)group * LANES, start);
@@ -86,19 +86,18 @@ INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, con
   }
 }
 
-INLINE int64_t multiply_few_encoded_as(zl_dtype encoding, const product *whole,
-                                       int64_t block_depth) {
+INLINE int64_t multiply_few_encoded_as(zl_dtype encoding, const product *whole, int64_t per_block) {
   const int64_t width = whole->rows <= 2 ? MOST_GROUPS * LANES : LANES;
   int64_t column = 0;
   for (; column + width <= whole->columns; column += width) {
     if (whole->rows == 1) {
-      multiply_few_encoded_of(encoding, 1, MOST_GROUPS, whole, column, block_depth);
+      multiply_few_encoded_of(encoding, 1, MOST_GROUPS, whole, column, per_block);
     } else if (whole->rows == 2) {
-      multiply_few_encoded_of(encoding, 2, MOST_GROUPS, whole, column, block_depth);
+      multiply_few_encoded_of(encoding, 2, MOST_GROUPS, whole, column, per_block);
     } else if (whole->rows <= 4) {
-      multiply_few_encoded_of(encoding, 4, 1, whole, column, block_depth);
+      multiply_few_encoded_of(encoding, 4, 1, whole, column, per_block);
     } else {
-      multiply_few_encoded_of(encoding, FEW_ROWS, 1, whole, column, block_depth);
+      multiply_few_encoded_of(encoding, FEW_ROWS, 1, whole, column, per_block);
     }
   }
   return column;
@@ -106,8 +105,8 @@ INLINE int64_t multiply_few_encoded_as(zl_dtype encoding, const product *whole,
 
 // Returns how many columns it has done.
 static __attribute__((noinline)) int64_t multiply_few_encoded(const product *whole,
-                                                              int64_t block_depth) {
+                                                              int64_t per_block) {
   if (!has_whole_stretches(whole)) return 0;
-  return whole->b.dtype == ZL_NF4 ? multiply_few_encoded_as(ZL_NF4, whole, block_depth)
-                                  : multiply_few_encoded_as(ZL_INT8, whole, block_depth);
+  return whole->b.dtype == ZL_NF4 ? multiply_few_encoded_as(ZL_NF4, whole, per_block)
+                                  : multiply_few_encoded_as(ZL_INT8, whole, per_block);
 }

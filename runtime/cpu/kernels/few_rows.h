@@ -63,14 +63,14 @@ INLINE void store_sums(int rows, floats sums[FEW_ROWS], const product *whole, in
 }
 
 // At most `rows` contiguous rows times LANES contiguous columns of b.
-INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int64_t block_depth) {
+INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int64_t per_block) {
   const matrix b = matrix_from(whole->b, 0, column);
   const int64_t size = zl_dtype_size(b.dtype);
   const float *a[FEW_ROWS];
   point_at_rows(rows, a, whole);
   const matrix next = matrix_from(b, 0, column + LANES + LANES <= whole->columns ? LANES : 0);
-  for (int64_t start = 0; start < whole->depth; start += block_depth) {
-    int64_t end = least(start + block_depth, whole->depth), inner = start;
+  for (int64_t start = 0; start < whole->depth; start += per_block) {
+    int64_t end = least(start + per_block, whole->depth), inner = start;
     floats sums[FEW_ROWS] = {0};
     for (; inner + LANES <= end; inner += LANES) {
       fetch_columns(next, inner);
@@ -88,14 +88,14 @@ INLINE void multiply_few_of(int rows, const product *whole, int64_t column, int6
 }
 
 static __attribute__((noinline)) void multiply_few(const product *whole, int64_t column,
-                                                   int64_t block_depth) {
+                                                   int64_t per_block) {
   if (whole->rows == 1) {
-    multiply_few_of(1, whole, column, block_depth);
+    multiply_few_of(1, whole, column, per_block);
   } else if (whole->rows == 2) {
-    multiply_few_of(2, whole, column, block_depth);
+    multiply_few_of(2, whole, column, per_block);
   } else if (whole->rows <= 4) {
-    multiply_few_of(4, whole, column, block_depth);
+    multiply_few_of(4, whole, column, per_block);
   } else {
-    multiply_few_of(FEW_ROWS, whole, column, block_depth);
+    multiply_few_of(FEW_ROWS, whole, column, per_block);
   }
 }

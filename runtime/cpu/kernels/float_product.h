@@ -99,16 +99,15 @@ static __attribute__((noinline)) void multiply_patch(const patch_product *patch,
   }
 }
 
-// Copies the contiguous rows of `from` into panels [columns / width, rows + 1, width], padded with
-// zeros to a vector. The spare row keeps the panels out of each other's cache sets.
-INLINE void pack_rows(float *panels, int64_t width, matrix from, int64_t rows, int64_t columns) {
+// Copies the contiguous rows of `from`, padded with zeros to a vector.
+INLINE void pack_rows(matrix to, matrix from, int64_t rows, int64_t columns) {
   const int64_t size = zl_dtype_size(from.dtype);
   for (int64_t row = 0; row < rows; row++) {
     const char *source = from.bytes + row * from.row_stride * size;
-    for (int64_t column = 0; column < columns; column += width) {
-      float *target = panels + column * (rows + 1) + row * width;
+    for (int64_t column = 0; column < columns; column += PANEL) {
+      float *target = to.data + column * to.column_stride + row * PANEL;
 #pragma GCC unroll 12
-      for (int64_t i = 0; i < width; i += LANES) {
+      for (int64_t i = 0; i < PANEL; i += LANES) {
         int64_t left = columns - column - i;
         if (left > 0)
           store(target + i, load_widened(source + (column + i) * size, from.dtype, left));
@@ -117,15 +116,19 @@ INLINE void pack_rows(float *panels, int64_t width, matrix from, int64_t rows, i
   }
 }
 
+INLINE float *in_panels(matrix panels, int64_t row, int64_t column) {
+  const int64_t within = column & (PANEL - 1);
+  return panels.data + (column - within) * panels.column_stride + row * PANEL + within;
+}
+
 // By way of a few lines of floats, which stay in the first-level cache.
-static void pack_encoded(float *panels, matrix b, int64_t depth, int64_t columns) {
+static void pack_encoded(matrix to, matrix b, int64_t depth, int64_t columns) {
   enum { LINE = BLOCK_DEPTH + LANES };
   ALIGNED float lines[LANES * LINE];
   for (int64_t row = 0; b.column_stride == 1 && row < depth; row++) {
     decode_run(lines, matrix_from(b, row, 0), columns);
     for (int64_t column = 0; column < columns; column += LANES)
-      store(panels + column / PANEL * PANEL * (depth + 1) + row * PANEL + column % PANEL,
-            load_left(lines + column, columns - column));
+      store(in_panels(to, row, column), load_left(lines + column, columns - column));
   }
   for (int64_t column = 0; b.column_stride != 1 && column < columns; column += LANES) {
     for (int64_t line = 0; line < LANES; line++) {
@@ -135,22 +138,21 @@ static void pack_encoded(float *panels, matrix b, int64_t depth, int64_t columns
         memset(lines + line * LINE, 0, depth * sizeof *lines);
       }
     }
-    transpose(panels + column / PANEL * PANEL * (depth + 1) + column % PANEL, PANEL, lines,
-              ZL_FLOAT32, LINE, LANES, depth);
+    transpose(in_panels(to, 0, column), PANEL, lines, ZL_FLOAT32, LINE, LANES, depth);
   }
 }
 
-static void pack_panels(float *panels, matrix b, int64_t depth, int64_t columns) {
+static void pack_block(matrix to, matrix b, int64_t depth, int64_t columns) {
   if (zl_dtype_is_encoding(b.dtype)) {
-    pack_encoded(panels, b, depth, columns);
+    pack_encoded(to, b, depth, columns);
     return;
   }
   if (b.column_stride == 1) {
-    pack_rows(panels, PANEL, b, depth, columns);
+    pack_rows(to, b, depth, columns);
     return;
   }
   for (int64_t column = 0; column < columns; column += PANEL) {
-    float *panel = panels + column * (depth + 1);
+    float *panel = in_panels(to, 0, column);
     int64_t width = least(PANEL, columns - column);
     if (width % LANES) memset(panel, 0, (size_t)depth * PANEL * sizeof *panel);
     transpose(panel, PANEL, matrix_from(b, 0, column).bytes, b.dtype, b.column_stride, width,
@@ -183,9 +185,9 @@ typedef struct packing {
   ALIGNED float panels[(BLOCK_DEPTH + 1) * BLOCK_COLUMNS], bands[2][BAND_DEPTH * BAND_ROWS];
 } packing;
 
-// The `rows` rows of a block from `row` on, which `a` starts at. `panels` is b, if it is packed.
-INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, matrix a,
-                               float *panels, lookahead ahead[2]) {
+// The `rows` rows of a block from `row` on, which `a` starts at. `b` may have been packed.
+INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, matrix a, matrix b,
+                               lookahead ahead[2]) {
   int64_t edge = row + block->diagonal;
   int64_t column = block->triangle == UPPER_OUT ? greatest(0, edge) / LANES * LANES : 0;
   int64_t inner = block->triangle == UPPER_A ? greatest(0, edge) : 0;
@@ -195,16 +197,14 @@ INLINE void multiply_patch_row(const product *block, int64_t row, int64_t rows, 
                          .out_stride = block->out.row_stride,
                          .a_stride = a.row_stride,
                          .a_step = a.column_stride,
-                         .b_step = panels ? PANEL : block->b.row_stride,
+                         .b_step = b.row_stride,
                          .rows = rows,
                          .depth = least(end, block->depth) - inner,
                          .accumulate = block->accumulate};
   for (; column < block->columns; column += patch.columns) {
     int64_t within = column & (PANEL - 1);
-    const float *b =
-        panels ? panels + (column - within) * (block->depth + 1) + within : block->b.data + column;
     patch.out = block->out.data + row * patch.out_stride + column;
-    patch.b = b + inner * patch.b_step;
+    patch.b = b.is_packed ? in_panels(b, inner, column) : b.data + inner * b.row_stride + column;
     patch.columns = least(PANEL - within, block->columns - column);
     patch.bias = block->bias.bytes ? (float *)block->bias.bytes + column : NULL;
     multiply_patch(&patch, ahead);
@@ -216,10 +216,14 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
   const int64_t rows_to_fetch_b =
       FETCH_DEPTH * PANEL * zl_dtype_size(block->b.dtype) / CACHE_LINE * PATCH_ROWS;
   bool packs_a = block->a.column_stride > NEAR_STRIDE;
-  bool packs_b = block->b.dtype != ZL_FLOAT32 || block->b.column_stride != 1 ||
-                 block->columns % LANES != 0 ||
-                 (block->b.row_stride > NEAR_STRIDE && block->rows > PATCH_ROWS);
-  if (packs_b) pack_panels(scratch->panels, block->b, block->depth, block->columns);
+  matrix b = block->b;
+  if (!b.is_packed &&
+      (b.dtype != ZL_FLOAT32 || b.column_stride != 1 || block->columns % LANES != 0 ||
+       (b.row_stride > NEAR_STRIDE && block->rows > PATCH_ROWS))) {
+    // The spare row keeps the panels out of each other's cache sets.
+    b = (matrix){{scratch->panels}, PANEL, block->depth + 1, ZL_FLOAT32, .is_packed = true};
+    pack_block(b, block->b, block->depth, block->columns);
+  }
   const int64_t depth = block->depth, share = divide_up(depth, BAND_ROWS / PATCH_ROWS);
   if (packs_a) pack_band(scratch->bands[0], block->a, least(BAND_ROWS, block->rows), 0, depth);
   lookahead ahead[2] = {0};
@@ -245,8 +249,7 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
     const matrix a =
         packs_a ? float_matrix(scratch->bands[band % 2] + within * BAND_DEPTH, 1, PATCH_ROWS)
                 : matrix_from(block->a, row, 0);
-    multiply_patch_row(block, row, least(PATCH_ROWS, block->rows - row), a,
-                       packs_b ? scratch->panels : NULL, ahead);
+    multiply_patch_row(block, row, least(PATCH_ROWS, block->rows - row), a, b, ahead);
     apply_sequel(block, row, least(PATCH_ROWS, block->rows - row), block->columns);
     if (next_rows > 0) pack_band(scratch->bands[(band + 1) % 2], next, next_rows, first, end);
   }
@@ -255,17 +258,25 @@ static void multiply_block(const product *block, lookahead next_b, packing *scra
 INLINE void begin_products(void) {}
 INLINE void end_products(void) {}
 
-// On this thread.
+INLINE int64_t block_depth(int64_t depth) {
+  return least(depth, piece_size(greatest(1, depth), BLOCK_DEPTH, 16));
+}
+
+static int64_t block_width(int64_t columns, int64_t depth) {
+  (void)depth;
+  return piece_size(columns, BLOCK_COLUMNS, PANEL);
+}
+
 static void multiply(product whole, packing *scratch) {
   if (whole.depth == 0 || whole.columns == 0) {
     multiply_nothing(&whole);
     return;
   }
-  int64_t depth = piece_size(whole.depth, BLOCK_DEPTH, 16);
+  int64_t depth = block_depth(whole.depth);
   int64_t column = 0;
   // A triangle counts its columns from the first, so it cannot be left the rest of them.
-  const bool is_linear =
-      whole.triangle == DENSE && whole.a.column_stride == 1 && whole.b.column_stride != 1;
+  const bool is_linear = whole.triangle == DENSE && whole.a.column_stride == 1 &&
+                         whole.b.column_stride != 1 && !whole.b.is_packed;
   if (is_linear && whole.rows <= FEW_ROWS) {
     const bool is_encoded = zl_dtype_is_encoding(whole.b.dtype);
     if (is_encoded) column = multiply_few_encoded(&whole, depth);
@@ -276,7 +287,7 @@ static void multiply(product whole, packing *scratch) {
     column = multiply_some(&whole, depth, scratch->panels);
   }
   if (column > 0) apply_sequel(&whole, 0, whole.rows, column);
-  int64_t columns = piece_size(whole.columns, BLOCK_COLUMNS, PANEL);
+  int64_t columns = block_width(whole.columns, whole.depth);
   for (; column < whole.columns; column += columns) {
     for (int64_t inner = 0; inner < whole.depth; inner += depth) {
       product block = whole;
@@ -294,7 +305,7 @@ static void multiply(product whole, packing *scratch) {
       lookahead next_b = look_ahead(matrix_from(whole.b, next_inner, next_column),
                                     least(depth, whole.depth - next_inner),
                                     least(columns, whole.columns - next_column));
-      multiply_block(&block, next_b, scratch);
+      multiply_block(&block, next_column < whole.columns ? next_b : whole.next_b, scratch);
     }
   }
 }

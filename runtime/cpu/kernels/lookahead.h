@@ -3,14 +3,14 @@
 
 #include "cpu/kernels/product.h"
 
-typedef struct lookahead {
-  const char *run; // of contiguous bytes
-  int64_t at, length, runs, stride;
-} lookahead;
-
 INLINE lookahead look_ahead(matrix values, int64_t rows, int64_t columns) {
   if (rows <= 0 || columns <= 0 || zl_dtype_is_encoding(values.dtype)) return (lookahead){0};
   int64_t size = zl_dtype_size(values.dtype);
+  if (values.is_packed) {
+    const int64_t row_bytes = values.row_stride * size;
+    return (lookahead){values.bytes, 0, rows * row_bytes, divide_up(columns, values.row_stride),
+                       values.column_stride * row_bytes};
+  }
   if (values.column_stride == 1)
     return (lookahead){values.bytes, 0, columns * size, rows, values.row_stride * size};
   return (lookahead){values.bytes, 0, rows * size, columns, values.column_stride * size};

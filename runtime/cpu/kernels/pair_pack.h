@@ -38,6 +38,8 @@ INLINE floats pairs_along(zl_dtype dtype, const char *from, int64_t left) {
 
 // A pair of each of the `left` lines that lie side by side. `second` is NULL past the inner dim.
 INLINE floats pairs_across(zl_dtype dtype, const char *first, const char *second, int64_t left) {
+  if (dtype == ZL_BFLOAT16 && second && left >= LANES)
+    return (floats)(load_halves(first) | load_halves(second) << 16);
   const floats low = load_widened(first, dtype, left);
   const floats high = second ? load_widened(second, dtype, left) : splat(0);
   if (dtype == ZL_BFLOAT16) return (floats)((words)low >> 16 | (words)high);
@@ -71,9 +73,21 @@ INLINE void pack_square(zl_dtype dtype, float *to, const pair_layout *layout, ma
   for (int64_t i = 0; i < LANES; i++) store(to + i * stride, square[i]);
 }
 
+// The square at the same place in the next strip.
+INLINE void fetch_square(matrix from) {
+  const bool is_along = from.column_stride == 1;
+  const int64_t runs = is_along ? LANES : SQUARE_DEPTH;
+  const int64_t step =
+      (is_along ? from.row_stride : from.column_stride) * zl_dtype_size(from.dtype);
+  if (!is_along && (uintptr_t)from.bytes % CACHE_LINE >= CACHE_LINE / 2) return; // the last did
+#pragma GCC unroll 16
+  for (int64_t run = runs; run < 2 * runs; run++) __builtin_prefetch(from.bytes + run * step, 0, 2);
+}
+
 // The part of an operand that is packed at once: squares that follow each other in its memory.
 typedef struct pair_strip {
   int64_t line, lines, inner, depth;
+  bool fetches; // the next strip meanwhile
 } pair_strip;
 
 INLINE void pack_strip_of(zl_dtype dtype, const pair_layout *layout, matrix from, pair_strip at) {
@@ -86,6 +100,7 @@ INLINE void pack_strip_of(zl_dtype dtype, const pair_layout *layout, matrix from
                 within * line_stride + at.inner / 2 * pair_stride;
     for (int64_t inner = 0; inner < at.depth; inner += SQUARE_DEPTH, to += LANES * pair_stride) {
       const matrix corner = matrix_from(from, line, inner);
+      if (at.fetches) fetch_square(corner);
       if (at.lines - line >= LANES && at.depth - inner >= SQUARE_DEPTH) {
         pack_square(dtype, to, layout, corner, LANES, SQUARE_DEPTH);
       } else {
@@ -123,8 +138,9 @@ static void pack_pairs(const pair_layout *layout, matrix from, int64_t lines, in
   const int64_t line_step = is_along ? LANES : lines, inner_step = is_along ? depth : SQUARE_DEPTH;
   for (int64_t line = 0; line < lines; line += line_step) {
     for (int64_t inner = 0; inner < depth; inner += inner_step) {
-      const pair_strip at = {line, least(line_step, lines - line), inner,
-                             least(inner_step, depth - inner)};
+      const pair_strip at = {
+          line, least(line_step, lines - line), inner, least(inner_step, depth - inner),
+          from.dtype == ZL_BFLOAT16 && (line + line_step < lines || inner + inner_step < depth)};
       const matrix strip = matrix_from(from, line, inner);
       if (from.dtype == ZL_BFLOAT16) {
         pack_strip_of(ZL_BFLOAT16, layout, strip, at);

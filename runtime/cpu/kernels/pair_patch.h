@@ -23,10 +23,20 @@ typedef struct pair_patch {
   int64_t squares, vectors;
 } pair_patch;
 
-// Two lines of each, for every square.
-INLINE void fetch_lines(lookahead ahead[2]) {
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; i++) fetch_line(&ahead[i % 2]);
+// Of the next band of a, the next block of b, and what the patch will add to and write.
+typedef struct lookaheads {
+  lookahead a, b, before, out;
+} lookaheads;
+
+// A patch does this once for every square.
+INLINE void fetch_lines(lookaheads *ahead) {
+#pragma GCC unroll 2
+  for (int i = 0; i < 2; i++) {
+    fetch_line(&ahead->a);
+    fetch_line(&ahead->b);
+    fetch_line(&ahead->before);
+    fetch_line(&ahead->out);
+  }
 }
 
 #ifdef __AMX_BF16__
@@ -53,7 +63,7 @@ INLINE void order_memory(void) {
   __asm__ volatile("" ::: "memory");
 }
 
-static void sum_patch(patch_sums *sums, const pair_patch *patch, lookahead ahead[2]) {
+static void sum_patch(patch_sums *sums, const pair_patch *patch, lookaheads *ahead) {
   const bool is_wide = patch->vectors > 1;
   const int64_t a_stride = patch->a_stride, b_stride = PANEL * sizeof(float);
   const char *a = patch->a;
@@ -91,7 +101,7 @@ INLINE void begin_products(void) {}
 INLINE void end_products(void) {}
 
 INLINE void sum_patch_of(int vectors, patch_sums *sums, const pair_patch *patch,
-                         lookahead ahead[2]) {
+                         lookaheads *ahead) {
   floats held[PATCH_ROWS][PATCH_VECTORS];
 #pragma GCC unroll 24
   for (int i = 0; i < PATCH_ROWS * vectors; i++) held[i / vectors][i % vectors] = splat(0);
@@ -119,7 +129,7 @@ INLINE void sum_patch_of(int vectors, patch_sums *sums, const pair_patch *patch,
 }
 
 static __attribute__((noinline)) void sum_patch(patch_sums *sums, const pair_patch *patch,
-                                                lookahead ahead[2]) {
+                                                lookaheads *ahead) {
   if (patch->vectors == PATCH_VECTORS) {
     sum_patch_of(PATCH_VECTORS, sums, patch, ahead);
   } else if (patch->vectors == 3) {

@@ -8,6 +8,7 @@
 
 const zl_cpu_kernels ZL_KERNEL_TABLE = {{
     [ZL_KERNEL_MATMUL] = run_matmul,
+    [ZL_KERNEL_PACK] = run_pack,
     [ZL_KERNEL_ATTENTION] = run_attention,
     [ZL_KERNEL_ATTENTION_BACKWARD] = run_attention_backward,
 }};

@@ -16,6 +16,8 @@ typedef struct matrix {
   zl_dtype dtype;   // only a product's b may be float16, or encoded
   zl_blocks blocks; // with `first`, as in an encoded view
   int64_t first;
+  // Then it is a b in panels of `row_stride` columns, and the strides reach only their corners.
+  bool is_packed;
 } matrix;
 
 INLINE matrix float_matrix(float *data, int64_t row_stride, int64_t column_stride) {
@@ -49,6 +51,12 @@ INLINE matrix transposed(matrix whole) {
   return whole;
 }
 
+// Memory that is needed soon: see lookahead.h.
+typedef struct lookahead {
+  const char *run; // of contiguous bytes
+  int64_t at, length, runs, stride;
+} lookahead;
+
 // What causal attention lets a product skip, in row r, on one side of column r + `diagonal`.
 typedef enum triangle {
   DENSE,
@@ -66,6 +74,7 @@ typedef struct product {
   bool accumulate;
   triangle triangle; // the dim that it cuts must fit one block
   int64_t diagonal;
+  lookahead next_b;        // what the product after it will pack first
   const zl_launch *launch; // if this completes a part of its result, and else NULL
 } product;
 

@@ -56,7 +56,7 @@ static __attribute__((noinline)) void multiply_strip(const product *whole, const
 }
 
 // `room` holds a, with its rows rounded up to a vector. Returns how many columns it has done.
-static int64_t multiply_some(const product *whole, int64_t block_depth, float *room) {
+static int64_t multiply_some(const product *whole, int64_t per_block, float *room) {
   for (int64_t row = 0; row < whole->rows; row += LANES) {
     const int64_t rows = least(LANES, whole->rows - row);
     float *transposed = room + row * whole->depth;
@@ -73,9 +73,9 @@ static int64_t multiply_some(const product *whole, int64_t block_depth, float *r
     for (int64_t row = 0; row < whole->rows; row += LANES) {
       part.out = matrix_from(whole->out, row, column);
       part.rows = whole->rows - row;
-      for (int64_t start = 0; start < whole->depth; start += block_depth)
+      for (int64_t start = 0; start < whole->depth; start += per_block)
         multiply_strip(&part, room + row * whole->depth, start,
-                       least(start + block_depth, whole->depth),
+                       least(start + per_block, whole->depth),
                        matrix_from(whole->b, 0, next).bytes);
     }
   }
