@@ -9,12 +9,10 @@
 
 static const char binding_key[] = "zlua.binding";
 
-// The collector is told of none of a tensor's bytes, so we start it: after FIRST_GARBAGE of RAM,
+// The collector is told of none of a tensor's bytes, so we start it: after ZL_LEAST_GARBAGE of RAM,
 // or later if Lua's own heap is so large that collecting it would take longer than making them did,
 // or if they are nothing beside the job's. A device's bytes are left to its manager.
 enum {
-  FIRST_GARBAGE =
-      80 << 20, // a collection takes milliseconds, which a small model's step would feel
   GARBAGE_PER_HEAP_BYTE = 20,
   JOB_BYTES_PER_GARBAGE = 64,
   BOOKKEEPING_PER_TENSOR = 1024,
@@ -123,7 +121,7 @@ static bool crowds_budget(zl_binding *binding) {
 
 static bool collection_is_due(zl_binding *binding) {
   if (crowds_budget(binding)) return true;
-  return binding->uncollected_ram > FIRST_GARBAGE &&
+  return binding->uncollected_ram > ZL_LEAST_GARBAGE &&
          binding->uncollected_ram > GARBAGE_PER_HEAP_BYTE * binding->live_heap &&
          likely_garbage(binding) > job_bytes(binding->runtime) / JOB_BYTES_PER_GARBAGE;
 }

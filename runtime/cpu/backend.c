@@ -19,9 +19,7 @@ typedef struct kernel_task {
   zl_cpu_kernel *kernel;
   zl_team *team;
   int threads;
-  zl_launch launch;
-  bool has_sequel;
-  zl_launch sequel;
+  zl_launch launch, sequel;
 } kernel_task;
 
 static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
@@ -43,9 +41,7 @@ static int64_t trim(zl_allocator *allocator, int64_t limit) {
 static zl_status run_kernel(const void *payload) {
   const kernel_task *task = payload;
   zl_team_resize(task->team, task->threads);
-  zl_launch launch = task->launch;
-  if (task->has_sequel) launch.sequel = &task->sequel;
-  task->kernel(&launch, task->team);
+  task->kernel(&task->launch, task->team);
   return ZL_OK;
 }
 
@@ -53,8 +49,8 @@ static zl_status run_kernel(const void *payload) {
 static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   kernel_task *product = zl_host_stream_waiting(backend->compute);
   if (product && zl_is_sequel(&product->launch, launch)) {
-    product->has_sequel = true;
     product->sequel = *launch;
+    product->launch.sequel = &product->sequel;
     backend->sequels++;
     zl_stream_hasten(backend->compute);
     return ZL_OK;

@@ -155,7 +155,7 @@ describe("the benchmark's targets", function()
   it("are not met by wrong losses, or by another model", function()
     local results, setups = step()
     setups[5].runs[1].losses = { 8 }
-    has({ step = results }, "1.100× | **failed** |")
+    has({ step = results }, "0.500× | **failed** |")
     has({ step = step("tiny") }, "1.100× | another model |")
   end)
 end)
