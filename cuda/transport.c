@@ -79,6 +79,13 @@ static zl_status check_health(nccl_transport *nccl, bool *in_progress) {
 }
 
 static zl_status check_deadline(nccl_transport *nccl) {
+  bool unchecked = false;
+  const zl_status status = nccl->host->is_unchecked(nccl->host->context, &unchecked);
+  if (status != ZL_OK) {
+    zl_cuda_fail(nccl->device, status, "%s", nccl->host->message());
+    return status;
+  }
+  if (unchecked) nccl->waited = 0; // a rank that has yet to arrive is the heartbeat's to judge
   const double timeout = nccl->host->timeout(nccl->host->context);
   if (timeout <= 0 || nccl->waited < timeout) return ZL_OK;
   if (nccl->phase == RUNNING) {
@@ -186,8 +193,8 @@ static ncclResult_t all_to_all(const zl_collective *collective, zl_ranks ranks, 
   const bool skips_own = collective->kind == ZL_ALL_TO_OTHERS;
   for (int peer = 0; peer < ranks.size && !has_failed(result); peer++) {
     if (skips_own && peer == ranks.rank) continue;
-    const char *send = (const char *)collective->send + peer * bytes;
-    char *receive = (char *)collective->receive + (peer - (skips_own && peer > ranks.rank)) * bytes;
+    const char *send = zl_piece_for(collective, ranks, peer);
+    char *receive = zl_piece_from(collective, ranks, peer);
     result = ncclSend(send, bytes, ncclUint8, peer, handle, stream);
     if (!has_failed(result)) result = ncclRecv(receive, bytes, ncclUint8, peer, handle, stream);
   }
@@ -200,7 +207,9 @@ static ncclResult_t enqueue(const zl_collective *collective, zl_ranks ranks, ncc
   const void *send = collective->send;
   void *receive = collective->receive;
   const size_t bytes = collective->bytes;
-  const size_t floats = bytes / sizeof(float);
+  const bool is_narrow = collective->dtype == ZL_BFLOAT16;
+  const ncclDataType_t type = is_narrow ? ncclBfloat16 : ncclFloat32;
+  const size_t count = bytes / (is_narrow ? sizeof(uint16_t) : sizeof(float));
   switch (collective->kind) {
     case ZL_ALL_GATHER:
       return ncclAllGather(send, receive, bytes, ncclUint8, handle, stream);
@@ -210,9 +219,9 @@ static ncclResult_t enqueue(const zl_collective *collective, zl_ranks ranks, ncc
     case ZL_BROADCAST:
       return ncclBroadcast(receive, receive, bytes, ncclUint8, collective->root, handle, stream);
     case ZL_REDUCE_SCATTER:
-      return ncclReduceScatter(send, receive, floats, ncclFloat32, ncclSum, handle, stream);
+      return ncclReduceScatter(send, receive, count, type, ncclSum, handle, stream);
     case ZL_ALL_REDUCE:
-      return ncclAllReduce(send, receive, floats, ncclFloat32, ncclSum, handle, stream);
+      return ncclAllReduce(send, receive, count, type, ncclSum, handle, stream);
   }
   return ncclInvalidArgument;
 }

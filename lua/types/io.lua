@@ -143,6 +143,28 @@ function native.arm_fault(gate, nth) end
 ---@return string? failure
 function native.gate_failure(gate) end
 
+---Which ranks keep a tensor, or this rank's tile of it, and where each slab lies among their shares.
+---@class zlua.Placement
+---@field [integer] { first: integer, count: integer, offset: integer, share: integer }
+---@field lead integer the first keeper, as a rank of the job
+---@field stride integer
+---@field keepers integer
+---@field rank integer this one's, among them
+---@field replicas integer
+---@field elements integer
+---@field encoding string? if the slabs are its words
+---@field tile { rank: integer, stride: integer, shape: integer[], dims: integer[], parts: integer[], sections: integer }?
+
+---@class zlua.Snapshot
+---@field add fun(self: zlua.Snapshot, vector: zlua.Tensor)
+---@field start fun(self: zlua.Snapshot, path: string, run_ahead: boolean): true?, string?
+---@field is_done fun(self: zlua.Snapshot): boolean
+---@field finish fun(self: zlua.Snapshot): string?, string?
+---@field abandon fun(self: zlua.Snapshot)
+
+---@class zlua.Parts
+---@field load fun(self: zlua.Parts, first: integer, count: integer, dtype: zlua.Dtype, shape: integer[], encoding: string?): zlua.Tensor
+
 ---@class zlua.Safetensors
 local Safetensors = {}
 

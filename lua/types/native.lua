@@ -83,7 +83,7 @@
 ---@field finish fun(self: zlua.Stepper)
 ---@field zero_grad fun(self: zlua.Stepper)
 ---@field steps fun(self: zlua.Stepper, index: integer, count: integer?): integer
----@field moment fun(self: zlua.Stepper, index: integer, moment: integer, parameter: zlua.Tensor): zlua.Tensor
+---@field moment fun(self: zlua.Stepper, index: integer, moment: integer, slab: integer): zlua.Tensor
 ---@field restore fun(self: zlua.Stepper, index: integer, moment: integer, values: zlua.Tensor)
 
 ---@class zlua.KindBytes
@@ -128,6 +128,7 @@
 ---@field launches number only in a dry run
 ---@field flops number only in a dry run
 ---@field bytes_sent number only in a dry run
+---@field bytes_sent_far number those of them that went to other hosts
 
 ---@class zlua.Machine
 ---@field device string
@@ -213,6 +214,10 @@
 ---@field all_gather fun(group: zlua.ProcessGroup, tensor: zlua.Tensor): zlua.Tensor
 ---@field all_reduce fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, op: string, unordered: boolean?): zlua.Tensor the op is sum, max or min
 ---@field broadcast fun(group: zlua.ProcessGroup, tensor: zlua.Tensor, root: integer): zlua.Tensor
+---@field place_on_host fun(): integer among its ranks, from 0
+---@field share_text fun(text: string, purpose: string): string
+---@field check_counts fun(): { checks: integer, messages: integer, awaited: integer }
+---@field chunk_group_ranks fun(group: zlua.ChunkGroup): integer
 ---@field set_waits fun(options: zlua.WaitOptions)
 ---spec.c
 ---@field Spec zlua.Spec
@@ -251,7 +256,7 @@
 ---@field is_dry fun(): boolean
 ---chunk.c
 ---@field pool fun(options: zlua.ChunkPoolOptions?): zlua.Pool
----@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, dtype: zlua.Dtype?, ordered: boolean?, update: "gpu"|"cpu"|nil }?): zlua.ChunkGroup
+---@field chunk_group fun(pool: zlua.Pool, options: { group: zlua.ProcessGroup?, stage: integer?, replicas: integer?, dtype: zlua.Dtype?, ordered: boolean?, update: "gpu"|"cpu"|nil }?): zlua.ChunkGroup
 ---@field fetcher fun(group: zlua.ChunkGroup, scheduler: zlua.Scheduler): zlua.Fetcher
 ---@field hint fun(fetcher: zlua.Fetcher, parameters: zlua.Tensor[], wanted: boolean)
 ---@field route fun(choices: zlua.Tensor, experts: integer): zlua.Tensor, zlua.Tensor, integer[]
@@ -295,7 +300,12 @@
 ---@field write_round fun(round: table<integer, zlua.Tensor>, keepers: integer, weights: zlua.Tensor?)
 ---@field new_state fun(parameter: zlua.Tensor, first: integer, count: integer, values: zlua.Tensor?): zlua.Tensor
 ---@field shaped_like fun(parameter: zlua.Tensor, vector: zlua.Tensor): zlua.Tensor
----@field join_pieces fun(parameter: zlua.Tensor, pieces: zlua.Tensor[], owner: integer?): zlua.Tensor
+---@field placement fun(tensor: zlua.Tensor): zlua.Placement
+---@field own_values fun(tensor: zlua.Tensor, slab: integer): zlua.Tensor
+---@field snapshot fun(): zlua.Snapshot
+---@field remove_later fun(path: string)
+---@field open_parts fun(paths: string[], stripes: any[][]): zlua.Parts?, string?
+---@field join_tiles fun(tiles: zlua.Tensor[], shape: integer[], dims: integer[], parts: integer[], sections: integer): zlua.Tensor
 local native = {}
 
 return native

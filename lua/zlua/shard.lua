@@ -121,8 +121,9 @@ end
 ---@field strategy "bucketed"|"per_tensor"|nil
 ---@field scheduler zlua.Scheduler|"fifo"|"prefetch"|nil
 ---@field group zlua.ProcessGroup? by default, the ranks that have the same tiles
+---@field replicas integer? how many groups of consecutive ranks each hold all the weights; 1 by default
 ---@field precision "fp32"|"bf16"|"fp16"|nil what ops compute in; by default bf16 on a GPU and fp32 on the CPU
----@field ordered boolean? false lets NCCL sum the gradients, so that their bits depend on the ranks
+---@field ordered boolean? false sums the gradients as is fastest, so that their bits depend on the ranks
 ---@field update "gpu"|"cpu"|nil where optimizer state that a GPU cannot hold is updated; "gpu" by default
 
 ---Collective. Shards the model's parameters that are not sharded yet, filling in meta ones.
@@ -140,6 +141,7 @@ function shard.shard(model, options)
     "strategy",
     "scheduler",
     "group",
+    "replicas",
     "precision",
     "ordered",
     "update"
@@ -150,6 +152,13 @@ function shard.shard(model, options)
   local size = options.chunk_size and native.size(options.chunk_size, "z.shard", "chunk_size")
   local blocks = options.blocks and check.integer(options.blocks, "z.shard", "blocks", 1)
   local ranks = options.group or shard.data_group(model)
+  local rank_count = native.ProcessGroup.size(ranks)
+  local replicas = check.integer(options.replicas or 1, "z.shard", "replicas", 1)
+  if rank_count % replicas ~= 0 then
+    local format =
+      "z.shard: replicas is %d, which does not divide the %d ranks that share the chunks; use %s"
+    check.fail(format, replicas, rank_count, layouts.divisors(rank_count, rank_count))
+  end
   local update = check.choice(options.update or "gpu", "z.shard", "update", "gpu", "cpu")
   local usual = native.machine().device == "cpu" and "fp32" or "bf16"
   local precision =
@@ -161,12 +170,13 @@ function shard.shard(model, options)
   local pieces = layout.pieces(parameters, halves, wave.stretches(model), experts.owners(model))
   size = strategy == "per_tensor" and 0
     or size
-    or layout.search(pieces, layout.default_range(pieces, native.ProcessGroup.size(ranks)))
+    or layout.search(pieces, layout.default_range(pieces, rank_count))
   local chunks = layout.pack(pieces, size)
-  local pool = make_pool(chunks, blocks, native.ProcessGroup.size(ranks))
+  local pool = make_pool(chunks, blocks, rank_count / replicas)
   local group = chunk.Group(pool, {
     group = ranks,
     stage = stage,
+    replicas = replicas,
     dtype = dtypes[precision],
     ordered = options.ordered,
     update = update,
@@ -176,13 +186,15 @@ function shard.shard(model, options)
   native.gather_numbers(
     ranks,
     {},
-    ("shard %d parameters, %.0f bytes, into %d chunks at stage %d, in %s on the %s"):format(
+    ("shard %d parameters, %.0f bytes, into %d chunks at stage %d, in %s on the %s%s%s"):format(
       #parameters,
       total,
       #chunks,
       stage,
       precision,
-      native.machine().device
+      native.machine().device,
+      replicas > 1 and (", with %d replicas"):format(replicas) or "",
+      options.ordered == false and ", unordered" or ""
     )
   )
 

@@ -15,7 +15,7 @@ typedef enum zl_collective_kind {
   ZL_ALL_TO_ALL, // send and receive: one piece a rank
   ZL_ALL_TO_OTHERS, // likewise, but the rank's own piece stays, and has no place in receive
   ZL_BROADCAST,     // receive: one piece, which the root sends
-  // Only for a transport that `sums`, on float32, in an order of its own.
+  // Only for a transport that `sums`, in an order of its own.
   ZL_REDUCE_SCATTER, // send: one piece a rank; receive: one piece
   ZL_ALL_REDUCE,     // send and receive, which may be the same: one piece
 } zl_collective_kind;
@@ -25,14 +25,38 @@ typedef struct zl_ranks {
   int first, stride, size, rank;
 } zl_ranks;
 
+static inline int zl_rank_in_job(zl_ranks ranks, int rank) {
+  return ranks.first + rank * ranks.stride;
+}
+
+// Which of a chunk's shares is a rank's, when `ranks` form so many replicas. Ranks that have the
+// same place in their replicas own neighbouring shares.
+static inline int zl_share_of_rank(int rank, int ranks, int replicas) {
+  return rank % (ranks / replicas) * replicas + rank / (ranks / replicas);
+}
+
 // By default collectives only move bytes. Sums are kernels, so that their order is ours.
 typedef struct zl_collective {
   zl_collective_kind kind;
   const void *send;
   void *receive;
-  int64_t bytes; // of one piece
+  int64_t bytes;  // of one piece
+  zl_dtype dtype; // that a sum takes them for: float32 or bfloat16
   int root;
+  int replicas; // above 1, the pieces that are sent to all lie in the order of zl_share_of_rank
 } zl_collective;
+
+// Where an all-to-all has its piece for a peer, and where it puts the peer's.
+static inline const char *zl_piece_for(const zl_collective *collective, zl_ranks ranks, int peer) {
+  const int piece =
+      collective->replicas > 1 ? zl_share_of_rank(peer, ranks.size, collective->replicas) : peer;
+  return (const char *)collective->send + piece * collective->bytes;
+}
+
+static inline char *zl_piece_from(const zl_collective *collective, zl_ranks ranks, int peer) {
+  const int piece = peer - (collective->kind == ZL_ALL_TO_OTHERS && peer > ranks.rank);
+  return (char *)collective->receive + piece * collective->bytes;
+}
 
 typedef struct zl_transport zl_transport;
 struct zl_transport {

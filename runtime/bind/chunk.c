@@ -77,13 +77,16 @@ static int new_group(lua_State *L) {
   zl_binding *binding = zl_enter(L);
   lua_settop(L, 2);
   zl_pool *pool = zl_object_argument(L, 1, &pool_type, caller, "the pool");
-  zl_check_options(L, 2, caller, (const char *[]){"group", "stage", "dtype", "ordered", "update"},
-                   5);
+  zl_check_options(L, 2, caller,
+                   (const char *[]){"group", "stage", "dtype", "ordered", "update", "replicas"}, 6);
   zl_group *ranks = zl_push_option(L, 2, "group")
                         ? zl_object_argument(L, -1, &zl_group_type, caller, "group")
                         : zl_comm_world(binding->runtime->comm);
   const int stage =
       zl_push_option(L, 2, "stage") ? (int)zl_bounded_argument(L, -1, 0, 3, caller, "stage") : 3;
+  const int replicas = zl_push_option(L, 2, "replicas")
+                           ? (int)zl_bounded_argument(L, -1, 1, INT32_MAX, caller, "replicas")
+                           : 1;
   const zl_dtype precision =
       zl_push_option(L, 2, "dtype") ? zl_dtype_argument(L, -1, caller) : ZL_FLOAT32;
   if (!zl_dtype_is_floating(precision)) zl_type_error(L, -1, caller, "dtype", "a floating one");
@@ -96,15 +99,21 @@ static int new_group(lua_State *L) {
     zl_type_error(L, -1, caller, "update", "\"gpu\" or \"cpu\"");
   zl_handle *handle = zl_push_handle(L, &group_type);
   zl_chunk_group *group = NULL;
-  ZL_CHECK(L, zl_chunk_group_create(binding->runtime, pool,
-                                    (zl_group_options){ranks, stage, precision, ordered, streams},
-                                    &group));
+  ZL_CHECK(L, zl_chunk_group_create(
+                  binding->runtime, pool,
+                  (zl_group_options){ranks, replicas, stage, precision, ordered, streams}, &group));
   handle->object = group;
   return 1;
 }
 
 static zl_chunk_group *group_argument(lua_State *L, const char *caller) {
   return zl_object_argument(L, 1, &group_type, caller, "self");
+}
+
+// The ranks that a chunk group is spread over.
+static int group_ranks(lua_State *L) {
+  lua_pushinteger(L, group_argument(L, "z.memory.plan")->ranks.size);
+  return 1;
 }
 
 static void hand_over_chunk(zl_handle *handle, zl_chunk *chunk) {
@@ -268,7 +277,7 @@ static int chunk_info(lua_State *L) {
                 zl_member_within(&(zl_member){.count = chunk->used}, zl_chunk_share(chunk)).count);
   zl_set_string(L, "dtype", zl_dtype_name(chunk->dtype));
   zl_set_boolean(L, "fused", chunk->fused);
-  zl_set_boolean(L, "gathered", chunk->replica != NULL);
+  zl_set_boolean(L, "gathered", chunk->whole != NULL);
   lua_newtable(L);
   for (int i = 0; i < chunk->members.count; i++) {
     lua_pushstring(L, chunk->members.items[i]->parameter->name.chars);
@@ -354,6 +363,7 @@ void zl_open_chunk(lua_State *L) {
                            {0}});
   zl_add_functions(L, (luaL_Reg[]){{"pool", new_pool},
                                    {"chunk_group", new_group},
+                                   {"chunk_group_ranks", group_ranks},
                                    {"fetcher", new_fetcher},
                                    {"hint", hint},
                                    {"clear_hints", clear_hints},

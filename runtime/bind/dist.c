@@ -1,4 +1,6 @@
 // Process groups and collectives from Lua.
+#include <string.h>
+
 #include "bind/arguments.h"
 #include "dist/collectives.h"
 #include "tensor/initializer.h"
@@ -80,16 +82,33 @@ static int gather_numbers(lua_State *L) {
   return 1;
 }
 
+// share_text(text, purpose) returns that of the first rank whose text is not empty.
+static int share_text(lua_State *L) {
+  zl_group *world = zl_comm_world(zl_enter(L)->runtime->comm);
+  const zl_ranks ranks = zl_group_ranks(world);
+  size_t length = 0;
+  const char *text = luaL_checklstring(L, 1, &length);
+  const char *purpose = luaL_checkstring(L, 2);
+  size_t *lengths = lua_newuserdata(L, ranks.size * sizeof *lengths);
+  ZL_CHECK(L, zl_group_gather_values(world, &length, lengths, sizeof length, purpose));
+  int root = 0;
+  while (root + 1 < ranks.size && lengths[root] == 0) root++;
+  char *shared = lua_newuserdata(L, lengths[root]);
+  if (root == ranks.rank) memcpy(shared, text, length);
+  if (lengths[root] > 0)
+    ZL_CHECK(L, zl_group_share_values(world, shared, (int64_t)lengths[root], root, purpose));
+  lua_pushlstring(L, shared, lengths[root]);
+  return 1;
+}
+
 // Gives a meta tensor the random numbers that it has on the group's first rank.
 static int agree_on_draw(lua_State *L) {
   zl_enter(L);
   zl_group *group = group_argument(L, "z.shard");
   const zl_tensor *tensor = zl_tensor_argument(L, 2, "z.shard", "the tensor");
-  zl_draw *draws = lua_newuserdata(L, zl_group_ranks(group).size * sizeof *draws);
   zl_draw *own = zl_meta_draw(tensor);
-  ZL_CHECK(L, zl_group_gather_values(group, own ? own : &(zl_draw){0}, draws, sizeof *draws,
-                                     "agree on a meta tensor's values"));
-  if (own) *own = draws[0];
+  ZL_CHECK(L, zl_group_share_values(group, own ? own : &(zl_draw){0}, sizeof *own, 0,
+                                    "agree on a meta tensor's values"));
   return 0;
 }
 
@@ -141,13 +160,30 @@ static int set_waits(lua_State *L) {
   return 0;
 }
 
+static int place_on_host(lua_State *L) {
+  lua_pushinteger(L, zl_comm_cores(zl_look(L)->runtime->comm).rank);
+  return 1;
+}
+
+static int check_counts(lua_State *L) {
+  const zl_check_counts counts = zl_comm_check_counts(zl_look(L)->runtime->comm);
+  lua_newtable(L);
+  zl_set_number(L, "checks", counts.checks);
+  zl_set_number(L, "messages", counts.messages);
+  zl_set_number(L, "awaited", counts.awaited);
+  return 1;
+}
+
 void zl_open_dist(lua_State *L) {
   zl_add_type(L, &zl_group_type, (luaL_Reg[]){{"rank", group_rank}, {"size", group_size}, {0}});
   zl_add_functions(L, (luaL_Reg[]){{"process_group", process_group},
                                    {"across", group_across},
                                    {"gather_numbers", gather_numbers},
                                    {"agree_on_draw", agree_on_draw},
+                                   {"share_text", share_text},
+                                   {"place_on_host", place_on_host},
                                    {"set_waits", set_waits},
+                                   {"check_counts", check_counts},
                                    {"all_gather", all_gather},
                                    {"all_reduce", all_reduce},
                                    {"broadcast", broadcast},

@@ -220,6 +220,7 @@ void zl_open_io(lua_State *L) {
                                    {"arm_fault", arm_fault},
                                    {"gate_failure", gate_failure},
                                    {0}});
+  zl_open_checkpoint(L);
   zl_open_containers(L);
   zl_open_csv(L);
   zl_open_http(L);

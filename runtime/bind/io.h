@@ -12,6 +12,7 @@ int zl_return_status(lua_State *L, zl_status status);
 // A string with no NUL inside it.
 const char *zl_path_argument(lua_State *L, int index, const char *caller);
 
+void zl_open_checkpoint(lua_State *L);
 void zl_open_containers(lua_State *L);
 void zl_open_csv(lua_State *L);
 void zl_open_http(lua_State *L);

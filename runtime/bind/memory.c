@@ -73,6 +73,7 @@ static int memory_stats(lua_State *L) {
     set_seconds(L, "launches", runtime->dry.launches);
     set_seconds(L, "flops", runtime->dry.flops);
     set_seconds(L, "bytes_sent", runtime->dry.network_bytes);
+    set_seconds(L, "bytes_sent_far", runtime->dry.far_network_bytes);
     const int64_t peak =
         stats.tiers[ZL_TIER_RAM].peak; // and about half the heap's slack gets mapped
     zl_set_number(L, "held", zl_min(stats.capacity, (peak + zl_heap_most_held(peak)) / 2));

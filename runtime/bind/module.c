@@ -91,9 +91,25 @@ static int load_and_configure(lua_State *L) {
   return 0;
 }
 
+// A checkpoint that is being written in the background needs all the ranks to complete it.
+static int finish_saving(lua_State *L) {
+  lua_getfield(L, LUA_REGISTRYINDEX, "_LOADED");
+  lua_getfield(L, -1, "zlua.checkpoint.saving");
+  if (!lua_istable(L, -1)) return 0;
+  lua_getfield(L, -1, "finish_pending");
+  if (lua_pcall(L, 0, 0, 0) == 0) return 0;
+  luaL_callmeta(L, -1, "__tostring"); // a refusal is a table
+  return lua_error(L);
+}
+
 static zl_status leave(zl_binding *binding, lua_State *L) {
   if (binding->has_left) return ZL_OK;
   binding->has_left = true;
+  if (lua_cpcall(L, finish_saving, NULL) != 0) {
+    zl_set_message("%s", lua_isstring(L, -1) ? lua_tostring(L, -1) : "a checkpoint failed");
+    lua_pop(L, 1);
+    return ZL_IO;
+  }
   binding->L = L;
   // A device's collectives are abandoned when it closes, so they must first end on every rank.
   zl_runtime *runtime = binding->runtime;

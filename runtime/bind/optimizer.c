@@ -2,7 +2,6 @@
 #include "chunk/optimizer.h"
 
 #include "bind/arguments.h"
-#include "dist/parameter.h"
 
 static void release_optimizer(void *optimizer) {
   zl_optimizer_release(optimizer);
@@ -117,18 +116,16 @@ static int steps(lua_State *L) {
   return 1;
 }
 
-// moment(index, moment, parameter) returns it whole.
+// moment(index, moment, slab) returns this rank's piece.
 static int moment(lua_State *L) {
   zl_enter(L);
   const int64_t index = index_argument(L);
   const int which = moment_argument(L);
-  const zl_tensor *parameter = zl_tensor_argument(L, 4, "optimizer", "the parameter");
+  const int64_t slab = zl_bounded_argument(L, 4, 1, ZL_MAX_SIZE, "optimizer", "the slab") - 1;
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
-  zl_tensor *values = zl_optimizer_moment(&scope, self_of(L), index, which);
-  if (values && zl_tensor_is_tiled(parameter) && zl_shape_equal(&values->shape, &parameter->shape))
-    values = zl_whole_of(&scope, values, &parameter->spec);
-  return zl_return_tensor(L, &scope, result, values);
+  return zl_return_tensor(L, &scope, result,
+                          zl_optimizer_moment(&scope, self_of(L), index, which, slab));
 }
 
 // restore(index, moment, meta tensor)

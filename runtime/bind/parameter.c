@@ -26,7 +26,7 @@ static int master(lua_State *L) {
   zl_parameter *parameter = whole_parameter(tensor);
   zl_handle *result = zl_push_handle(L, &zl_tensor_type);
   zl_scope scope = zl_begin(L);
-  zl_tensor *values = parameter                   ? zl_state_of(&scope, parameter, NULL)
+  zl_tensor *values = parameter                   ? zl_master_of(&scope, parameter)
                       : zl_tensor_is_meta(tensor) ? tensor
                                                   : zl_alias(&scope, tensor);
   if (values && values != tensor && zl_tensor_is_encoded(tensor)) values->dtype = ZL_FLOAT32;

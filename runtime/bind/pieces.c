@@ -3,7 +3,6 @@
 
 #include "bind/arguments.h"
 #include "chunk/chunk.h"
-#include "dist/parameter.h"
 #include "dist/transform.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
@@ -133,20 +132,6 @@ static int shaped_like(lua_State *L) {
   return zl_return_tensor(L, &scope, result, shaped);
 }
 
-// join_pieces(parameter, pieces, owner or nil) returns a tensor of the whole.
-static int join_pieces(lua_State *L) {
-  zl_tensor *parameter = parameter_argument(L);
-  const int owner = lua_isnoneornil(L, 3)
-                        ? -1
-                        : (int)zl_bounded_argument(L, 3, 0, INT32_MAX, caller, "the owner");
-  const zl_tensor_list own = zl_list_argument(L, 2, -1, caller, "the pieces");
-  zl_handle *result = zl_push_handle(L, &zl_tensor_type);
-  zl_scope scope = zl_begin(L);
-  zl_tensor *joined = zl_pieces_joined(&scope, parameter, own, owner);
-  if (zl_tensor_is_tiled(parameter)) joined = zl_whole_of(&scope, joined, &parameter->spec);
-  return zl_return_tensor(L, &scope, result, joined);
-}
-
 void zl_open_pieces(lua_State *L) {
   zl_add_functions(L, (luaL_Reg[]){{"has_gradient", has_gradient},
                                    {"pieces", pieces},
@@ -156,6 +141,5 @@ void zl_open_pieces(lua_State *L) {
                                    {"write_round", write_round},
                                    {"new_state", new_state},
                                    {"shaped_like", shaped_like},
-                                   {"join_pieces", join_pieces},
                                    {0}});
 }

@@ -9,15 +9,14 @@ static void check_pool(const zl_chunk_group *group) {
   if (group->chunks.count > MOST_CHUNKS) return;
   int64_t blocks = 0;
   for (int64_t i = 0; i < group->chunks.count; i++)
-    blocks +=
-        group->chunks.items[i]->replica && zl_chunk_takes_public_block(group->chunks.items[i]);
+    blocks += group->chunks.items[i]->whole && zl_chunk_takes_public_block(group->chunks.items[i]);
   assert(blocks == group->pool->blocks_used);
 }
 
 void zl_chunk_check(const zl_chunk *chunk) {
   if (!ZL_CHECKED) return;
-  assert(!chunk->replica || (!chunk->owed && !chunk->weights_stale));
-  assert(!chunk->releasable || (chunk->replica && chunk->users == 0 && chunk->hints == 0));
+  assert(!chunk->whole || (!chunk->owed && !chunk->weights_stale));
+  assert(!chunk->releasable || (chunk->whole && chunk->users == 0 && chunk->hints == 0));
   for (const zl_block *block = chunk->blocks; block; block = block->next) {
     assert(block->expected >= 0 && block->expected <= block->members);
     assert(!block->next || block->next->pass.number > block->pass.number);

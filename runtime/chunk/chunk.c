@@ -12,7 +12,11 @@ const char *const zl_state_names[] = {
 zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
                          zl_range range) {
   if (!zl_ok(scope)) return NULL;
-  const int64_t start = array->shape.size[0] == chunk->size ? 0 : zl_chunk_share(chunk).first;
+  const int64_t count = array->shape.size[0];
+  const zl_range share = zl_chunk_share(chunk);
+  const int64_t start = count == chunk->size   ? 0
+                        : count == share.count ? share.first
+                                               : zl_chunk_portion(chunk).first;
   return zl_slice(scope, array, 0, range.first - start, range.count);
 }
 
@@ -73,23 +77,47 @@ static void move_members(zl_chunk *chunk, zl_state from, zl_state to) {
   }
 }
 
+// Brings this rank's portion of `into` up to date, if that is more than its share, and returns
+// the array that then has the portion.
+static const zl_tensor *gather_portion(zl_scope *scope, const zl_chunk *chunk,
+                                       const zl_tensor *array, const zl_tensor *into,
+                                       const char *verb) {
+  if (chunk->group->replicas == 1) return array;
+  zl_collect(scope, chunk->group->counterparts, ZL_ALL_GATHER,
+             zl_chunk_view(scope, chunk, array, zl_chunk_share(chunk)),
+             zl_chunk_view(scope, chunk, into, zl_chunk_portion(chunk)), 0,
+             zl_chunk_purpose(chunk, verb).chars);
+  return into;
+}
+
+static void gather_portions(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
+                            zl_tensor *whole, const char *verb) {
+  if (array == whole && zl_chunk_portion(chunk).count == chunk->size) return;
+  zl_collect(scope, chunk->group->replica, ZL_ALL_GATHER,
+             zl_chunk_view(scope, chunk, array, zl_chunk_portion(chunk)), whole, 0,
+             zl_chunk_purpose(chunk, verb).chars);
+}
+
+void zl_chunk_gather_shares(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
+                            zl_tensor *whole, const char *verb) {
+  gather_portions(scope, chunk, gather_portion(scope, chunk, array, whole, verb), whole, verb);
+}
+
 void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk) {
   zl_chunk_group *group = chunk->group;
   const int64_t mark = zl_scope_mark(scope);
   zl_update_settle(scope, &chunk->owed);
-  const bool whole = chunk->weights->shape.size[0] == chunk->size;
-  zl_tensor *replica =
-      whole ? chunk->weights
-            : zl_chunk_temporary(scope, chunk, "replica of", ZL_KIND_PARAMETER, chunk->dtype);
-  // Frozen weights go to the disk once, as shards. Each replica would be written anew.
-  if (replica && !whole && !chunk->trains) zl_buffer_spare(replica->storage->buffer);
-  if (!whole || chunk->weights_stale) {
-    zl_collect(scope, group->process_group, ZL_ALL_GATHER,
-               zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_share(chunk)), replica, 0,
-               zl_chunk_purpose(chunk, "gather").chars);
-  }
+  zl_tensor *weights = chunk->weights;
+  const bool in_place = weights->shape.size[0] == chunk->size;
+  zl_tensor *whole =
+      in_place ? weights
+               : zl_chunk_temporary(scope, chunk, "replica of", ZL_KIND_PARAMETER, chunk->dtype);
+  // Frozen weights go to the disk once, as shards. Each gathered copy would be written anew.
+  if (whole && !in_place && !chunk->trains) zl_buffer_spare(whole->storage->buffer);
+  if (chunk->weights_stale) gather_portion(scope, chunk, weights, weights, "share the update of");
+  if (chunk->weights_stale || !in_place) gather_portions(scope, chunk, weights, whole, "gather");
   if (zl_ok(scope)) {
-    zl_chunk_keep(&chunk->replica, replica);
+    zl_chunk_keep(&chunk->whole, whole);
     chunk->weights_stale = false;
     group->pool->blocks_used += zl_chunk_takes_public_block(chunk);
     group->stats.gathers++;
@@ -99,8 +127,8 @@ void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk) {
 }
 
 void zl_chunk_drop(zl_chunk *chunk) {
-  if (!chunk->replica) return;
-  zl_chunk_keep(&chunk->replica, NULL);
+  if (!chunk->whole) return;
+  zl_chunk_keep(&chunk->whole, NULL);
   chunk->group->pool->blocks_used -= zl_chunk_takes_public_block(chunk);
   move_members(chunk, ZL_HOLD, ZL_FREE);
 }
@@ -140,8 +168,8 @@ void zl_parameter_require_placed(zl_scope *scope, const zl_parameter *parameter)
 static void destroy_chunk(zl_chunk *chunk) {
   zl_update_release(chunk->owed);
   while (chunk->blocks) zl_chunk_free_first_block(chunk);
-  zl_tensor *const arrays[] = {chunk->weights, chunk->master, chunk->replica, chunk->gradient,
-                               chunk->squares};
+  zl_tensor *const arrays[] = {chunk->weights,  chunk->master,   chunk->whole,
+                               chunk->gradient, chunk->subtotal, chunk->squares};
   for (int i = 0; i < ZL_COUNT(arrays); i++) zl_tensor_release(arrays[i]);
   free(chunk->members.items);
   free(chunk);

@@ -1,18 +1,22 @@
 // Chunks, the parameters in them, and the chunk group that owns both.
 //
-// A chunk packs slabs of parameters end to end, and rank r owns the r-th share of it. The stage
-// says which of a chunk's arrays are kept as that share alone: optimizer state from 1, the gradient
-// from 2, the weights from 3. An array that is kept whole is stale once only its own share has been
-// brought up to date, and is then gathered in place before it is read.
+// A chunk packs slabs of parameters end to end, and each rank owns one *share* of it. The ranks
+// form one or more *replicas*, and each rank of a replica has one *portion*, which holds its share
+// and those of its counterparts in the other replicas. With one replica, the two are the same.
+//
+// The stage says how much of each array a rank keeps: its share of the optimizer's state from 1,
+// and of the gradient from 2, and its portion of the weights from 3. An array is stale once only
+// the rank's own share has been brought up to date, and is then gathered in place before it is
+// read.
 //
 // All that decides a collective here follows from the sequence of ops, and so is the same on every
 // rank. The exception is whether a parameter got a gradient, which the ranks agree on before use.
 //
 // A chunk's weights and its gradient each go through states of their own:
 //
-//   scattered  no replica                        -> gathered (zl_chunk_gather), owing (a step)
-//   gathered   `replica` has the newest weights  -> scattered (zl_chunk_drop), owing (a step)
-//   owing      no replica; `owed` has an update  -> scattered (zl_update_settle)
+//   scattered  no `whole`                        -> gathered (zl_chunk_gather), owing (a step)
+//   gathered   `whole` has the newest weights    -> scattered (zl_chunk_drop), owing (a step)
+//   owing      no `whole`; `owed` has an update  -> scattered (zl_update_settle)
 //
 //   clear      no `gradient`                     -> open (zl_reduce_begin)
 //   open       each pass fills one of `blocks`   -> travelling (zl_chunk_reduce), a block at a
@@ -96,9 +100,9 @@ struct zl_chunk {
   zl_tensor *master; // float32, for the share that this rank updates, if the weights are halves
   bool weights_stale;
   struct zl_update *owed; // settled before the weights are next read or written
-  zl_tensor *replica;     // NULL unless gathered; may be `weights` itself
+  zl_tensor *whole;       // NULL unless gathered; may be `weights` itself
 
-  int64_t users;      // members in compute or kept, any of which holds the replica
+  int64_t users;      // members in compute or kept, any of which holds it gathered
   int64_t hints;      // modules that would like it kept
   uint64_t first_use; // by an op, on the runtime's clock
   int64_t wanted_in;  // the stretch of a wave in which a later micro-batch will use it too
@@ -108,7 +112,8 @@ struct zl_chunk {
   zl_block *blocks;    // of the passes that have reached it since its last reduce, in their order
   zl_tensor *gradient; // the sum of the reduced blocks, or NULL
   bool gradient_stale;
-  zl_tensor *squares; // for each member, the exact sum of squares of its share of that, or NULL
+  zl_tensor *subtotal; // unordered: a replica's own sum of the portion, yet to join the others'
+  zl_tensor *squares;  // for each member, the exact sum of squares of its share of that, or NULL
 
   int64_t mark; // free for an optimizer to use within one call
 };
@@ -117,7 +122,11 @@ struct zl_chunk {
 typedef struct zl_reduce {
   zl_chunk *chunk;
   zl_tensor *parts;
-  zl_tensor *own; // this rank's part, if the others' came without it
+  zl_tensor *own;   // this rank's part, if the others' came without it
+  int own_place;    // among them
+  int contributors; // the first so many ranks' parts count
+  int divisor;
+  bool is_subtotal;
   zl_round round;
 } zl_reduce;
 
@@ -130,9 +139,11 @@ struct zl_chunk_group {
   zl_runtime *runtime;
   zl_group *process_group;
   zl_ranks ranks;
+  int replicas;
+  zl_group *replica, *counterparts; // this rank's
   int stage;
   zl_dtype precision;   // what float32 parameters become
-  bool ordered;         // or else the transport sums gradients, in an order of its own
+  bool ordered;         // or else gradients are summed as is fastest
   bool streams_updates; // through a device, when their state is not all on it
   zl_pool *pool;
   ZL_ARRAY(zl_chunk *) chunks;
@@ -144,32 +155,41 @@ struct zl_chunk_group {
   bool in_pass;
   bool agreed; // on every parameter's has_gradient
   zl_chunk_stats stats;
-  // The master or optimizer state last read whole, so that a chunk's members share a gather.
+  // The master last read whole, so that a chunk's members share a gather.
   struct {
     zl_tensor *whole;
     const zl_chunk *chunk;
-    uint64_t born; // of the array's storage; 0 for the master
-    int64_t offset;
   } gathered;
 };
 
-static inline zl_range zl_chunk_share(const zl_chunk *chunk) {
-  const int64_t count = chunk->size / chunk->group->ranks.size;
-  return (zl_range){chunk->group->ranks.rank * count, count};
+static inline zl_range zl_chunk_share_of(const zl_chunk *chunk, int rank) {
+  const zl_chunk_group *group = chunk->group;
+  const int64_t count = chunk->size / group->ranks.size;
+  return (zl_range){zl_share_of_rank(rank, group->ranks.size, group->replicas) * count, count};
 }
 
-// What this rank keeps of an array that is sharded from `stage` on.
-static inline zl_range zl_chunk_extent(const zl_chunk *chunk, int stage) {
-  return chunk->group->stage >= stage ? zl_chunk_share(chunk) : (zl_range){0, chunk->size};
+static inline zl_range zl_chunk_share(const zl_chunk *chunk) {
+  return zl_chunk_share_of(chunk, chunk->group->ranks.rank);
+}
+
+static inline zl_range zl_chunk_portion(const zl_chunk *chunk) {
+  const int size = chunk->group->ranks.size / chunk->group->replicas;
+  return (zl_range){chunk->group->ranks.rank % size * (chunk->size / size), chunk->size / size};
 }
 
 enum { ZL_STAGE_OF_STATE = 1, ZL_STAGE_OF_GRADIENT = 2, ZL_STAGE_OF_WEIGHTS = 3 };
+
+// What this rank keeps of an array that is sharded from `stage` on.
+static inline zl_range zl_chunk_extent(const zl_chunk *chunk, int stage) {
+  if (chunk->group->stage < stage) return (zl_range){0, chunk->size};
+  return stage == ZL_STAGE_OF_WEIGHTS ? zl_chunk_portion(chunk) : zl_chunk_share(chunk);
+}
 
 static inline zl_range zl_member_within(const zl_member *member, zl_range range) {
   return zl_range_within((zl_range){member->offset, member->count}, range);
 }
 
-// Views a range in one of the chunk's arrays, whole or share.
+// Views a range in one of the chunk's arrays: a whole one, a portion or a share.
 zl_tensor *zl_chunk_view(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
                          zl_range range);
 // A new array for the chunk. `role` is for its name, as in "replica of".
@@ -195,7 +215,11 @@ static inline bool zl_chunk_takes_public_block(const zl_chunk *chunk) {
   return !chunk->fused && chunk->group->stage >= ZL_STAGE_OF_WEIGHTS;
 }
 
-// Starts gathering the replica. The caller has seen to a block.
+// Starts filling `whole`, which may be `array`, with each rank's share of that. A share goes to
+// another replica once, and not once for each of its ranks.
+void zl_chunk_gather_shares(zl_scope *scope, const zl_chunk *chunk, const zl_tensor *array,
+                            zl_tensor *whole, const char *verb);
+// Starts gathering the weights. The caller has seen to a block.
 void zl_chunk_gather(zl_scope *scope, zl_chunk *chunk);
 void zl_chunk_drop(zl_chunk *chunk);
 void zl_chunk_group_release(zl_chunk_group *group);

@@ -6,7 +6,7 @@
 // Runs after a failure too, so that the scheduler's picture stays true.
 static void tell_scheduler(zl_scope *scope, zl_chunk *chunk) {
   zl_scheduler *scheduler = chunk->group->scheduler;
-  const bool releasable = scheduler && chunk->replica && zl_chunk_takes_public_block(chunk) &&
+  const bool releasable = scheduler && chunk->whole && zl_chunk_takes_public_block(chunk) &&
                           chunk->users == 0 && chunk->hints == 0;
   if (releasable == chunk->releasable || !scheduler) return;
   chunk->releasable = releasable;
@@ -27,7 +27,7 @@ void zl_fetcher_note_update(zl_scope *scope, zl_chunk *chunk) {
 
 bool zl_fetcher_let_go(zl_scope *scope, zl_chunk *chunk) {
   if (chunk->users == 0) zl_fetcher_invalidate(scope, chunk);
-  return !chunk->replica;
+  return !chunk->whole;
 }
 
 static zl_chunk *named_by_scheduler(zl_scope *scope, const zl_chunk_group *group, int64_t id) {
@@ -61,7 +61,7 @@ static bool is_wanted_by_wave(const zl_chunk *chunk) {
 // of one that is needed sooner. A stretch of a wave overdraws the pool rather than gather twice.
 static void gather_if_room(zl_scope *scope, zl_chunk *chunk, int64_t distance) {
   zl_chunk_group *group = chunk->group;
-  if (chunk->replica || !zl_ok(scope)) return;
+  if (chunk->whole || !zl_ok(scope)) return;
   while (zl_chunk_takes_public_block(chunk) && group->pool->blocks_used >= group->pool->blocks) {
     zl_chunk *victim = choose_victim(scope, group);
     if (victim && is_wanted_by_wave(victim)) {
@@ -86,10 +86,10 @@ void zl_fetcher_clear_hints(zl_scope *scope, zl_chunk_group *group) {
 
 void zl_fetcher_access(zl_scope *scope, zl_chunk *chunk) {
   gather_if_room(scope, chunk, 0);
-  if (chunk->replica) return;
+  if (chunk->whole) return;
   zl_fetcher_clear_hints(scope, chunk->group);
   gather_if_room(scope, chunk, 0);
-  if (chunk->replica) return;
+  if (chunk->whole) return;
   zl_refuse(scope,
             "no block is free to %s: all %lld public blocks are in use; release a chunk, or give "
             "the pool more blocks",
@@ -105,16 +105,16 @@ static void prefetch(zl_scope *scope, zl_chunk_group *group) {
     const zl_chunk *chunk = group->chunks.items[ids[i] - 1];
     if (chunk->withheld) continue;
     ids[count++] = ids[i];
-    missing |= !chunk->replica;
+    missing |= !chunk->whole;
   }
   if (!missing || !zl_ok(scope) ||
       !zl_check(scope, group->scheduler->prefetch(group->scheduler, ids, &count)))
     return;
   for (int i = 0; i < count && zl_ok(scope); i++) {
     zl_chunk *chunk = named_by_scheduler(scope, group, ids[i]);
-    if (!chunk || chunk->replica) continue;
+    if (!chunk || chunk->whole) continue;
     gather_if_room(scope, chunk, zl_trace_distance(&group->trace, chunk->id));
-    group->stats.prefetched += chunk->replica != NULL;
+    group->stats.prefetched += chunk->whole != NULL;
   }
 }
 
@@ -152,8 +152,7 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
   zl_fetcher_access(scope, chunk);
   if (moved) prefetch(scope, group);
   if (zl_ok(scope))
-    return (zl_place){chunk->replica->storage->buffer,
-                      member->offset * zl_dtype_size(chunk->dtype)};
+    return (zl_place){chunk->whole->storage->buffer, member->offset * zl_dtype_size(chunk->dtype)};
   zl_fetcher_release(source, scope, slab, access);
   return (zl_place){0};
 }
@@ -161,10 +160,10 @@ zl_place zl_fetcher_acquire(zl_source *source, zl_scope *scope, int64_t slab, zl
 void zl_fetcher_release(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
   zl_member *member = &((zl_parameter *)source)->members[slab];
   zl_chunk *chunk = member->chunk;
-  if (access == ZL_WRITE && chunk->replica != chunk->weights) {
-    const zl_range own = zl_member_within(member, zl_chunk_share(chunk));
+  if (access == ZL_WRITE && chunk->whole != chunk->weights) {
+    const zl_range own = zl_member_within(member, zl_chunk_portion(chunk));
     zl_store(scope, zl_chunk_view(scope, chunk, chunk->weights, own),
-             zl_chunk_view(scope, chunk, chunk->replica, own), false);
+             zl_chunk_view(scope, chunk, chunk->whole, own), false);
   }
   if (access == ZL_WRITE) zl_master_follow(scope, member);
   if (chunk->group->scheduler && chunk->group->in_pass && member->state == ZL_HOLD)

@@ -22,7 +22,7 @@ void zl_fetcher_withhold(const zl_parameter *parameter, bool withheld);
 // Gathers a parameter and keeps it whatever happens, or lets it go.
 void zl_fetcher_keep(zl_scope *scope, zl_parameter *parameter, bool kept);
 
-// Drops the replica, because the weights are about to change.
+// Drops the gathered copy, because the weights are about to change.
 void zl_fetcher_invalidate(zl_scope *scope, zl_chunk *chunk);
 // Likewise, when each rank changes only the weights that it keeps optimizer state for.
 void zl_fetcher_note_update(zl_scope *scope, zl_chunk *chunk);

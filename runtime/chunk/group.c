@@ -7,14 +7,21 @@
 #include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "chunk/update.h"
-#include "dist/collectives.h"
 #include "tensor/encoded.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 
 zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_options options,
                                 zl_chunk_group **group) {
-  if (!options.ordered) ZL_TRY(zl_require_sums(runtime));
+  const int ranks = zl_group_ranks(options.process_group).size;
+  if (ranks % options.replicas != 0)
+    return zl_fail(ZL_INVALID, "%d replicas do not divide the %d ranks that share the chunks",
+                   options.replicas, ranks);
+  zl_group *replica = NULL;
+  zl_group *counterparts = NULL;
+  const int size = ranks / options.replicas;
+  ZL_TRY(zl_group_part(options.process_group, size, 1, &replica));
+  ZL_TRY(zl_group_part(options.process_group, options.replicas, size, &counterparts));
   if (pool->has_group) return zl_fail(ZL_INVALID, "this pool already belongs to a chunk group");
   *group = zl_allocate(1, sizeof **group);
   if (!*group) return ZL_NO_MEMORY;
@@ -23,6 +30,9 @@ zl_status zl_chunk_group_create(zl_runtime *runtime, zl_pool *pool, zl_group_opt
       .runtime = runtime,
       .process_group = options.process_group,
       .ranks = zl_group_ranks(options.process_group),
+      .replicas = options.replicas,
+      .replica = replica,
+      .counterparts = counterparts,
       .stage = options.stage,
       .precision = options.precision,
       .ordered = options.ordered,

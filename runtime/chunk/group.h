@@ -6,7 +6,7 @@
 
 typedef struct zl_group_options {
   zl_group *process_group;
-  int stage;
+  int replicas, stage;
   zl_dtype precision;
   bool ordered, streams_updates;
 } zl_group_options;

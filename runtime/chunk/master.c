@@ -46,51 +46,43 @@ void zl_master_assign(zl_source *source, zl_scope *scope, zl_tensor *values) {
   }
 }
 
-typedef struct state_source {
+zl_tensor *zl_own_piece(zl_scope *scope, const zl_member *member, const zl_tensor *array) {
+  zl_chunk *chunk = member->chunk;
+  zl_update_settle(scope, &chunk->owed);
+  if (!array) array = chunk->master ? chunk->master : chunk->weights;
+  return zl_chunk_view(scope, chunk, array, zl_member_within(member, zl_chunk_share(chunk)));
+}
+
+typedef struct master_source {
   zl_source source;
   zl_parameter *parameter;
-  zl_tensor *arrays[]; // for each slab; NULL stands for the master
-} state_source;
+} master_source;
 
-static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk, zl_tensor *array) {
+static zl_tensor *gather(zl_scope *scope, zl_chunk *chunk) {
   zl_update_settle(scope, &chunk->owed);
-  zl_tensor *own = array ? array : chunk->master;
-  if (!own)
-    own = zl_copy_as(
-        scope,
-        zl_chunk_view(scope, chunk, chunk->weights, zl_chunk_extent(chunk, ZL_STAGE_OF_STATE)),
-        ZL_FLOAT32);
-  if (!zl_ok(scope) || (own->shape.size[0] == chunk->size && !own->storage->source)) return own;
+  const zl_range extent = zl_chunk_extent(chunk, ZL_STAGE_OF_STATE);
+  zl_tensor *own =
+      chunk->master
+          ? chunk->master
+          : zl_copy_as(scope, zl_chunk_view(scope, chunk, chunk->weights, extent), ZL_FLOAT32);
+  if (!zl_ok(scope) || (extent.count == chunk->size && !own->storage->source)) return own;
   zl_tensor *whole =
       zl_chunk_temporary(scope, chunk, "gathered state of", ZL_KIND_OPTIMIZER, ZL_FLOAT32);
-  if (own->shape.size[0] == chunk->size) {
-    zl_store_pages(scope, whole, own);
-    return whole;
-  }
-  zl_tensor *share = zl_chunk_view(scope, chunk, whole, zl_chunk_share(chunk));
-  zl_store_pages(scope, share, own);
-  const char *verb = array ? "gather the optimizer state of" : "gather the master weights of";
-  zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, share, whole, 0,
-             zl_chunk_purpose(chunk, verb).chars);
+  zl_store_pages(scope, zl_chunk_view(scope, chunk, whole, extent), own);
+  if (extent.count < chunk->size)
+    zl_chunk_gather_shares(scope, chunk, whole, whole, "gather the master weights of");
   return whole;
 }
 
 static zl_place acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
-  const state_source *self = (state_source *)source;
-  const zl_member *member = &self->parameter->members[slab];
-  zl_tensor *array = self->arrays[slab];
+  const zl_member *member = &((master_source *)source)->parameter->members[slab];
   zl_chunk_group *group = member->chunk->group;
-  const uint64_t born = array ? array->storage->born : 0;
-  const int64_t offset = array ? array->offset : 0;
   if (access == ZL_WRITE) zl_refuse(scope, "master weights are read-only; write to the parameter");
-  if (!group->gathered.whole || group->gathered.chunk != member->chunk ||
-      group->gathered.born != born || group->gathered.offset != offset) {
+  if (!group->gathered.whole || group->gathered.chunk != member->chunk) {
     zl_chunk_keep(&group->gathered.whole, NULL);
-    zl_tensor *whole = gather(scope, member->chunk, array);
+    zl_tensor *whole = gather(scope, member->chunk);
     if (zl_ok(scope)) zl_chunk_keep(&group->gathered.whole, whole);
     group->gathered.chunk = member->chunk;
-    group->gathered.born = born;
-    group->gathered.offset = offset;
   }
   // The scope keeps it, since another operand may need another chunk's.
   const zl_tensor *whole = zl_scope_adopt(scope, zl_tensor_retain(group->gathered.whole));
@@ -100,27 +92,17 @@ static zl_place acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_acc
 }
 
 static void detach(zl_source *source) {
-  state_source *self = (state_source *)source;
-  for (int64_t slab = 0; slab < self->parameter->slab_count; slab++)
-    zl_tensor_release(self->arrays[slab]);
-  zl_chunk_group_release(self->parameter->group);
-  free(self);
+  zl_chunk_group_release(((master_source *)source)->parameter->group);
+  free(source);
 }
 
-zl_tensor *zl_state_of(zl_scope *scope, zl_parameter *parameter, zl_tensor *const *arrays) {
+zl_tensor *zl_master_of(zl_scope *scope, zl_parameter *parameter) {
   static const zl_source_methods methods = {.acquire = acquire, .detach = detach};
   zl_parameter_require_placed(scope, parameter);
   zl_tensor *tensor = zl_hollow(scope, ZL_FLOAT32, parameter->shape);
-  state_source *self =
-      zl_scope_allocate(scope, 1, sizeof *self + parameter->slab_count * sizeof(zl_tensor *));
-  if (!self || !tensor) {
-    free(self);
-    return NULL;
-  }
-  self->source = (zl_source){&methods, parameter->weights.slab_elements};
-  self->parameter = parameter;
-  for (int64_t slab = 0; arrays && slab < parameter->slab_count; slab++)
-    self->arrays[slab] = zl_tensor_retain(arrays[slab]);
+  master_source *self = zl_scope_allocate(scope, 1, sizeof *self);
+  if (!self) return NULL;
+  *self = (master_source){{&methods, parameter->weights.slab_elements}, parameter};
   tensor->storage->source = &self->source;
   parameter->group->references++;
   return tensor;

@@ -13,9 +13,12 @@ void zl_master_follow(zl_scope *scope, const zl_member *member);
 // A parameter's `keep_exact`.
 void zl_master_assign(zl_source *source, zl_scope *scope, zl_tensor *values);
 
-// The master, or the optimizer's state, is about to change.
+// The master is about to change.
 void zl_master_invalidate(zl_chunk *chunk);
 
-// A read-only float32 tensor of the parameter's part of an array that is sharded as optimizer state
-// is. `arrays` has that of each slab's chunk, or is NULL for the master. Using it is collective.
-zl_tensor *zl_state_of(zl_scope *scope, zl_parameter *parameter, zl_tensor *const *arrays);
+// A read-only float32 tensor of the parameter's master. Using it is collective.
+zl_tensor *zl_master_of(zl_scope *scope, zl_parameter *parameter);
+
+// Views what lies in this rank's share of a member, up to date, in one of its chunk's arrays. NULL
+// stands for the master, or for the weights if there is none.
+zl_tensor *zl_own_piece(zl_scope *scope, const zl_member *member, const zl_tensor *array);

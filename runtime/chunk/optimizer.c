@@ -5,6 +5,7 @@
 #include "chunk/master.h"
 #include "chunk/reduce.h"
 #include "chunk/update.h"
+#include "ops/ops.h"
 #include "tensor/initializer.h"
 #include "tensor/launch.h"
 #include "tensor/random.h"
@@ -126,14 +127,10 @@ static zl_group *check_parameters(zl_scope *scope, const zl_optimizer *optimizer
   return group;
 }
 
-static zl_tensor *flat(zl_scope *scope, const zl_tensor *tensor) {
-  return zl_view_as(scope, tensor, ZL_SHAPE(zl_tensor_count(tensor)));
-}
-
-static zl_tensor *plain_squares(zl_scope *scope, const zl_tensor *gradient) {
+static zl_tensor *plain_squares(zl_scope *scope, zl_tensor *gradient) {
   zl_tensor *squares = zl_filled(scope, ZL_INT64, ZL_SHAPE(1, ZL_EXACT_WORDS), 0);
   const zl_settings settings = {.ranges = {{0, zl_tensor_count(gradient)}}};
-  ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, &settings, squares, flat(scope, gradient));
+  ZL_RUN(scope, ZL_KERNEL_SUM_SQUARES, &settings, squares, zl_as_vector(scope, gradient));
   if (zl_ok(scope)) zl_check(scope, zl_buffer_write_back(squares->storage->buffer));
   return squares;
 }
@@ -234,9 +231,9 @@ static zl_update *begin_update(zl_scope *scope, const zl_optimizer *optimizer,
 
 static void update_plain(zl_scope *scope, const zl_optimizer *optimizer, trained *parameter,
                          const zl_update_rule *rule) {
-  zl_update *update =
-      begin_update(scope, optimizer, NULL, &parameter->state, flat(scope, parameter->tensor),
-                   flat(scope, parameter->tensor->grad));
+  zl_update *update = begin_update(scope, optimizer, NULL, &parameter->state,
+                                   zl_as_vector(scope, parameter->tensor),
+                                   zl_as_vector(scope, parameter->tensor->grad));
   zl_update_add(scope, update, (zl_range){0, zl_tensor_count(parameter->tensor)}, rule);
   zl_update_settle(scope, &update);
   zl_update_release(update);
@@ -401,20 +398,17 @@ static zl_tensor *moment_array(zl_scope *scope, zl_optimizer *optimizer, trained
   return zl_moment_of(scope, *state, moment, zl_optimizer_moments(optimizer), (zl_range){0, count});
 }
 
-zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index,
-                               int moment) {
+zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
+                               int64_t slab) {
   trained *parameter = &optimizer->parameters.items[index];
-  zl_parameter *sharded = zl_parameter_of(parameter->tensor);
-  if (!sharded)
-    return zl_view_as(scope, moment_array(scope, optimizer, parameter, NULL, moment),
-                      parameter->tensor->shape);
+  const zl_parameter *sharded = zl_parameter_of(parameter->tensor);
+  if (!sharded) return moment_array(scope, optimizer, parameter, NULL, moment);
   zl_parameter_require_placed(scope, sharded);
-  zl_tensor **arrays = zl_scope_allocate(scope, sharded->slab_count, sizeof *arrays);
-  for (int64_t slab = 0; slab < sharded->slab_count && arrays; slab++)
-    arrays[slab] = moment_array(scope, optimizer, parameter, sharded->members[slab].chunk, moment);
-  zl_tensor *tensor = zl_state_of(scope, sharded, arrays);
-  free(arrays);
-  return tensor;
+  if (slab >= sharded->slab_count) zl_refuse(scope, "%s has no such slab", sharded->name.chars);
+  if (!zl_ok(scope)) return NULL;
+  const zl_member *member = &sharded->members[slab];
+  return zl_own_piece(scope, member,
+                      moment_array(scope, optimizer, parameter, member->chunk, moment));
 }
 
 void zl_optimizer_restore(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
@@ -432,7 +426,6 @@ void zl_optimizer_restore(zl_scope *scope, zl_optimizer *optimizer, int64_t inde
   for (int64_t slab = 0; slab < sharded->slab_count && zl_ok(scope); slab++) {
     const zl_member *member = &sharded->members[slab];
     zl_update_settle(scope, &member->chunk->owed);
-    zl_master_invalidate(member->chunk);
     zl_member_fill(scope, member, moment_array(scope, optimizer, parameter, member->chunk, moment),
                    ZL_STAGE_OF_STATE, values, slab * sharded->weights.slab_elements);
     zl_scope_unwind(scope, mark, NULL);

@@ -36,8 +36,9 @@ int64_t zl_optimizer_count(const zl_optimizer *optimizer);
 int zl_optimizer_moments(const zl_optimizer *optimizer);
 // The updates that a parameter has had. With none, its moments are undefined.
 int64_t *zl_optimizer_steps(zl_optimizer *optimizer, int64_t index);
-// In the shape of the parameter's tile. Using it is collective if that is sharded.
-zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment);
+// What lies in this rank's share of a slab. A parameter that is not sharded is one piece.
+zl_tensor *zl_optimizer_moment(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
+                               int64_t slab);
 // From a meta tensor, of which each rank makes only its share.
 void zl_optimizer_restore(zl_scope *scope, zl_optimizer *optimizer, int64_t index, int moment,
                           zl_tensor *values);

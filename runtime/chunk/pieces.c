@@ -7,6 +7,7 @@
 #include "chunk/reduce.h"
 #include "chunk/update.h"
 #include "dist/collectives.h"
+#include "ops/ops.h"
 #include "tensor/launch.h"
 
 bool zl_require_pieces(zl_scope *scope, const zl_tensor *parameter) {
@@ -38,18 +39,15 @@ zl_range zl_piece_of(const zl_tensor *parameter, int64_t slab, int keeper) {
   const zl_parameter *sharded = zl_parameter_of(parameter);
   if (!sharded) return (zl_range){0, zl_tensor_count(parameter)};
   const zl_member *member = &sharded->members[slab];
-  const int64_t share = member->chunk->size / zl_keepers_of(parameter).size;
-  const zl_range piece = zl_member_within(member, (zl_range){keeper * share, share});
+  const zl_range piece = zl_keepers_of(parameter).size > 1
+                             ? zl_member_within(member, zl_chunk_share_of(member->chunk, keeper))
+                             : (zl_range){member->offset, member->count};
   const int64_t within = piece.count > 0 ? piece.first - member->offset : 0;
   return (zl_range){slab * sharded->weights.slab_elements + within, piece.count};
 }
 
 static zl_tensor *part(zl_scope *scope, const zl_tensor *vector, zl_range range) {
   return zl_slice(scope, vector, 0, range.first, range.count);
-}
-
-static zl_tensor *flat(zl_scope *scope, const zl_tensor *tensor) {
-  return tensor ? zl_view_as(scope, tensor, ZL_SHAPE(zl_tensor_count(tensor))) : NULL;
 }
 
 // This rank's piece in one of the chunk's arrays, which may be NULL.
@@ -61,7 +59,10 @@ static zl_tensor *own_piece(zl_scope *scope, const zl_member *member, const zl_t
 // NULL stands for zeros.
 static zl_tensor *kept_piece(zl_scope *scope, zl_tensor *parameter, int64_t slab, zl_lent lent) {
   const zl_parameter *sharded = zl_parameter_of(parameter);
-  if (!sharded) return flat(scope, lent == ZL_LENT_WEIGHTS ? parameter : parameter->grad);
+  if (!sharded) {
+    zl_tensor *plain = lent == ZL_LENT_WEIGHTS ? parameter : parameter->grad;
+    return plain ? zl_as_vector(scope, plain) : NULL;
+  }
   const zl_member *member = &sharded->members[slab];
   zl_chunk *chunk = member->chunk;
   zl_update_settle(scope, &chunk->owed);
@@ -103,7 +104,7 @@ void zl_piece_write(zl_scope *scope, zl_tensor *parameter, int64_t slab, zl_tens
   const zl_parameter *sharded = zl_parameter_of(parameter);
   parameter->storage->version = ++scope->runtime->clock;
   if (!sharded) {
-    zl_store(scope, flat(scope, parameter), weights, false);
+    zl_store(scope, zl_as_vector(scope, parameter), weights, false);
     return;
   }
   const zl_member *member = &sharded->members[slab];
@@ -225,77 +226,4 @@ void zl_round_write(zl_scope *scope, zl_tensor_list round, zl_tensor *weights) {
     }
     zl_scope_unwind(scope, mark, NULL);
   }
-}
-
-typedef struct joined_source {
-  zl_source source;
-  zl_tensor *parameter;
-  int owner;
-  zl_tensor *slab; // the last that was put together
-  int64_t slab_index, count;
-  zl_tensor *pieces[];
-} joined_source;
-
-static zl_tensor *join_slab(zl_scope *scope, const joined_source *self, int64_t slab) {
-  const zl_parameter *sharded = zl_parameter_of(self->parameter);
-  const zl_range all = {slab * self->source.slab_elements, sharded->members[slab].count};
-  const zl_ranks keepers = zl_keepers_of(self->parameter);
-  zl_tensor *whole = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(all.count));
-  for (int keeper = 0; keeper < keepers.size; keeper++) {
-    const zl_range piece = self->owner < 0 ? zl_piece_of(self->parameter, slab, keeper) : all;
-    if (piece.count == 0 || (self->owner >= 0 && keeper != self->owner)) continue;
-    zl_tensor *target = part(scope, whole, (zl_range){piece.first - all.first, piece.count});
-    if (keeper == keepers.rank)
-      zl_store(scope, target,
-               self->owner < 0 ? self->pieces[slab] : part(scope, self->pieces[0], all), false);
-    if (keepers.size > 1)
-      zl_collect(scope, sharded->group->process_group, ZL_BROADCAST, NULL, target, keeper,
-                 "gather an optimizer's state");
-  }
-  return whole;
-}
-
-static zl_place acquire(zl_source *source, zl_scope *scope, int64_t slab, zl_access access) {
-  joined_source *self = (joined_source *)source;
-  if (access == ZL_WRITE) zl_refuse(scope, "an optimizer's state is read-only");
-  if (!self->slab || self->slab_index != slab) {
-    zl_chunk_keep(&self->slab, NULL);
-    zl_tensor *joined = join_slab(scope, self, slab);
-    if (zl_ok(scope)) zl_chunk_keep(&self->slab, joined);
-    self->slab_index = slab;
-  }
-  const zl_tensor *kept = zl_scope_adopt(scope, zl_tensor_retain(self->slab));
-  return (zl_place){kept ? kept->storage->buffer : NULL, 0};
-}
-
-static void detach(zl_source *source) {
-  joined_source *self = (joined_source *)source;
-  for (int64_t i = 0; i < self->count; i++) zl_tensor_release(self->pieces[i]);
-  zl_tensor_release(self->slab);
-  zl_tensor_release(self->parameter);
-  free(self);
-}
-
-zl_tensor *zl_pieces_joined(zl_scope *scope, zl_tensor *parameter, zl_tensor_list pieces,
-                            int owner) {
-  static const zl_source_methods methods = {.acquire = acquire, .detach = detach};
-  const zl_ranks keepers = zl_keepers_of(parameter);
-  const int64_t count = owner < 0 ? zl_piece_count(parameter) : owner == keepers.rank;
-  if (pieces.count != count || owner >= keepers.size)
-    zl_refuse(scope, "this state does not fit %s", zl_tensor_label(parameter).chars);
-  for (int64_t i = 0; i < count && zl_ok(scope); i++)
-    require_vector(scope, pieces.items[i],
-                   owner < 0 ? own_count(parameter, i) : zl_tensor_count(parameter));
-  if (!zl_ok(scope)) return NULL;
-  if (!zl_parameter_of(parameter)) return zl_view_as(scope, pieces.items[0], parameter->shape);
-  zl_tensor *joined = zl_hollow(scope, ZL_FLOAT32, parameter->shape);
-  joined_source *self = zl_scope_allocate(scope, 1, sizeof *self + count * sizeof(zl_tensor *));
-  if (!self) return NULL;
-  *self = (joined_source){.source = {&methods, parameter->storage->source->slab_elements},
-                          .parameter = zl_tensor_retain(parameter),
-                          .owner = owner,
-                          .count = count};
-  for (int64_t i = 0; i < count; i++) self->pieces[i] = zl_tensor_retain(pieces.items[i]);
-  joined->storage->source = &self->source;
-  return joined;
 }

@@ -26,8 +26,3 @@ void zl_piece_write(zl_scope *scope, zl_tensor *parameter, int64_t slab, zl_tens
 // parameter, as a vector, and take its new weights back.
 zl_tensor *zl_round_read(zl_scope *scope, zl_tensor_list round, zl_lent lent);
 void zl_round_write(zl_scope *scope, zl_tensor_list round, zl_tensor *weights);
-
-// A read-only tensor in the parameter's shape, put together a slab at a time from each keeper's
-// `pieces`. With an `owner` that is not negative, only that keeper has one, which is all of it.
-zl_tensor *zl_pieces_joined(zl_scope *scope, zl_tensor *parameter, zl_tensor_list pieces,
-                            int owner);

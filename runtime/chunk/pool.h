@@ -1,4 +1,4 @@
-// The pool: how many replicas may be gathered at once. It is a quota that all ranks share, and owns
+// The pool: how many chunks may be gathered at once. It is a quota that all ranks share, and owns
 // no bytes.
 #pragma once
 

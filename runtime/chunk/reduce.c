@@ -1,6 +1,7 @@
 #include "chunk/reduce.h"
 
 #include <assert.h>
+#include <limits.h>
 #include <string.h>
 
 #include "backend/exact_sum.h"
@@ -97,34 +98,90 @@ static zl_tensor *empty_gradient(zl_scope *scope, const zl_chunk *chunk) {
              : zl_chunk_array(scope, chunk, "gradient of", ZL_KIND_GRADIENT, ZL_FLOAT32, count);
 }
 
+// `parts` has the pieces that every rank of `among` sends this one, or their sum.
+static void exchange(zl_scope *scope, zl_reduce *reduce, zl_group *among, zl_tensor *values) {
+  const zl_chunk *chunk = reduce->chunk;
+  const zl_chunk_group *group = chunk->group;
+  const zl_ranks ranks = zl_group_ranks(among);
+  const int64_t count = zl_tensor_count(values) / ranks.size;
+  // float16 has too small a range, now that the loss scale has been divided out.
+  const zl_dtype dtype = !group->ordered && chunk->dtype == ZL_BFLOAT16 ? ZL_BFLOAT16 : ZL_FLOAT32;
+  const bool is_summed = !group->ordered && scope->runtime->backend->transport->sums;
+  const zl_text purpose = zl_chunk_purpose(chunk, "reduce");
+  zl_tensor *sent = zl_as(scope, values, dtype);
+  reduce->parts = zl_chunk_array(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, dtype,
+                                 is_summed ? count : (ranks.size - 1) * count);
+  if (reduce->parts) zl_buffer_set_temporary(reduce->parts->storage->buffer, true);
+  if (is_summed) {
+    zl_collect(scope, among, ZL_REDUCE_SCATTER, sent, reduce->parts, 0, purpose.chars);
+    return;
+  }
+  const int replicas = group->ordered ? group->replicas : 1;
+  reduce->own_place = ranks.rank;
+  reduce->own =
+      zl_slice(scope, values, 0, zl_share_of_rank(ranks.rank, ranks.size, replicas) * count, count);
+  zl_deal_shares(scope, among, replicas, sent, reduce->parts, purpose.chars);
+}
+
+static void start_reduce(zl_scope *scope, zl_reduce reduce, zl_group *among, zl_tensor *values) {
+  zl_chunk_group *group = reduce.chunk->group;
+  if (!zl_ok(scope) || !zl_check(scope, ZL_RESERVE(group->reduces, 1))) return;
+  reduce.parts = values;
+  if (zl_group_ranks(among).size > 1) exchange(scope, &reduce, among, values);
+  if (!zl_ok(scope)) return;
+  zl_tensor_retain(reduce.parts);
+  zl_tensor_retain(reduce.own);
+  ZL_PUSH(group->reduces) = reduce;
+}
+
+static void reduce_subtotal(zl_scope *scope, zl_chunk *chunk, zl_round round) {
+  const zl_reduce reduce = {chunk, .contributors = INT_MAX, .divisor = 1, .round = round};
+  if (chunk->subtotal) start_reduce(scope, reduce, chunk->group->counterparts, chunk->subtotal);
+  if (zl_ok(scope)) zl_chunk_keep(&chunk->subtotal, NULL);
+}
+
+// Adds the parts to that range of `*sum`, or else makes `empty` their sum.
+static void sum_parts(zl_scope *scope, const zl_reduce *reduce, zl_range range, zl_tensor **sum,
+                      zl_tensor *empty) {
+  const zl_settings settings = {
+      .accumulate = !empty, .value = reduce->divisor, .first = reduce->own_place};
+  const int64_t pieces = zl_tensor_count(reduce->parts) / range.count;
+  const bool adds_own = reduce->own && reduce->own_place < reduce->contributors;
+  zl_tensor *parts =
+      zl_slice(scope, zl_view_as(scope, reduce->parts, ZL_SHAPE(pieces, range.count)), 0, 0,
+               zl_min(pieces, reduce->contributors - adds_own));
+  const zl_tensor *total = zl_chunk_view(scope, reduce->chunk, empty ? empty : *sum, range);
+  for (zl_range page = {0}; zl_next_page(total, (zl_range){0, range.count}, &page);) {
+    ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings,
+           zl_slice(scope, total, 0, page.first, page.count),
+           zl_as(scope, zl_slice(scope, parts, 1, page.first, page.count), ZL_FLOAT32),
+           adds_own ? zl_slice(scope, reduce->own, 0, page.first, page.count) : NULL);
+  }
+  if (empty && zl_ok(scope)) zl_chunk_keep(sum, empty);
+}
+
+static void add_to_subtotal(zl_scope *scope, const zl_reduce *reduce) {
+  zl_chunk *chunk = reduce->chunk;
+  const zl_range portion = zl_chunk_portion(chunk);
+  sum_parts(scope, reduce, portion, &chunk->subtotal,
+            chunk->subtotal ? NULL
+                            : zl_chunk_array(scope, chunk, "replica's gradient of",
+                                             ZL_KIND_GRADIENT, ZL_FLOAT32, portion.count));
+  if (reduce->round.last) reduce_subtotal(scope, chunk, reduce->round);
+}
+
 static void add_parts(zl_scope *scope, const zl_reduce *reduce) {
   zl_chunk *chunk = reduce->chunk;
-  const int ranks = chunk->group->ranks.size;
   const zl_range share = zl_chunk_share(chunk);
   // A lone block is its own sum, unless more will come that should meet it a page at a time.
   const bool more_come = reduce->round.group && !reduce->round.last;
-  if (ranks == 1 && !chunk->gradient &&
+  if (chunk->group->ranks.size == 1 && !chunk->gradient &&
       !(more_come && share.count > zl_grain_of(scope->runtime).page)) {
     zl_chunk_keep(&chunk->gradient, reduce->parts);
     zl_buffer_set_temporary(reduce->parts->storage->buffer, false);
   } else {
-    const zl_settings settings = {.accumulate = chunk->gradient != NULL,
-                                  .value = reduce->round.group ? 1 : ranks,
-                                  .first = chunk->group->ranks.rank};
-    zl_tensor *total = chunk->gradient ? chunk->gradient : empty_gradient(scope, chunk);
-    const int64_t pieces = zl_tensor_count(reduce->parts) / share.count;
-    zl_tensor *parts = zl_view_as(scope, reduce->parts, ZL_SHAPE(pieces, share.count));
-    const int contributors = reduce->round.group ? reduce->round.contributors : ranks;
-    const bool adds_own = reduce->own && settings.first < contributors;
-    if (reduce->own) parts = zl_slice(scope, parts, 0, 0, contributors - adds_own);
-    const zl_tensor *own = zl_chunk_view(scope, chunk, total, share);
-    for (zl_range page = {0}; zl_next_page(own, (zl_range){0, share.count}, &page);) {
-      ZL_RUN(scope, ZL_KERNEL_ORDERED_SUM, &settings,
-             zl_slice(scope, own, 0, page.first, page.count),
-             zl_slice(scope, parts, 1, page.first, page.count),
-             adds_own ? zl_slice(scope, reduce->own, 0, page.first, page.count) : NULL);
-    }
-    if (zl_ok(scope)) zl_chunk_keep(&chunk->gradient, total);
+    sum_parts(scope, reduce, share, &chunk->gradient,
+              chunk->gradient ? NULL : empty_gradient(scope, chunk));
   }
   chunk->gradient_stale =
       chunk->gradient && zl_chunk_extent(chunk, ZL_STAGE_OF_GRADIENT).count > share.count;
@@ -142,7 +199,8 @@ static void complete_reduces(zl_scope *scope, zl_chunk_group *group, int64_t kee
     const zl_reduce oldest = group->reduces.items[0];
     memmove(group->reduces.items, group->reduces.items + 1, --group->reduces.count * sizeof oldest);
     if (oldest.own) zl_scope_adopt(scope, oldest.own);
-    if (zl_scope_adopt(scope, oldest.parts)) add_parts(scope, &oldest);
+    if (zl_scope_adopt(scope, oldest.parts))
+      (oldest.is_subtotal ? add_to_subtotal : add_parts)(scope, &oldest);
     zl_scope_unwind(scope, mark, NULL);
   }
 }
@@ -152,7 +210,7 @@ static void forget_first_block(zl_scope *scope, zl_chunk *chunk) {
   for (int64_t i = 0; i < chunk->members.count; i++) {
     zl_member *member = chunk->members.items[i];
     if (member->state > ZL_COMPUTE)
-      zl_fetcher_rest(scope, member, chunk->replica ? ZL_HOLD : ZL_FREE);
+      zl_fetcher_rest(scope, member, chunk->whole ? ZL_HOLD : ZL_FREE);
   }
 }
 
@@ -168,32 +226,19 @@ static zl_tensor *complete_values(zl_scope *scope, const zl_chunk *chunk, zl_blo
   return values;
 }
 
+// In order, every micro-batch's gradient goes to the owners by itself. Otherwise each replica sums
+// its own, and only those sums go between replicas.
 static void reduce_first_block(zl_scope *scope, zl_chunk *chunk) {
   zl_chunk_group *group = chunk->group;
-  if (!zl_check(scope, ZL_RESERVE(group->reduces, 1))) return;
   const int64_t mark = zl_scope_mark(scope);
   const zl_round round = chunk->blocks->pass.round;
+  const int contributors = round.group ? round.contributors : group->ranks.size;
   zl_tensor *values = complete_values(scope, chunk, chunk->blocks);
-  zl_tensor *parts = values;
-  zl_tensor *own = NULL;
-  if (group->ranks.size > 1 && !group->ordered) {
-    if (round.group && group->ranks.rank >= round.contributors) zl_fill(scope, values, 0);
-    parts = zl_chunk_array(scope, chunk, "gradient piece of", ZL_KIND_GRADIENT, ZL_FLOAT32,
-                           zl_chunk_share(chunk).count);
-    zl_collect(scope, group->process_group, ZL_REDUCE_SCATTER, values, parts, 0,
-               zl_chunk_purpose(chunk, "reduce").chars);
-  } else if (group->ranks.size > 1) {
-    const zl_range share = zl_chunk_share(chunk);
-    own = zl_slice(scope, values, 0, share.first, share.count);
-    parts = zl_chunk_array(scope, chunk, "gradient pieces of", ZL_KIND_GRADIENT, ZL_FLOAT32,
-                           chunk->size - share.count);
-    if (parts) zl_buffer_set_temporary(parts->storage->buffer, true);
-    zl_collect(scope, group->process_group, ZL_ALL_TO_OTHERS, values, parts, 0,
-               zl_chunk_purpose(chunk, "reduce").chars);
-  }
-  if (zl_ok(scope))
-    ZL_PUSH(group->reduces) =
-        (zl_reduce){chunk, zl_tensor_retain(parts), zl_tensor_retain(own), round};
+  if (!group->ordered && group->ranks.rank >= contributors) zl_fill(scope, values, 0);
+  const zl_reduce reduce = {chunk, .contributors = group->ordered ? contributors : INT_MAX,
+                            .divisor = round.group ? 1 : group->ranks.size,
+                            .is_subtotal = !group->ordered && group->replicas > 1, .round = round};
+  start_reduce(scope, reduce, reduce.is_subtotal ? group->replica : group->process_group, values);
   group->agreed = false;
   group->stats.reduces++;
   forget_first_block(scope, chunk);
@@ -272,6 +317,12 @@ void zl_gradients_finish(zl_scope *scope, zl_chunk_group *group) {
   if (group->in_pass)
     zl_refuse(scope, "the gradients of a sharded model are not complete until backward returns");
   reduce_all(scope, group);
+  for (int64_t i = 0; i < group->chunks.count && !group->ordered; i++) {
+    const int64_t mark = zl_scope_mark(scope);
+    reduce_subtotal(scope, group->chunks.items[i], (zl_round){0});
+    zl_scope_unwind(scope, mark, NULL);
+    complete_reduces(scope, group, i + 1 < group->chunks.count ? REDUCES_IN_FLIGHT : 0);
+  }
   if (group->agreed) return;
   const int64_t count = group->parameters.count;
   bool *flags = zl_scope_allocate(scope, count * (1 + group->ranks.size), sizeof *flags);
@@ -287,9 +338,7 @@ void zl_gradients_finish(zl_scope *scope, zl_chunk_group *group) {
 
 void zl_chunk_refresh_gradient(zl_scope *scope, zl_chunk *chunk) {
   if (!chunk->gradient_stale) return;
-  zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER,
-             zl_chunk_view(scope, chunk, chunk->gradient, zl_chunk_share(chunk)), chunk->gradient,
-             0, zl_chunk_purpose(chunk, "gather the gradient of").chars);
+  zl_chunk_gather_shares(scope, chunk, chunk->gradient, chunk->gradient, "gather the gradient of");
   chunk->gradient_stale = !zl_ok(scope);
 }
 
@@ -305,8 +354,7 @@ zl_tensor *zl_parameter_gradient(zl_scope *scope, zl_parameter *parameter) {
     zl_chunk_refresh_gradient(scope, chunk);
     if (whole && whole->shape.size[0] < chunk->size) {
       whole = zl_empty(scope, ZL_FLOAT32, ZL_SHAPE(chunk->size));
-      zl_collect(scope, chunk->group->process_group, ZL_ALL_GATHER, chunk->gradient, whole, 0,
-                 zl_chunk_purpose(chunk, "gather the gradient of").chars);
+      zl_chunk_gather_shares(scope, chunk, chunk->gradient, whole, "gather the gradient of");
     }
     zl_tensor *target =
         zl_storage_range(scope, gradient, slab * parameter->weights.slab_elements, member->count);

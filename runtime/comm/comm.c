@@ -2,12 +2,13 @@
 
 #include <pthread.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "backend/profile.h"
 #include "base/allocate.h"
 #include "base/team.h"
-#include "comm/messages.h"
-#include "comm/signature.h"
+#include "comm/agreement.h"
+#include "comm/habits.h"
 #include "cpu/stream.h"
 #include "cpu/watch.h"
 
@@ -20,8 +21,10 @@ struct zl_group {
   zl_comm *comm;
   zl_backend *backend;
   zl_ranks ranks;
+  zl_group *whole; // that it is a part of, and that checks its collectives; or NULL
   int64_t collectives;
-  zl_uses uses; // guarded by the zl_comm's mutex against the stream's task
+  zl_habits habits; // of its collectives on a device
+  zl_uses uses;     // guarded by the zl_comm's mutex against the stream's task
   zl_event uses_checked;
 };
 
@@ -33,13 +36,14 @@ struct zl_comm {
   zl_locator *locator;
   void *locator_context;
   pthread_mutex_t mutex;
-  zl_signature *received; // these two belong to the stream's task
-  zl_message_pair *pairs;
+  zl_check_counts counts;
+  _Atomic int64_t unchecked; // collectives that a device has been given ahead of their checks
 };
 
 typedef struct check_task {
   zl_group *group;
   zl_signature own;
+  bool is_overtaken; // by its collective
 } check_task;
 
 static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
@@ -50,120 +54,114 @@ static void locate(const zl_comm *comm, char place[ZL_PLACE_SIZE]) {
   zl_heartbeat_note_place(zl_mpi_heartbeat(comm->mpi), place);
 }
 
-static int rank_in_job(zl_ranks ranks, int rank) {
-  return ranks.first + rank * ranks.stride;
-}
-
-// Every rank of the group has seen the same signatures, so each knows whose uses to expect: the
-// first rank of each faction sends its own to all.
-static zl_status swap_uses(const check_task *task, zl_factions *factions, zl_uses *uses) {
-  zl_comm *comm = task->group->comm;
-  const zl_ranks ranks = task->group->ranks;
-  for (int rank = 0; rank < ranks.size; rank++)
-    comm->pairs[rank] = (zl_message_pair){rank_in_job(ranks, rank), .bytes = sizeof *uses};
-  for (int i = 0; i < factions->count; i++) {
-    const int sender = (factions->items[i].ranks[0] - ranks.first) / ranks.stride;
-    comm->pairs[sender].receive = &uses[i];
-    if (sender != ranks.rank) continue;
-    pthread_mutex_lock(&comm->mutex);
-    uses[i] = task->group->uses;
-    pthread_mutex_unlock(&comm->mutex);
-    for (int rank = 0; rank < ranks.size; rank++) comm->pairs[rank].send = &uses[i];
-  }
-  comm->pairs[ranks.rank].bytes = 0;
-  return zl_mpi_exchange(comm->mpi, comm->pairs, ranks.size, NULL);
-}
-
-static zl_status explain(const check_task *task, zl_factions *factions) {
-  // A rank that is in another group's collective may have seen other signatures.
-  bool same_group = true;
-  for (int rank = 0; rank < task->group->ranks.size; rank++)
-    same_group &= zl_signatures_share_group(&task->group->comm->received[rank], &task->own);
-  zl_uses *uses = same_group ? zl_allocate(factions->count, sizeof *uses) : NULL;
-  if (uses && swap_uses(task, factions, uses) == ZL_OK) {
-    for (int i = 0; i < factions->count; i++) factions->items[i].uses = &uses[i];
-  }
-  zl_factions_describe(factions);
-  free(uses);
-  return ZL_RANKS;
-}
-
 static zl_status check(const void *payload) {
   const check_task *task = payload;
-  zl_comm *comm = task->group->comm;
-  const zl_ranks ranks = task->group->ranks;
-  for (int rank = 0; rank < ranks.size; rank++) {
-    comm->pairs[rank] = (zl_message_pair){rank_in_job(ranks, rank), &task->own,
-                                          &comm->received[rank], sizeof task->own};
-  }
-  comm->pairs[ranks.rank].bytes = 0;
-  comm->received[ranks.rank] = task->own;
-  char purpose[sizeof task->own.purpose + sizeof task->own.place];
-  stpcpy(stpcpy(purpose, task->own.purpose), task->own.place);
-  ZL_TRY(zl_mpi_exchange(comm->mpi, comm->pairs, ranks.size, purpose));
-  zl_factions factions = {0};
-  for (int rank = 0; rank < ranks.size; rank++)
-    zl_factions_add(&factions, rank_in_job(ranks, rank), &comm->received[rank]);
-  return factions.count > 1 ? explain(task, &factions) : ZL_OK;
+  zl_group *group = task->group;
+  zl_comm *comm = group->comm;
+  ZL_TRY(zl_agree(&(zl_agreement){comm->mpi, group->ranks, task->own, &group->uses, &comm->mutex}));
+  comm->unchecked -= task->is_overtaken;
+  return ZL_OK;
 }
 
 static bool has_peers(const zl_group *group) {
   return group->ranks.size > 1 && !group->backend->dry;
 }
 
-static zl_status submit_check(zl_group *group, const zl_backend *backend,
-                              const zl_collective *collective, const char *purpose) {
+static check_task new_check(zl_group *group, const zl_backend *backend,
+                            const zl_collective *collective, const char *purpose) {
   check_task task = {.group = group};
   task.own = (zl_signature){
       .number = group->collectives++,
       .use_count = group->uses.count,
-      .bytes = collective->bytes,
       .use_hash = zl_uses_hash(&group->uses),
+      .bytes = collective->bytes,
       .first = group->ranks.first,
       .stride = group->ranks.stride,
       .size = group->ranks.size,
       .kind = (int32_t)collective->kind,
       .root = collective->root,
+      .replicas = collective->replicas,
+      .dtype = (int32_t)collective->dtype,
   };
   zl_copy_text(task.own.purpose, sizeof task.own.purpose, purpose);
   zl_copy_text(task.own.device, sizeof task.own.device, backend->name);
   locate(group->comm, task.own.place);
-  return zl_host_stream_submit(group->backend->collectives, check, &task, sizeof task);
+  group->comm->counts.checks++;
+  return task;
 }
 
-static zl_status submit_to_device(zl_group *group, zl_backend *device,
-                                  const zl_collective *collective, const char *purpose) {
-  // NCCL would hang on a mismatch. This waits for the other ranks' hosts, not for any device.
-  ZL_TRY(zl_stream_synchronize(group->backend->collectives));
-  const zl_profile_mark mark = zl_profile_mark_of(device->profile, device->collectives);
-  ZL_TRY(device->transport->submit(device->transport, group->ranks, collective));
-  zl_watch(device->profile, ZL_PROFILE_DEVICE_COLLECTIVES, mark, purpose,
-           (group->ranks.size - 1) * collective->bytes);
-  return ZL_OK;
+static zl_status submit_check(check_task task) {
+  return zl_host_stream_submit(task.group->backend->collectives, check, &task, sizeof task);
+}
+
+static zl_status failure_so_far(const zl_comm *comm) {
+  return zl_event_synchronize((zl_event){comm->backend->collectives, 0});
+}
+
+// NCCL would hang on a mismatch, or worse. So a collective waits for its check, and so for the
+// other ranks' hosts, unless it is a habit.
+static zl_status check_for_device(check_task task) {
+  zl_comm *comm = task.group->comm;
+  ZL_TRY(failure_so_far(comm));
+  ZL_TRY(zl_habits_follow(&task.group->habits, zl_signature_hash(&task.own), &task.is_overtaken));
+  comm->unchecked += task.is_overtaken;
+  ZL_TRY(submit_check(task));
+  if (task.is_overtaken) return ZL_OK;
+  comm->counts.awaited++;
+  return zl_stream_synchronize(comm->backend->collectives);
+}
+
+zl_status zl_comm_is_unchecked(const zl_comm *comm, bool *unchecked) {
+  *unchecked = comm->unchecked > 0;
+  return *unchecked ? failure_so_far(comm) : ZL_OK;
+}
+
+zl_check_counts zl_comm_check_counts(const zl_comm *comm) {
+  zl_check_counts counts = comm->counts;
+  counts.messages = zl_mpi_check_messages(comm->mpi);
+  return counts;
 }
 
 zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
                           const char *purpose) {
-  if (has_peers(group) && !backend->dry) {
-    ZL_TRY(submit_check(group, backend, collective, purpose));
-    if (backend != group->backend) return submit_to_device(group, backend, collective, purpose);
+  const bool is_checked = has_peers(group) && !backend->dry;
+  const bool on_device = backend != group->backend;
+  if (is_checked) {
+    const check_task task =
+        new_check(group->whole ? group->whole : group, backend, collective, purpose);
+    ZL_TRY(on_device ? check_for_device(task) : submit_check(task));
   }
-  return backend->transport->submit(backend->transport, group->ranks, collective);
+  if (!is_checked || !on_device)
+    return backend->transport->submit(backend->transport, group->ranks, collective);
+  const zl_profile_mark mark = zl_profile_mark_of(backend->profile, backend->collectives);
+  ZL_TRY(backend->transport->submit(backend->transport, group->ranks, collective));
+  zl_watch(backend->profile, ZL_PROFILE_DEVICE_COLLECTIVES, mark, purpose,
+           (group->ranks.size - 1) * collective->bytes);
+  return ZL_OK;
+}
+
+static zl_status run_on_host(zl_group *group, zl_collective collective, const char *purpose) {
+  const double began = zl_profile_now(group->backend->profile);
+  ZL_TRY(zl_group_submit(group, group->backend, &collective, purpose));
+  ZL_TRY(zl_stream_synchronize(group->backend->collectives));
+  zl_habits_pass_landmark(&group->habits, XXH3_64bits(purpose, strlen(purpose)));
+  zl_profile_add(group->backend->profile, ZL_PROFILE_STALL, began, purpose, "other collectives", 0);
+  return ZL_OK;
+}
+
+zl_status zl_group_share_values(zl_group *group, void *bytes, int64_t count, int root,
+                                const char *purpose) {
+  const zl_collective broadcast = {ZL_BROADCAST, NULL, bytes, count, .root = root};
+  return has_peers(group) ? run_on_host(group, broadcast, purpose) : ZL_OK;
 }
 
 zl_status zl_group_gather_values(zl_group *group, const void *send, void *receive, int64_t bytes,
                                  const char *purpose) {
-  if (!has_peers(group)) {
-    for (int rank = 0; rank < group->ranks.size && bytes > 0; rank++)
-      memcpy((char *)receive + rank * bytes, send, bytes);
-    return ZL_OK;
-  }
-  const zl_collective gather = {
-      .kind = ZL_ALL_GATHER, .send = send, .receive = receive, .bytes = bytes};
-  const double began = zl_profile_now(group->backend->profile);
-  ZL_TRY(zl_group_submit(group, group->backend, &gather, purpose));
-  ZL_TRY(zl_stream_synchronize(group->backend->collectives));
-  zl_profile_add(group->backend->profile, ZL_PROFILE_STALL, began, purpose, "other collectives", 0);
+  if (has_peers(group))
+    return run_on_host(group, (zl_collective){ZL_ALL_GATHER, send, receive, .bytes = bytes},
+                       purpose);
+  for (int rank = 0; rank < group->ranks.size && bytes > 0; rank++)
+    memcpy((char *)receive + rank * bytes, send, bytes);
   return ZL_OK;
 }
 
@@ -176,7 +174,8 @@ zl_status zl_group_note_use(zl_group *group, uint64_t identity, const char *name
   pthread_mutex_unlock(&group->comm->mutex);
   if (group->uses.count % USES_PER_CHECK != 0) return ZL_OK;
   ZL_TRY(zl_event_synchronize(group->uses_checked));
-  ZL_TRY(submit_check(group, group->backend, &(zl_collective){0}, "go on using parameters"));
+  ZL_TRY(submit_check(
+      new_check(group, group->backend, &(zl_collective){0}, "go on using parameters")));
   group->uses_checked = group->backend->collectives->record(group->backend->collectives);
   return ZL_OK;
 }
@@ -185,9 +184,11 @@ zl_ranks zl_group_ranks(const zl_group *group) {
   return group->ranks;
 }
 
-static zl_status find_group(zl_comm *comm, zl_backend *backend, zl_ranks ranks, zl_group **found) {
+static zl_status find_group(zl_comm *comm, zl_backend *backend, zl_ranks ranks, zl_group *whole,
+                            zl_group **found) {
   zl_group *group = comm->groups;
-  while (group && (group->backend != backend || memcmp(&group->ranks, &ranks, sizeof ranks) != 0))
+  while (group && (group->backend != backend || group->whole != whole ||
+                   memcmp(&group->ranks, &ranks, sizeof ranks) != 0))
     group = group->next;
   if (!group) {
     group = zl_allocate(1, sizeof *group);
@@ -196,27 +197,37 @@ static zl_status find_group(zl_comm *comm, zl_backend *backend, zl_ranks ranks, 
     group->comm = comm;
     group->backend = backend;
     group->ranks = ranks;
+    group->whole = whole;
     comm->groups = group;
   }
   *found = group;
   return ZL_OK;
 }
 
-zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group) {
-  const zl_ranks world = zl_comm_world(comm)->ranks;
-  if (size < 1 || stride < 1 || world.size % ((int64_t)size * stride) != 0) {
-    return zl_fail(ZL_INVALID, "%d ranks do not divide into groups of %d, %d apart", world.size,
-                   size, stride);
+static zl_status divide(const zl_group *among, int size, int stride, zl_group *whole,
+                        zl_group **group) {
+  const zl_ranks all = among->ranks;
+  if (size < 1 || stride < 1 || all.size % ((int64_t)size * stride) != 0) {
+    return zl_fail(ZL_INVALID, "%d ranks do not divide into groups of %d, %d apart", all.size, size,
+                   stride);
   }
-  const int rank = world.rank / stride % size;
-  return find_group(comm, zl_comm_world(comm)->backend,
-                    (zl_ranks){world.rank - rank * stride, size > 1 ? stride : 1, size, rank},
-                    group);
+  const int rank = all.rank / stride % size;
+  const zl_ranks ranks = {zl_rank_in_job(all, all.rank - rank * stride),
+                          size > 1 ? stride * all.stride : 1, size, rank};
+  return find_group(among->comm, among->backend, ranks, size < all.size ? whole : NULL, group);
+}
+
+zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group) {
+  return divide(zl_comm_world(comm), size, stride, NULL, group);
+}
+
+zl_status zl_group_part(zl_group *whole, int size, int stride, zl_group **part) {
+  return divide(whole, size, stride, whole, part);
 }
 
 zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size) {
   comm->imagined_world = NULL;
-  return backend ? find_group(comm, backend, (zl_ranks){.stride = 1, .size = size},
+  return backend ? find_group(comm, backend, (zl_ranks){.stride = 1, .size = size}, NULL,
                               &comm->imagined_world)
                  : ZL_OK;
 }
@@ -226,12 +237,7 @@ static zl_status join(zl_comm *comm, const void *communicator) {
   comm->backend->threads = zl_mpi_cores(comm->mpi).threads;
   const zl_seats seats = zl_mpi_cores(comm->mpi).seats;
   zl_team_seat(comm->backend->team, &seats);
-  const int size = zl_mpi_world(comm->mpi).size;
-  comm->received = zl_allocate(size, sizeof *comm->received);
-  comm->pairs = zl_allocate(size, sizeof *comm->pairs);
-  return comm->received && comm->pairs
-             ? find_group(comm, comm->backend, zl_mpi_world(comm->mpi), &comm->world)
-             : ZL_NO_MEMORY;
+  return find_group(comm, comm->backend, zl_mpi_world(comm->mpi), NULL, &comm->world);
 }
 
 zl_status zl_comm_open(zl_backend *backend, const void *communicator, zl_comm **comm) {
@@ -253,12 +259,11 @@ void zl_comm_close(zl_comm *comm) {
   while (comm->groups) {
     zl_group *group = comm->groups;
     comm->groups = group->next;
+    free(group->habits.table);
     free(group);
   }
   zl_mpi_close(comm->mpi);
   pthread_mutex_destroy(&comm->mutex);
-  free(comm->received);
-  free(comm->pairs);
   free(comm);
 }
 

@@ -1,8 +1,9 @@
 // Process groups and their checked collectives.
 //
-// Before any bytes move, the ranks of a collective swap a signature: its number, group, kind and
-// size, what it is for, and a running hash of the parameters that each has used. If two differ, the
-// collectives stream fails with what each rank wanted, and stays failed.
+// For each collective, its ranks compare a signature: its number, group, kind and size, what it is
+// for, and a running hash of the parameters that each has used. If two differ, the collectives
+// stream fails with what each rank wanted, and stays failed. No rank starts a transfer that
+// another would start differently.
 #pragma once
 
 #include "backend/backend.h"
@@ -31,12 +32,26 @@ zl_group *zl_comm_world(const zl_comm *comm);
 // The group of `size` ranks, `stride` apart, that this rank falls in. Communicates nothing.
 zl_status zl_comm_group(zl_comm *comm, int size, int stride, zl_group **group);
 
+// Likewise, of a group's ranks. All the parts must make the same collectives, since those are
+// checked over the whole group.
+zl_status zl_group_part(zl_group *whole, int size, int stride, zl_group **part);
+
 // Makes the world `size` imaginary ranks that always agree with this one, and whose collectives go
 // to `backend`. NULL makes it the real one again, which cannot fail.
 zl_status zl_comm_imagine(zl_comm *comm, zl_backend *backend, int size);
 
 // A collective of its own, since a rank that has simply gone looks the same as a slow one.
 zl_status zl_comm_leave(zl_comm *comm);
+
+// As for zl_module_host.
+zl_status zl_comm_is_unchecked(const zl_comm *comm, bool *unchecked);
+
+typedef struct zl_check_counts {
+  int64_t checks, messages; // that this rank has sent for them
+  int64_t awaited;          // before a device's collective could start
+} zl_check_counts;
+
+zl_check_counts zl_comm_check_counts(const zl_comm *comm);
 
 zl_ranks zl_group_ranks(const zl_group *group);
 
@@ -48,6 +63,10 @@ zl_status zl_group_note_use(zl_group *group, uint64_t identity, const char *name
 // completes "rank 0 wants to ...", and must be the same on all ranks.
 zl_status zl_group_submit(zl_group *group, zl_backend *backend, const zl_collective *collective,
                           const char *purpose);
+
+// Gives every rank the root's `count` bytes of host memory, and waits for them.
+zl_status zl_group_share_values(zl_group *group, void *bytes, int64_t count, int root,
+                                const char *purpose);
 
 // Gathers `bytes` of host memory from each rank into `receive`, and waits for them.
 zl_status zl_group_gather_values(zl_group *group, const void *send, void *receive, int64_t bytes,

@@ -9,7 +9,7 @@
 
 typedef struct zl_heartbeat zl_heartbeat;
 
-enum { ZL_TAG_DATA, ZL_TAG_QUESTION, ZL_TAG_ANSWER };
+enum { ZL_TAG_DATA, ZL_TAG_QUESTION, ZL_TAG_ANSWER, ZL_TAG_NEW_GROUP };
 
 typedef enum zl_wait_limit {
   ZL_PATIENCE, // after which a wait is reported, and again each time it has doubled

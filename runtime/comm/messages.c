@@ -12,6 +12,11 @@
 // MPI counts bytes in an int.
 static const int64_t largest_message = ZL_GIB;
 
+typedef struct subgroup {
+  zl_ranks ranks;
+  MPI_Comm communicator;
+} subgroup;
+
 struct zl_mpi {
   zl_transport transport;
   MPI_Comm communicator;
@@ -19,8 +24,10 @@ struct zl_mpi {
   zl_cores cores;
   const zl_backend *backend;
   zl_heartbeat *heartbeat;
+  _Atomic int64_t check_messages;
   ZL_ARRAY(MPI_Request) requests; // these belong to the stream's task
   ZL_ARRAY(int) peers;            // of each request
+  ZL_ARRAY(subgroup) subgroups;
   zl_message_pair *pairs;
   zl_text purpose; // of the running collective, for a profile
 };
@@ -64,25 +71,21 @@ static void cancel(zl_mpi *mpi) {
   }
 }
 
-// Tells the heartbeat the lowest rank that is still awaited. Of those that have arrived, the lowest
-// speaks for all.
-static zl_status report_wait(zl_mpi *mpi, const char *purpose) {
-  zl_wait wait = {.peer = mpi->world.size, .purpose = purpose, .speaks = true};
-  for (int64_t i = 0; i < mpi->requests.count;) {
+// Tells the heartbeat the first peer that is still awaited.
+static zl_status report_wait(zl_mpi *mpi, zl_errand errand) {
+  for (int64_t i = 0; i < mpi->requests.count; i++) {
+    int done = 0;
+    MPI_Request_get_status(mpi->requests.items[i], &done, MPI_STATUS_IGNORE);
+    if (done) continue;
     const int peer = mpi->peers.items[i];
-    bool has_arrived = true;
-    for (; i < mpi->requests.count && mpi->peers.items[i] == peer; i++) {
-      int done = 0;
-      MPI_Request_get_status(mpi->requests.items[i], &done, MPI_STATUS_IGNORE);
-      has_arrived &= done != 0;
-    }
-    if (!has_arrived) wait.peer = (int)zl_min(wait.peer, peer);
-    if (has_arrived && peer < mpi->world.rank) wait.speaks = false;
+    return zl_heartbeat_wait(
+        mpi->heartbeat,
+        &(zl_wait){peer, errand.purpose, errand.speaks && peer == mpi->peers.items[0]});
   }
-  return wait.peer < mpi->world.size ? zl_heartbeat_wait(mpi->heartbeat, &wait) : ZL_OK;
+  return ZL_OK;
 }
 
-static zl_status await(zl_mpi *mpi, const char *purpose) {
+static zl_status await(zl_mpi *mpi, zl_errand errand) {
   // Large messages move a piece at each test, so a burst of tests gets far more done than one.
   enum { TESTS_PER_PAUSE = 32 };
   const double report_interval = 0.05;
@@ -99,62 +102,138 @@ static zl_status await(zl_mpi *mpi, const char *purpose) {
       status = zl_fail(ZL_RANKS, "the runtime closed during a collective");
     } else if (zl_seconds() > reported + report_interval) {
       reported = zl_seconds();
-      status = report_wait(mpi, purpose);
+      status = report_wait(mpi, errand);
     }
   }
   if (reported > since) zl_heartbeat_end_wait(mpi->heartbeat);
   return status;
 }
 
-zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count,
-                          const char *purpose) {
-  int64_t most = 0;
-  for (int i = 0; i < count; i++) most += 2 * zl_divide_up(pairs[i].bytes, largest_message);
+static zl_status clear_requests(zl_mpi *mpi, int64_t most) {
   mpi->requests.count = mpi->peers.count = 0;
   ZL_TRY(ZL_RESERVE(mpi->requests, most));
-  ZL_TRY(ZL_RESERVE(mpi->peers, most));
+  return ZL_RESERVE(mpi->peers, most);
+}
+
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count, zl_errand errand) {
+  int64_t most = 0;
+  for (int i = 0; i < count; i++) most += 2 * zl_divide_up(pairs[i].bytes, largest_message);
+  ZL_TRY(clear_requests(mpi, most));
   zl_profile *profile = mpi->backend->profile;
-  const double began = count > 0 ? zl_profile_now(profile) : 0;
-  if (began > 0 && purpose) snprintf(mpi->purpose.chars, sizeof mpi->purpose.chars, "%s", purpose);
+  const double began = errand.purpose ? zl_profile_now(profile) : 0;
+  if (began > 0) snprintf(mpi->purpose.chars, sizeof mpi->purpose.chars, "%s", errand.purpose);
+  if (errand.purpose) mpi->check_messages += count;
   zl_status status = ZL_OK;
   for (int i = 0; i < count && status == ZL_OK; i++) status = post(mpi, &pairs[i]);
-  if (status == ZL_OK && mpi->requests.count > 0) status = await(mpi, purpose);
+  if (status == ZL_OK && mpi->requests.count > 0) status = await(mpi, errand);
   if (status != ZL_OK) cancel(mpi);
-  zl_profile_add(profile, ZL_PROFILE_COLLECTIVES, began, mpi->purpose.chars,
-                 purpose ? "check" : "transfer", began > 0 ? count * pairs[0].bytes : 0);
+  zl_profile_add(profile, ZL_PROFILE_COLLECTIVES, began, mpi->purpose.chars, "check",
+                 count * pairs[0].bytes);
   return status;
 }
 
-// What this rank sends to, and receives from, the group's rank `peer`.
-static zl_message_pair pair_with(const collective_task *task, int peer) {
+int64_t zl_mpi_check_messages(const zl_mpi *mpi) {
+  return mpi->check_messages;
+}
+
+// MPI's own would want the pieces in order of rank, and would copy this rank's.
+static zl_status all_to_all(const collective_task *task) {
   const zl_collective *collective = &task->collective;
-  zl_message_pair pair = {.peer = task->ranks.first + peer * task->ranks.stride,
-                          .bytes = collective->bytes};
-  if (collective->kind == ZL_BROADCAST) {
-    if (task->ranks.rank == collective->root) pair.send = collective->receive;
-    if (peer == collective->root) pair.receive = collective->receive;
-  } else {
-    const bool skips_own = collective->kind == ZL_ALL_TO_OTHERS;
-    if (skips_own && peer == task->ranks.rank) return pair;
-    const int sent = collective->kind == ZL_ALL_GATHER ? 0 : peer;
-    const int received = peer - (skips_own && peer > task->ranks.rank);
-    pair.send = (const char *)collective->send + sent * collective->bytes;
-    pair.receive = (char *)collective->receive + received * collective->bytes;
+  const zl_ranks ranks = task->ranks;
+  if (collective->kind == ZL_ALL_TO_ALL) {
+    memcpy(zl_piece_from(collective, ranks, ranks.rank),
+           zl_piece_for(collective, ranks, ranks.rank), collective->bytes);
   }
-  return pair;
+  // Each rank starts with a different peer, so that they do not all call on the same one.
+  for (int step = 1; step < ranks.size; step++) {
+    const int peer = (ranks.rank + step) % ranks.size;
+    task->mpi->pairs[step - 1] =
+        (zl_message_pair){zl_rank_in_job(ranks, peer), zl_piece_for(collective, ranks, peer),
+                          zl_piece_from(collective, ranks, peer), collective->bytes};
+  }
+  if (ranks.size == 1) return ZL_OK;
+  return zl_mpi_exchange(task->mpi, task->mpi->pairs, ranks.size - 1,
+                         (zl_errand){.speaks = ranks.rank == 0});
+}
+
+// Making one blocks, but the check has shown that all its ranks are here.
+static zl_status find_communicator(zl_mpi *mpi, zl_ranks ranks, MPI_Comm *found) {
+  *found = mpi->communicator;
+  if (ranks.size == mpi->world.size) return ZL_OK;
+  for (int64_t i = 0; i < mpi->subgroups.count; i++) {
+    *found = mpi->subgroups.items[i].communicator;
+    if (!memcmp(&mpi->subgroups.items[i].ranks, &ranks, sizeof ranks)) return ZL_OK;
+  }
+  ZL_TRY(ZL_RESERVE(mpi->subgroups, 1));
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group some = MPI_GROUP_NULL;
+  int range[1][3] = {{ranks.first, zl_rank_in_job(ranks, ranks.size - 1), ranks.stride}};
+  ZL_TRY(checked(MPI_Comm_group(mpi->communicator, &all)));
+  int code = MPI_Group_range_incl(all, 1, range, &some);
+  if (code == MPI_SUCCESS) {
+    code = MPI_Comm_create_group(mpi->communicator, some, ZL_TAG_NEW_GROUP, found);
+    MPI_Group_free(&some);
+  }
+  MPI_Group_free(&all);
+  if (code == MPI_SUCCESS) ZL_PUSH(mpi->subgroups) = (subgroup){ranks, *found};
+  return checked(code);
+}
+
+// Of `bytes` in each piece, from `done` on.
+static int start_spreading(const zl_collective *collective, int64_t done, int bytes,
+                           MPI_Comm communicator, MPI_Request *request) {
+  char *first = (char *)collective->receive + done;
+  if (collective->kind == ZL_BROADCAST)
+    return MPI_Ibcast(first, bytes, MPI_BYTE, collective->root, communicator, request);
+  if (bytes == collective->bytes)
+    return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, first, bytes, MPI_BYTE, communicator, request);
+  MPI_Datatype stretch = MPI_DATATYPE_NULL;
+  MPI_Datatype spaced = MPI_DATATYPE_NULL;
+  MPI_Type_contiguous(bytes, MPI_BYTE, &stretch);
+  MPI_Type_create_resized(stretch, 0, collective->bytes, &spaced);
+  MPI_Type_commit(&spaced);
+  const int code =
+      MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, first, 1, spaced, communicator, request);
+  MPI_Type_free(&spaced);
+  MPI_Type_free(&stretch);
+  return code;
+}
+
+// A gather or a broadcast, by MPI's own algorithms. MPI cannot cancel one, so a failure abandons
+// it.
+static zl_status spread(const collective_task *task) {
+  const zl_collective *collective = &task->collective;
+  const zl_ranks ranks = task->ranks;
+  zl_mpi *mpi = task->mpi;
+  if (collective->kind == ZL_ALL_GATHER) {
+    char *own = zl_piece_from(collective, ranks, ranks.rank);
+    if (own != collective->send) memcpy(own, collective->send, collective->bytes);
+  }
+  if (ranks.size == 1) return ZL_OK;
+  MPI_Comm communicator = MPI_COMM_NULL;
+  ZL_TRY(find_communicator(mpi, ranks, &communicator));
+  for (int64_t done = 0; done < collective->bytes; done += largest_message) {
+    ZL_TRY(clear_requests(mpi, 1));
+    ZL_PUSH(mpi->peers) = zl_rank_in_job(ranks, (ranks.rank + 1) % ranks.size);
+    ZL_TRY(checked(start_spreading(collective, done,
+                                   (int)zl_min(collective->bytes - done, largest_message),
+                                   communicator, &ZL_PUSH(mpi->requests))));
+    ZL_TRY(await(mpi, (zl_errand){.speaks = ranks.rank == 0}));
+  }
+  return ZL_OK;
 }
 
 static zl_status run_collective(const void *payload) {
   const collective_task *task = payload;
-  const zl_ranks ranks = task->ranks;
-  if (task->collective.bytes == 0) return ZL_OK;
-  const zl_message_pair own = pair_with(task, ranks.rank);
-  if (own.send != own.receive) memcpy(own.receive, own.send, own.bytes);
-  // Each rank starts with a different peer, so that they do not all call on the same one.
-  for (int step = 1; step < ranks.size; step++) {
-    task->mpi->pairs[step - 1] = pair_with(task, (ranks.rank + step) % ranks.size);
-  }
-  return zl_mpi_exchange(task->mpi, task->mpi->pairs, ranks.size - 1, NULL);
+  const zl_collective *collective = &task->collective;
+  if (collective->bytes == 0) return ZL_OK;
+  zl_profile *profile = task->mpi->backend->profile;
+  const double began = task->ranks.size > 1 ? zl_profile_now(profile) : 0;
+  const bool spreads = collective->kind == ZL_ALL_GATHER || collective->kind == ZL_BROADCAST;
+  const zl_status status = spreads ? spread(task) : all_to_all(task);
+  zl_profile_add(profile, ZL_PROFILE_COLLECTIVES, began, task->mpi->purpose.chars, "transfer",
+                 (task->ranks.size - 1) * collective->bytes);
+  return status;
 }
 
 static zl_status submit(zl_transport *transport, zl_ranks ranks, const zl_collective *collective) {
@@ -235,7 +314,12 @@ zl_status zl_mpi_open(zl_backend *backend, const void *communicator, zl_mpi **mp
 void zl_mpi_close(zl_mpi *mpi) {
   if (!mpi) return;
   zl_heartbeat_close(mpi->heartbeat);
-  if (mpi->communicator != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&mpi->communicator);
+  if (mpi->communicator != MPI_COMM_NULL && mpi_is_running()) {
+    for (int64_t i = 0; i < mpi->subgroups.count; i++)
+      MPI_Comm_free(&mpi->subgroups.items[i].communicator);
+    MPI_Comm_free(&mpi->communicator);
+  }
+  free(mpi->subgroups.items);
   free(mpi->requests.items);
   free(mpi->peers.items);
   free(mpi->pairs);

@@ -1,4 +1,4 @@
-// The job's ranks over MPI: messages between pairs of them, and the collectives made of those.
+// The job's ranks over MPI: messages between pairs of them, and collectives that only move bytes.
 // Open MPI's own reductions are five times slower between local ranks, and choose their own order.
 #pragma once
 
@@ -27,8 +27,14 @@ zl_cores zl_mpi_cores(const zl_mpi *mpi);
 // NULL in a job of one rank.
 zl_heartbeat *zl_mpi_heartbeat(const zl_mpi *mpi);
 
-// Only for tasks on the collectives stream. Messages between two ranks arrive in order. The first
-// exchange of a collective says what that is for, as in "rank 0 wants to ..."; later ones pass
-// NULL.
-zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count,
-                          const char *purpose);
+// What an exchange is for.
+typedef struct zl_errand {
+  const char *purpose; // of a check, as in "rank 0 wants to ..."; NULL once the ranks have arrived
+  bool speaks;         // whether a long wait for the first pair's peer is this rank's to report
+} zl_errand;
+
+// Only for tasks on the collectives stream. Messages between two ranks arrive in order.
+zl_status zl_mpi_exchange(zl_mpi *mpi, const zl_message_pair *pairs, int count, zl_errand errand);
+
+// How many messages this rank has sent for checks.
+int64_t zl_mpi_check_messages(const zl_mpi *mpi);

@@ -2,14 +2,20 @@
 
 #include <stddef.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/sizes.h"
 #include "base/status.h"
 
 #define APPEND(format, ...) zl_set_message("%s" format, zl_message(), __VA_ARGS__)
 
-static bool signatures_agree(const zl_signature *a, const zl_signature *b) {
+bool zl_signatures_agree(const zl_signature *a, const zl_signature *b) {
   return memcmp(a, b, offsetof(zl_signature, place)) == 0;
+}
+
+uint64_t zl_signature_hash(const zl_signature *signature) {
+  return XXH3_64bits(&signature->bytes,
+                     offsetof(zl_signature, place) - offsetof(zl_signature, bytes));
 }
 
 bool zl_signatures_share_group(const zl_signature *a, const zl_signature *b) {
@@ -18,7 +24,7 @@ bool zl_signatures_share_group(const zl_signature *a, const zl_signature *b) {
 
 void zl_factions_add(zl_factions *factions, int rank, const zl_signature *wanted) {
   int i = 0;
-  while (i < factions->count && !signatures_agree(factions->items[i].wanted, wanted)) i++;
+  while (i < factions->count && !zl_signatures_agree(factions->items[i].wanted, wanted)) i++;
   if (i == ZL_MOST_FACTIONS) {
     factions->other_ranks++;
     return;

@@ -7,9 +7,10 @@
 
 // Ranks must agree on all that comes before `place`.
 typedef struct zl_signature {
-  int64_t number, use_count, bytes;
+  int64_t number, use_count;
   uint64_t use_hash;
-  int32_t first, stride, size, kind, root;
+  int64_t bytes;
+  int32_t first, stride, size, kind, root, replicas, dtype;
   char device[8];
   char purpose[116];
   char place[ZL_PLACE_SIZE];
@@ -32,6 +33,9 @@ typedef struct zl_factions {
   int other_ranks; // that are in none of these
 } zl_factions;
 
+bool zl_signatures_agree(const zl_signature *a, const zl_signature *b);
+// Of what the collective is, apart from when it comes.
+uint64_t zl_signature_hash(const zl_signature *signature);
 bool zl_signatures_share_group(const zl_signature *a, const zl_signature *b);
 
 // Call in order of rank. The signature is borrowed.

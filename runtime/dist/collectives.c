@@ -4,23 +4,36 @@
 
 #include "ops/rules.h"
 
-void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_tensor *send,
-                zl_tensor *receive, int root, const char *purpose) {
+static void submit(zl_scope *scope, zl_group *group, zl_collective collective, zl_tensor *send,
+                   zl_tensor *receive, const char *purpose) {
   zl_operand operands[] = {{.tensor = send, .access = ZL_READ},
                            {.tensor = receive, .access = ZL_WRITE}};
   zl_pin pins[2];
   if (!zl_acquire(scope, ZL_LANE_COLLECTIVES, operands, pins, 2)) return;
-  const int peers = zl_group_ranks(group).size - 1;
-  const int pieces = kind == ZL_ALL_GATHER || kind == ZL_ALL_TO_ALL ? peers + 1
-                     : kind == ZL_ALL_TO_OTHERS                     ? peers
+  const zl_ranks ranks = zl_group_ranks(group);
+  const zl_collective_kind kind = collective.kind;
+  const int pieces = kind == ZL_ALL_GATHER || kind == ZL_ALL_TO_ALL ? ranks.size
+                     : kind == ZL_ALL_TO_OTHERS                     ? ranks.size - 1
                                                                     : 1;
-  const zl_collective collective = {
-      kind, pins[0].address, pins[1].address,
-      zl_tensor_count(receive) / pieces * zl_dtype_size(receive->dtype), root};
-  scope->runtime->traffic.bytes_sent +=
-      collective.bytes * (kind != ZL_BROADCAST || zl_group_ranks(group).rank == root ? peers : 0);
+  collective.send = pins[0].address;
+  collective.receive = pins[1].address;
+  collective.dtype = receive->dtype;
+  collective.bytes = zl_tensor_count(receive) / pieces * zl_dtype_size(receive->dtype);
+  if (kind != ZL_BROADCAST || ranks.rank == collective.root)
+    scope->runtime->traffic.bytes_sent += collective.bytes * (ranks.size - 1);
   zl_check(scope, zl_group_submit(group, scope->runtime->backend, &collective, purpose));
   zl_release(scope, ZL_LANE_COLLECTIVES, operands, pins, 2);
+}
+
+void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_tensor *send,
+                zl_tensor *receive, int root, const char *purpose) {
+  submit(scope, group, (zl_collective){.kind = kind, .root = root}, send, receive, purpose);
+}
+
+void zl_deal_shares(zl_scope *scope, zl_group *group, int replicas, zl_tensor *send,
+                    zl_tensor *receive, const char *purpose) {
+  submit(scope, group, (zl_collective){.kind = ZL_ALL_TO_OTHERS, .replicas = replicas}, send,
+         receive, purpose);
 }
 
 // The shape is part of it, so that ranks must agree on that and not just on the bytes.
@@ -68,18 +81,13 @@ zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl
 }
 
 zl_tensor *zl_all_reduce_unordered(zl_scope *scope, zl_group *group, zl_tensor *tensor) {
-  zl_check(scope, zl_require_sums(scope->runtime));
   zl_require_dtype(scope, tensor, ZL_FLOAT32, "with ordered = false, the value");
+  if (!scope->runtime->backend->transport->sums)
+    return zl_all_reduce(scope, group, tensor, ZL_KERNEL_ADD);
   zl_tensor *sum = zl_copy(scope, tensor);
   zl_collect(scope, group, ZL_ALL_REDUCE, sum, sum, 0,
              purpose_of("all_reduce (unordered)", tensor).chars);
   return sum;
-}
-
-zl_status zl_require_sums(const zl_runtime *runtime) {
-  if (runtime->backend->transport->sums) return ZL_OK;
-  return zl_fail(ZL_INVALID, "an unordered sum is NCCL's, and the device is the %s",
-                 runtime->backend->name);
 }
 
 zl_tensor *zl_broadcast_from(zl_scope *scope, zl_group *group, zl_tensor *tensor, int root) {

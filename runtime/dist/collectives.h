@@ -9,6 +9,10 @@
 void zl_collect(zl_scope *scope, zl_group *group, zl_collective_kind kind, zl_tensor *send,
                 zl_tensor *receive, int root, const char *purpose);
 
+// ZL_ALL_TO_OTHERS, of pieces that lie as the shares of a chunk with so many replicas do.
+void zl_deal_shares(zl_scope *scope, zl_group *group, int replicas, zl_tensor *send,
+                    zl_tensor *receive, const char *purpose);
+
 // Every rank's tensor, stacked along a new first dim.
 zl_tensor *zl_all_gather(zl_scope *scope, zl_group *group, zl_tensor *tensor);
 
@@ -17,6 +21,5 @@ zl_tensor *zl_all_reduce(zl_scope *scope, zl_group *group, zl_tensor *tensor, zl
 
 zl_tensor *zl_broadcast_from(zl_scope *scope, zl_group *group, zl_tensor *tensor, int root);
 
-// A sum by the transport itself, in an order of its own; and the refusal of one that cannot.
+// A sum by the transport itself, in an order of its own, if it can make one.
 zl_tensor *zl_all_reduce_unordered(zl_scope *scope, zl_group *group, zl_tensor *tensor);
-zl_status zl_require_sums(const zl_runtime *runtime);

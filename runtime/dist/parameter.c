@@ -26,6 +26,10 @@ static int64_t whole_row(const zl_spec *spec, int64_t row, int64_t *run) {
   return row;
 }
 
+static int64_t rows_at_once(const zl_scope *scope, int64_t width) {
+  return zl_max(1, zl_min(zl_grain_of(scope->runtime).slab, zl_cpu_grain.slab) / 4 / width);
+}
+
 // Makes a few whole rows at a time, so that a tile has the values that the whole would have had.
 static void fill_tile(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
                       int64_t first) {
@@ -41,8 +45,7 @@ static void fill_tile(const zl_initializer *initializer, zl_scope *scope, zl_ten
     const int64_t row = next / width;
     int64_t run = 0;
     const int64_t source_row = whole_row(spec, row, &run);
-    const int64_t most =
-        zl_max(1, zl_min(zl_grain_of(scope->runtime).slab, zl_cpu_grain.slab) / 4 / whole_width);
+    const int64_t most = rows_at_once(scope, whole_width);
     whole.size[0] = tile.size[0] = zl_min(zl_min(run, most), zl_divide_up(end, width) - row);
     zl_tensor *rows = zl_empty(scope, vector->dtype, whole);
     zl_tensor *own = zl_empty(scope, vector->dtype, tile);
@@ -66,6 +69,90 @@ static zl_tensor *own_tile(zl_scope *scope, zl_tensor *whole, const zl_spec *spe
   *self = (tile_initializer){{.references = 1, .fill = fill_tile, .destroy = zl_initializer_free},
                              *spec};
   return zl_meta_derive(scope, whole, whole->dtype, zl_own_tile_shape(spec), &self->initializer);
+}
+
+typedef struct tile_joiner {
+  zl_initializer initializer;
+  zl_spec spec;
+  int count;
+  zl_tensor *tiles[];
+} tile_joiner;
+
+static void copy_from_tile(zl_scope *scope, const tile_joiner *self, int rank, zl_window whole) {
+  const zl_spec *spec = &self->spec;
+  zl_tensor *tile = self->tiles[rank];
+  zl_shape shape = tile->shape;
+  int cut = 0;
+  while (cut < spec->count && spec->dims[cut] != 0) cut++;
+  const int sections = cut < spec->count ? spec->sections : 1;
+  const int64_t start = cut < spec->count ? zl_tile_start(spec, cut, rank) : 0;
+  const int64_t length = shape.size[0] / sections;
+  for (int section = 0; section < sections; section++) {
+    const zl_range has = {section * (spec->whole.size[0] / sections) + start, length};
+    const zl_range both =
+        zl_range_within(has, (zl_range){whole.first_row, whole.rows->shape.size[0]});
+    if (both.count == 0) continue;
+    shape.size[0] = both.count;
+    const zl_window own = {zl_empty(scope, tile->dtype, shape),
+                           section * length + both.first - has.first};
+    zl_storage_export(scope, tile, own.first_row * zl_shape_product(&shape, 1, shape.rank),
+                      zl_as_vector(scope, own.rows));
+    zl_tile_copy(scope, spec, rank, whole, own, false);
+  }
+}
+
+static void fill_joined(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                        int64_t first) {
+  if (!zl_ok(scope) || zl_tensor_count(vector) == 0) return;
+  const tile_joiner *self = (const tile_joiner *)initializer;
+  zl_shape shape = self->spec.whole;
+  const int64_t width = zl_shape_product(&shape, 1, shape.rank);
+  const int64_t end = first + zl_tensor_count(vector);
+  const int64_t mark = zl_scope_mark(scope);
+  for (int64_t next = first; next < end && zl_ok(scope);) {
+    const int64_t row = next / width;
+    shape.size[0] = zl_min(rows_at_once(scope, width), zl_divide_up(end, width) - row);
+    zl_tensor *rows = zl_empty(scope, vector->dtype, shape);
+    for (int rank = 0; rank < self->count && zl_ok(scope); rank++)
+      copy_from_tile(scope, self, rank, (zl_window){rows, row});
+    const int64_t count = zl_min(end, (row + shape.size[0]) * width) - next;
+    zl_store(scope, zl_slice(scope, vector, 0, next - first, count),
+             zl_slice(scope, zl_as_vector(scope, rows), 0, next % width, count), false);
+    zl_scope_unwind(scope, mark, NULL);
+    next += count;
+  }
+}
+
+static void destroy_joiner(zl_initializer *initializer) {
+  tile_joiner *self = (tile_joiner *)initializer;
+  for (int rank = 0; rank < self->count; rank++) zl_tensor_release(self->tiles[rank]);
+  free(self);
+}
+
+static bool are_tiles(zl_tensor_list tiles, const zl_spec *spec) {
+  int64_t count = 1;
+  for (int i = 0; i < spec->count && count <= tiles.count; i++) count *= spec->parts[i];
+  bool fit = spec->count > 0 && count == tiles.count;
+  for (int rank = 0; rank < tiles.count && fit; rank++) {
+    const zl_shape shape = zl_tile_shape(spec, rank);
+    const zl_tensor *tile = tiles.items[rank];
+    fit = tile && zl_tensor_is_meta(tile) && !zl_tensor_is_encoded(tile) &&
+          tile->storage->initializer->fill != fill_joined && zl_shape_equal(&tile->shape, &shape);
+  }
+  return fit;
+}
+
+zl_tensor *zl_joined_tiles(zl_scope *scope, zl_tensor_list tiles, const zl_spec *spec) {
+  if (!are_tiles(tiles, spec))
+    zl_refuse(scope, "these are not the tiles of a tensor of %s",
+              zl_shape_text(&spec->whole).chars);
+  tile_joiner *self = zl_scope_allocate(scope, 1, sizeof *self + tiles.count * sizeof(zl_tensor *));
+  if (!self) return NULL;
+  *self = (tile_joiner){
+      {.references = 1, .fill = fill_joined, .destroy = destroy_joiner}, *spec, tiles.count};
+  for (int rank = 0; rank < tiles.count; rank++)
+    self->tiles[rank] = zl_tensor_retain(tiles.items[rank]);
+  return zl_meta_create(scope, tiles.items[0]->dtype, spec->whole, &self->initializer);
 }
 
 // Cuts int8's rows, each of which keeps its scale.

@@ -71,15 +71,26 @@ static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   return ZL_OK;
 }
 
+// Of the pieces that a rank sends, how many leave its host. NCCL's gathers and sums go round rings
+// that enter each host once, through each of its cards in turn. All else goes straight to each
+// peer.
+static double far_pieces(const zl_dry *dry, zl_ranks ranks, zl_collective_kind kind) {
+  const int64_t near = zl_min(ranks.size, zl_divide_up(dry->rates.ranks_per_host, ranks.stride));
+  const bool is_ring = dry->has_device && kind != ZL_ALL_TO_ALL && kind != ZL_ALL_TO_OTHERS;
+  if (near == ranks.size) return 0;
+  return is_ring ? (double)(ranks.size - 1) / (double)near : (double)(ranks.size - near);
+}
+
 // On a CPU a collective takes its time from the cores that compute.
 static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
                                    const zl_collective *collective) {
   zl_dry *dry = DRY_OF(transport, transport);
+  const double peers = (double)zl_max(ranks.size - 1, 1);
   const double bytes =
       (double)collective->bytes * (collective->kind == ZL_BROADCAST ? 1 : ranks.size - 1);
-  const int64_t near = zl_min(ranks.size, zl_divide_up(dry->rates.ranks_per_host, ranks.stride));
-  const double far_bytes = bytes * (double)(ranks.size - near) / (double)zl_max(ranks.size - 1, 1);
+  const double far_bytes = bytes * far_pieces(dry, ranks, collective->kind) / peers;
   dry->network_bytes += bytes;
+  dry->far_network_bytes += far_bytes;
   spend(dry, dry->has_device ? &dry->collectives : NULL,
         network_latency + fmax((bytes - far_bytes) / dry->rates.network_bytes,
                                far_bytes / dry->rates.far_network_bytes));

@@ -38,7 +38,8 @@ typedef struct zl_dry {
   double measured_at;
   int64_t peak_resident; // of this process, since the run began
   // So far. The host's seconds are those of this process, and of a device's launches.
-  double host_seconds, flops, network_bytes, launches;
+  double host_seconds, flops, launches;
+  double network_bytes, far_network_bytes; // sent in all, and to other hosts
 } zl_dry;
 
 // The machine must not move afterwards.

@@ -74,11 +74,8 @@ void zl_require_unchanged(zl_scope *scope, const zl_watched_file *watched) {
   }
 }
 
-static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
-                 int64_t first) {
+void zl_stored_read(zl_scope *scope, const zl_stored *stored, zl_tensor *vector, int64_t first) {
   if (!zl_ok(scope)) return;
-  const stored_initializer *self = (const stored_initializer *)initializer;
-  const zl_stored *stored = &self->stored;
   const int64_t width = row_width(stored);
   const int64_t end = first + zl_tensor_count(vector);
   const int64_t mark = zl_scope_mark(scope);
@@ -92,6 +89,12 @@ static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *
     zl_scope_unwind(scope, mark, NULL);
     next += count;
   }
+}
+
+static void fill(const zl_initializer *initializer, zl_scope *scope, zl_tensor *vector,
+                 int64_t first) {
+  const stored_initializer *self = (const stored_initializer *)initializer;
+  zl_stored_read(scope, &self->stored, vector, first);
   zl_require_unchanged(scope, &self->watched);
 }
 

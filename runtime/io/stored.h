@@ -25,6 +25,9 @@ typedef struct zl_stored {
   bool transposed; // the file holds the transpose of a matrix
 } zl_stored;
 
+// Reads its elements from `first` on into a vector.
+void zl_stored_read(zl_scope *scope, const zl_stored *stored, zl_tensor *vector, int64_t first);
+
 // A tensor of `dtype`. In meta mode nothing is read yet, and the tensor keeps the file open.
 // Reading fails if the file has been written since.
 zl_tensor *zl_stored_load(zl_scope *scope, const zl_stored *stored, zl_dtype dtype);

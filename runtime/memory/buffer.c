@@ -85,6 +85,10 @@ zl_buffer *zl_buffer_backing(const zl_buffer *buffer) {
   return buffer->backing;
 }
 
+int64_t zl_buffer_id(const zl_buffer *buffer) {
+  return buffer->seen.id;
+}
+
 zl_tier zl_buffer_tier(const zl_buffer *buffer) {
   return zl_tier_of(buffer);
 }

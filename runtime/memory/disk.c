@@ -21,6 +21,7 @@ typedef struct spill_file {
   int descriptor;
   bool late;
   zl_stream *streams[2]; // reads and writes, so that a load never queues behind a store
+  zl_stream *background;
 } spill_file;
 
 typedef struct transfer_task {
@@ -91,6 +92,21 @@ zl_status zl_spill_open(zl_disk **disk) {
   return ZL_OK;
 }
 
+zl_status zl_spill_background(zl_disk *disk, zl_stream **stream) {
+  spill_file *file = (spill_file *)disk;
+  if (!file->background)
+    ZL_TRY(zl_host_stream_open(file->late ? ZL_HOST_LATE : ZL_HOST_THREADED, &file->background));
+  *stream = file->background;
+  return ZL_OK;
+}
+
+zl_status zl_spill_read(const zl_disk *disk, int64_t offset, int64_t bytes, void *address) {
+  const int error =
+      move_bytes(((const spill_file *)disk)->descriptor, false, address, offset, bytes);
+  if (!error) return ZL_OK;
+  return zl_fail(ZL_IO, "cannot read the spill file in %s: %s", disk->folder, strerror(error));
+}
+
 void zl_spill_run_late(zl_disk *disk, bool late) {
   spill_file *file = (spill_file *)disk;
   for (int i = 0; i < 2; i++) {
@@ -103,6 +119,7 @@ void zl_spill_run_late(zl_disk *disk, bool late) {
 void zl_spill_close(zl_disk *disk) {
   spill_file *file = (spill_file *)disk;
   if (!file) return;
+  if (file->background) file->background->close(file->background);
   zl_spill_run_late(disk, false);
   if (file->descriptor >= 0) close(file->descriptor);
   free(file);
@@ -135,6 +152,7 @@ static int create_nameless(const char *folder) {
 zl_status zl_spill_locate(zl_disk *disk, const char *folder) {
   spill_file *file = (spill_file *)disk;
   if (!folder && disk->folder) return ZL_OK;
+  if (disk->folder && file->background) ZL_TRY(zl_stream_synchronize(file->background));
   if (!folder) folder = default_folder();
   if (!folder) {
     return zl_fail(ZL_IO,

@@ -35,5 +35,10 @@ void zl_spill_close(zl_disk *disk);
 zl_status zl_spill_locate(zl_disk *disk, const char *folder);
 zl_status zl_spill_free_bytes(zl_disk *disk, int64_t *bytes);
 
+// A stream for work that may read the spill file. It lasts as long as the disk.
+zl_status zl_spill_background(zl_disk *disk, zl_stream **stream);
+// For that work. The offset, the size and the address are all multiples of a block.
+zl_status zl_spill_read(const zl_disk *disk, int64_t offset, int64_t bytes, void *address);
+
 // A test mode: see ZL_HOST_LATE. No transfer may be under way.
 void zl_spill_run_late(zl_disk *disk, bool late);

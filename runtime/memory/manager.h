@@ -44,6 +44,7 @@ struct zl_buffer {
   bool born, leaving, prefetched;
   void *address;
   int64_t disk_offset; // or -1
+  bool is_lent_below;  // that range of the spill file has been lent
   zl_buffer *backing;
   zl_event written, used[ZL_LANE_HOST];
   zl_motion motion;
@@ -116,6 +117,8 @@ struct zl_memory {
   zl_buffer *moving, **moving_end; // leaving, loading or storing, oldest first
   int64_t polls_to_skip;
   zl_extents disk_gaps;
+  zl_extents lent_gaps; // which join those after `loans_below`
+  zl_event loans_below;
   int failed_errno; // of a move that no call has reported yet
   bool failed_write;
 
@@ -161,12 +164,17 @@ static inline bool zl_is_device(const zl_memory *memory) {
   return memory->backend->tier != ZL_TIER_RAM;
 }
 
-// NULL for the host's.
+// NULL for the host's and the loans'.
 static inline zl_stream *zl_lane_stream(const zl_memory *memory, zl_lane lane) {
   const zl_backend *backend = (memory->upper ? memory->upper : memory)->backend;
   const zl_backend *cpu = (memory->lower ? memory->lower : memory)->backend;
-  return (zl_stream *const[]){backend->compute,   backend->collectives, backend->uploads,
-                              backend->downloads, cpu->compute,         NULL}[lane];
+  return (zl_stream *const[]){backend->compute,
+                              backend->collectives,
+                              backend->uploads,
+                              backend->downloads,
+                              cpu->compute,
+                              NULL,
+                              NULL}[lane];
 }
 
 // check.c
@@ -259,5 +267,10 @@ zl_status zl_make_room(zl_memory *memory, int64_t bytes);
 zl_status zl_evict_more(zl_memory *memory, int64_t bytes, bool *evicted);
 // Asks the policy whether a buffer that has just been unpinned should leave.
 zl_status zl_after_use(zl_buffer *buffer);
+
+// loans.c
+
+// Before a write. It `may_move` to another address if no other use has it pinned.
+zl_status zl_end_loan(zl_buffer *buffer, bool may_move);
 
 // Then budget.c, pins.c, spilled.c, stacked.c and memory.c, whose functions are in memory.h.

@@ -31,6 +31,7 @@ void zl_memory_close(zl_memory *memory) {
   if (memory->lower) memory->lower->upper = NULL;
   zl_history_close(&memory->history);
   free(memory->disk_gaps.ranges.items);
+  free(memory->lent_gaps.ranges.items);
   free(memory->candidates.items);
   free(memory->victims.buffers.items);
   free(memory->outlook.loads.items);
@@ -86,5 +87,6 @@ void zl_memory_reset(zl_memory *memory) {
   memory->stats = (zl_memory_stats){
       .buffers = memory->stats.buffers, .budget = ZL_MAX_SIZE, .capacity = ZL_MAX_SIZE};
   memory->disk_gaps.ranges.count = memory->disk_gaps.bytes = 0;
+  memory->lent_gaps.ranges.count = memory->lent_gaps.bytes = 0;
   zl_history_forget(&memory->history);
 }

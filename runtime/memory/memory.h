@@ -31,8 +31,9 @@ typedef enum zl_lane {
   ZL_LANE_COLLECTIVES,
   ZL_LANE_UPLOADS,
   ZL_LANE_DOWNLOADS,
-  // These two work in RAM:
+  // These work in RAM:
   ZL_LANE_UPDATES, // the CPU's kernels, beside a device
+  ZL_LANE_LOANS,   // a reader in the background, with no pin: see zl_buffer_lend
   ZL_LANE_HOST,    // the calling thread, which waits for the bytes
 } zl_lane;
 
@@ -125,11 +126,13 @@ zl_buffer *zl_buffer_retain(zl_buffer *buffer);
 // Never waits. NULL is harmless.
 void zl_buffer_release(zl_buffer *buffer);
 
-// What policies are told. A temporary buffer, such as a replica, is never asked for a home.
+// What policies are told. A temporary buffer, such as a gathered chunk, is never asked for a home.
 void zl_buffer_set_kind(zl_buffer *buffer, zl_kind kind);
 zl_status zl_buffer_set_name(zl_buffer *buffer, const char *name);
 void zl_buffer_set_temporary(zl_buffer *buffer, bool temporary);
 
+// In the order in which they were made.
+int64_t zl_buffer_id(const zl_buffer *buffer);
 // The fastest tier that it is in and not leaving.
 zl_tier zl_buffer_tier(const zl_buffer *buffer);
 // Starts copying it from a device to RAM, for a host that will read it.
@@ -147,6 +150,20 @@ zl_status zl_buffer_evict(zl_buffer *buffer);
 
 // For one that is about to be overwritten: unless it is in the compute tier, it is not fetched.
 void zl_buffer_forget_contents(zl_buffer *buffer);
+
+// Where a buffer's bytes may be read once they are `ready`: in RAM, or else in the spill file.
+typedef struct zl_loan {
+  const char *address;
+  int64_t spill_offset;
+  zl_event ready;
+} zl_loan;
+
+// Submits work that reads them, and gives the event by which it will have ended.
+typedef zl_status zl_borrower(void *context, zl_loan loan, zl_event *done);
+
+// The bytes stay as they are now for the borrower, whatever becomes of the buffer. A write
+// meanwhile moves the buffer if there is room for both, and else waits.
+zl_status zl_buffer_lend(zl_buffer *buffer, zl_borrower *borrower, void *context);
 
 bool zl_memory_has(const zl_memory *memory, const zl_buffer *buffer);
 // One use of several of its buffers: pins all of them, filling in their addresses, or none.

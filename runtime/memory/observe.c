@@ -111,6 +111,7 @@ zl_status zl_observe_wait(const zl_buffer *buffer, zl_event event) {
     cause = lane == ZL_LANE_COLLECTIVES ? collectives[buffer->seen.kind]
             : lane == ZL_LANE_COMPUTE   ? "kernels"
             : lane == ZL_LANE_UPDATES   ? "updates"
+            : lane == ZL_LANE_LOANS     ? "checkpoints"
                                         : "ram";
     break;
   }

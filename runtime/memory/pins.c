@@ -45,6 +45,17 @@ static zl_status make_ready(zl_stream *stream, zl_pin *pin) {
   return ZL_OK;
 }
 
+static zl_status end_loans(const zl_pin *pins, int count) {
+  for (int i = 0; i < count; i++) {
+    zl_buffer *buffer = pins[i].buffer;
+    if (!buffer || pins[i].access != ZL_WRITE || !buffer->used[ZL_LANE_LOANS].stream) continue;
+    int64_t own_pins = 0;
+    for (int other = 0; other < count; other++) own_pins += pins[other].buffer == buffer;
+    ZL_TRY(zl_end_loan(buffer, buffer->pins == own_pins));
+  }
+  return ZL_OK;
+}
+
 // Packed, the allocator takes no more than each buffer needs.
 static zl_status allocate_all(zl_memory *memory, const zl_pin *pins, int count, bool packed) {
   for (int i = 0; i < count; i++) {
@@ -89,6 +100,7 @@ static zl_status bring_in_all(zl_memory *memory, zl_lane lane, zl_pin *pins, int
   ZL_TRY(zl_history_begin_use(memory, pins, count));
   ZL_TRY(zl_make_room(memory, missing));
   ZL_TRY(find_addresses(memory, pins, count, missing));
+  ZL_TRY(end_loans(pins, count));
   ZL_TRY(zl_look_ahead(memory));
   const double stalled = memory->stats.stall_seconds;
   for (int i = 0; i < count; i++) {

@@ -28,8 +28,17 @@ static zl_status start(zl_buffer *buffer, zl_motion motion) {
   return ZL_OK;
 }
 
+static void take_back_lent_gaps(zl_memory *memory) {
+  zl_extents *lent = &memory->lent_gaps;
+  if (lent->bytes == 0 || !zl_event_happened(memory->loans_below)) return;
+  for (int64_t i = 0; i < lent->ranges.count; i++)
+    zl_extents_add(&memory->disk_gaps, lent->ranges.items[i]);
+  lent->ranges.count = lent->bytes = 0;
+}
+
 static zl_status store(zl_buffer *buffer) {
   zl_memory *memory = buffer->memory;
+  take_back_lent_gaps(memory);
   const zl_extent gap = zl_extents_take(&memory->disk_gaps, disk_bytes(buffer), disk_bytes(buffer));
   zl_account(buffer, -1);
   buffer->disk_offset = gap.bytes > 0 ? gap.start : memory->stats.spill_file;
@@ -51,7 +60,10 @@ static bool can_load(const zl_buffer *buffer) {
 }
 
 static void forget(zl_buffer *buffer) {
-  zl_extents_add(&buffer->memory->disk_gaps, (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
+  zl_memory *memory = buffer->memory;
+  zl_extents_add(buffer->is_lent_below ? &memory->lent_gaps : &memory->disk_gaps,
+                 (zl_extent){buffer->disk_offset, disk_bytes(buffer)});
+  buffer->is_lent_below = false;
   buffer->disk_offset = -1;
 }
 

@@ -14,16 +14,15 @@ static void set_message(const char *text) {
 static zl_status share(void *comm, zl_ranks ranks, void *bytes, int64_t count) {
   zl_group *group = NULL;
   ZL_TRY(zl_comm_group(comm, ranks.size, ranks.stride, &group));
-  char *all = zl_allocate(ranks.size, count);
-  if (!all) return ZL_NO_MEMORY;
-  const zl_status status = zl_group_gather_values(group, bytes, all, count, "start NCCL");
-  if (status == ZL_OK) memcpy(bytes, all, count);
-  free(all);
-  return status;
+  return zl_group_share_values(group, bytes, count, 0, "start NCCL");
 }
 
 static double timeout(void *comm) {
   return zl_heartbeat_limit(zl_comm_heartbeat(comm), ZL_TIMEOUT);
+}
+
+static zl_status is_unchecked(void *comm, bool *unchecked) {
+  return zl_comm_is_unchecked(comm, unchecked);
 }
 
 // Some stays free for NCCL, which takes its buffers before they can be measured.
@@ -40,8 +39,10 @@ static zl_status load_cuda(zl_runtime *runtime) {
       .local_ranks = cores.ranks,
       .owns_process = runtime->owns_process,
       .set_message = set_message,
+      .message = zl_message,
       .share = share,
       .timeout = timeout,
+      .is_unchecked = is_unchecked,
       .context = runtime->comm,
   };
   ZL_TRY(zl_module_load(runtime->module_path, &runtime->module_host, &runtime->device));

@@ -54,6 +54,10 @@ zl_tensor *zl_paged(zl_scope *scope, int64_t length, int copies, zl_kind kind, c
   return copies == 1 ? zl_slice(scope, vector, 0, 0, length) : zl_alias(scope, vector);
 }
 
+bool zl_is_paged(const zl_tensor *vector) {
+  return vector->storage->source && vector->storage->source->methods == &methods;
+}
+
 bool zl_next_page(const zl_tensor *vector, zl_range range, zl_range *page) {
   page->first = zl_max(range.first, page->first + page->count);
   page->count = range.first + range.count - page->first;

@@ -8,6 +8,8 @@
 // are one page long share an ordinary buffer. `name` is for policies and reports.
 zl_tensor *zl_paged(zl_scope *scope, int64_t length, int copies, zl_kind kind, const char *name);
 
+bool zl_is_paged(const zl_tensor *vector);
+
 // Goes through a range of any vector, which may be NULL, by the parts that lie in one buffer.
 // `page` starts as zeros.
 bool zl_next_page(const zl_tensor *vector, zl_range range, zl_range *page);

@@ -37,6 +37,7 @@ zl_status zl_runtime_open(const void *communicator, zl_runtime **runtime) {
 }
 
 void zl_runtime_stop(zl_runtime *runtime) {
+  runtime->has_stopped = true;
   zl_profile_stop(&runtime->profile);
   zl_spill_close(runtime->disk);
   if (runtime->host) runtime->host->stop(runtime->host); // which may be waiting for the device

@@ -75,6 +75,7 @@ struct zl_runtime {
                                struct zl_attributes attributes, zl_tensor *const *inputs,
                                int count);
   zl_traffic traffic;
+  bool has_stopped; // its streams, whose events are then gone
   int64_t launches[ZL_KERNEL_COUNT];
   zl_profile profile;
   const char *running; // the outermost op, or in backward the node, for the profile

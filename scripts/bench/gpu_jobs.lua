@@ -24,9 +24,22 @@ local function accumulated(count, ...)
   return { "--batch", count, "--micro-batch", 1, "--seq", 2048, ... }
 end
 
----@alias zlua.GpuJob { name: string, preset: string?, config: table?, flags: (string|integer)[] }
+local qwen_72b = qwen(8192, 29568, 80, 64, 8, 152064, false)
 
----@type { [integer]: zlua.GpuJob, offloaded: zlua.GpuJob[] }
+-- Each rank has four micro-batches of 4096 tokens.
+local function on_cluster(name, config, ranks, ...)
+  return {
+    name = table.concat({ ("%s on %d GPUs"):format(name, ranks), ... }, " "),
+    config = config,
+    ranks = ranks,
+    tokens = 4 * 4096,
+    flags = { "--batch", 4 * ranks, "--micro-batch", 1, "--seq", 4096, ... },
+  }
+end
+
+---@alias zlua.GpuJob { name: string, preset: string?, config: table?, flags: (string|integer)[], ranks: integer?, tokens: integer? }
+
+---@type { [integer]: zlua.GpuJob, offloaded: zlua.GpuJob[], clusters: zlua.GpuJob[] }
 return {
   { name = "GPT-2 124M, 16 x 1024", preset = "gpt2", flags = flags(16, 1024) },
   {
@@ -38,6 +51,15 @@ return {
     name = "Qwen2.5-7B's shape with LoRA, 4 x 2048",
     config = qwen_7b,
     flags = flags(4, 2048, "--lora", 8, "--lora-targets", "all-linear"),
+  },
+  clusters = {
+    on_cluster("7B", qwen_7b, 8),
+    on_cluster("7B", qwen_7b, 64),
+    on_cluster("7B", qwen_7b, 64, "--unordered"),
+    on_cluster("72B", qwen_72b, 64),
+    on_cluster("72B", qwen_72b, 64, "--unordered"),
+    on_cluster("72B", qwen_72b, 512),
+    on_cluster("72B", qwen_72b, 512, "--unordered"),
   },
   offloaded = {
     {

@@ -12,6 +12,7 @@ local parser = z.trainer.parser("kill-test", "Checks that a killed run loses not
 parser:argument("folder", "A new folder for the two runs.")
 parser:integer("--kills", "How many times to kill the run.", 200, 1)
 parser:integer("--seed", "For the moments, the victims and the layouts.", 1)
+parser:flag("--save-async", "Save in the background.")
 local args = parser:parse()
 local made, problem = lfs.mkdir(args.folder)
 if not made then z.trainer.refuse("cannot make %s: %s", args.folder, problem) end
@@ -63,8 +64,11 @@ local function finish(pipe)
 end
 
 local function resume(steps)
-  local flags = "--resume --save-every 2 --stage %d --chunk-size %dKiB"
-  return start(broken, steps, math.random(4), flags:format(math.random(0, 3), math.random(8, 64)))
+  local ranks, stage, chunk = math.random(4), math.random(0, 3), math.random(8, 64)
+  local replicas = ranks % 2 == 0 and math.random(2) or 1
+  local flags = "--resume --save-every 2 --stage %d --chunk-size %dKiB --replicas %d"
+    .. (args.save_async and " --save-async" or "")
+  return start(broken, steps, ranks, flags:format(stage, chunk, replicas))
 end
 
 local function inspect(process) return read("/proc/" .. process .. "/stat"):match(".*%) (%a) (%d+)") end

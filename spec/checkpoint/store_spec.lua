@@ -58,11 +58,13 @@ describe("a folder of checkpoints", function()
         return original(path, ...)
       end
     end
+    native.arm_fault("fsync", 0)
     local ok = pcall(save, folder, 2, { keep = 1 })
+    assert.equal(7, native.arm_fault()) -- the part's, which its writer makes, and these
     native.sync_path, native.rename = originals.sync_path, originals.rename
     assert.is_true(ok)
     assert.same({
-      "sync_path part-00001-of-00001.safetensors",
+      "sync_path layout-00001.json",
       "sync_path manifest.json",
       "sync_path checksums.txt",
       "sync_path .partial",
@@ -98,7 +100,7 @@ describe("a folder of checkpoints", function()
     local folder = scratch.folder(tree)
     save(folder, 1, { keep = 1 })
     assert.equal(
-      "checksums.txt manifest.json part-00001-of-00001.safetensors",
+      "checksums.txt layout-00001.json manifest.json part-00001-of-00001.bin",
       runs.names_in(save(folder, 2, { keep = 1 }))
     )
     for path in pairs(tree) do
@@ -136,7 +138,12 @@ describe("a folder of checkpoints", function()
     assert.equal(2, (load(folder)))
   end)
 
-  for _, name in ipairs { "part-00001-of-00001.safetensors", "manifest.json", "checksums.txt" } do
+  for _, name in ipairs {
+    "part-00001-of-00001.bin",
+    "layout-00001.json",
+    "manifest.json",
+    "checksums.txt",
+  } do
     it("passes over one whose " .. name .. " has any byte flipped, is cut or is gone", function()
       local folder, _, newest = two_saves()
       local path = newest .. "/" .. name
@@ -179,35 +186,41 @@ describe("a folder of checkpoints", function()
 
   it("refuses a later version, and does not go back to an older checkpoint", function()
     local folder, _, newest = two_saves()
-    local path = scratch.write(newest .. "/manifest.json", '{"version": 2}')
+    local path = scratch.write(newest .. "/manifest.json", '{"version": 3}')
     scratch.write(newest .. "/checksums.txt", native.checksum(path) .. "  manifest.json\n")
-    assert.fails(function() load(folder) end, "has format version 2, and this zlua reads up to 1")
+    assert.fails(function() load(folder) end, "has format version 3, and this zlua reads up to 2")
   end)
 end)
 
-describe("the checkpoint of version 1", function()
+describe("the checkpoint of each version", function()
   -- make_checkpoint.lua says how it was made. AdamW's second step, worked by hand: the gradients 1
   -- and 3 give the moments 0.39 and 0.009999, and so a move of 0.5 * 0.91778.
-  it("still resumes", function()
-    local model = toy.vectors(3, 2)
-    model.count = z.nn.Buffer(toy.integers { 0 })
-    z.shard(model)
-    local optimizer = z.optim.AdamW(model, { weight_decay = 0 })
-    local data =
-      z.data.Loader(command.root .. "/spec/fixtures/gpt2/tokens.bin", { seq = 16, batch = 2 })
-    local state = z.checkpoint.load(
-      command.root .. "/spec/fixtures/checkpoint-v1",
-      { model = model, optimizer = optimizer, data = data }
-    )
-    assert.same({ 1, 2 }, state.tensor:totable())
-    state.tensor = nil
-    assert.same({ best = math.huge, sparse = { [3] = "\255" } }, state)
-    assert.same({ 7, 1, 1 }, { model.count:item(), data.step, data.micro_batch })
-    local drawn = z.rand(2):totable()
-    z.mul(model.p1:sum(), 3):backward()
-    optimizer:step()
-    assert.close({ p1 = { 0.04111, 1.04111, 2.04111 }, p2 = { 3.5, 4.5 } }, toy.weights(model))
-    z.seed(11)
-    assert.same(z.rand(2):totable(), drawn)
-  end)
+  for version = 1, 2 do
+    it("still resumes: " .. version, function()
+      local model = toy.vectors(3, 2)
+      model.count = z.nn.Buffer(toy.integers { 0 })
+      z.shard(model)
+      local optimizer = z.optim.AdamW(model, { weight_decay = 0 })
+      local data =
+        z.data.Loader(command.root .. "/spec/fixtures/gpt2/tokens.bin", { seq = 16, batch = 2 })
+      local state = z.checkpoint.load(
+        command.root .. "/spec/fixtures/checkpoint-v" .. version,
+        { model = model, optimizer = optimizer, data = data }
+      )
+      assert.same({ 1, 2 }, state.tensor:totable())
+      if version > 1 then
+        assert.same({ { 1, 2 }, { 3, 4 } }, state.tiled:totable())
+        assert.same({ { 127, 1, 2, 3 }, { 4, -6, 8, -254 } }, state.quantized:totable())
+      end
+      state.tensor, state.tiled, state.quantized = nil, nil, nil
+      assert.same({ best = math.huge, sparse = { [3] = "\255" } }, state)
+      assert.same({ 7, 1, 1 }, { model.count:item(), data.step, data.micro_batch })
+      local drawn = z.rand(2):totable()
+      z.mul(model.p1:sum(), 3):backward()
+      optimizer:step()
+      assert.close({ p1 = { 0.04111, 1.04111, 2.04111 }, p2 = { 3.5, 4.5 } }, toy.weights(model))
+      z.seed(11)
+      assert.same(z.rand(2):totable(), drawn)
+    end)
+  end
 end)

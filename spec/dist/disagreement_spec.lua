@@ -110,6 +110,15 @@ describe("ranks that disagree stop with one reason:", function()
     assert_stops(5, source, "ranks disagree", "rank 3 to [^,]*%[4%]", "yet other things: 1\n")
   end)
 
+  it("one rank of twelve, which most hear of only through others", function()
+    local source =
+      [[local function gather() z.dist.all_gather(z.ones(rank == 7 and 2 or 1)):totable() end
+      local _, problem = pcall(gather)
+      if rank == 0 then error(problem, 0) end
+      require("system").sleep(30)]]
+    assert_stops(12, source, "ranks 0, 1, 2, 3 and 7 more want", "rank 7 to [^,]*%[2%]")
+  end)
+
   it("different heads, thousands of uses before the next collective", function()
     local source = [[z.shard(heads, { stage = 1 })
       for i = 1, 2000 do heads[i == 300 and rank == 1 and "b" or "a"](x) end
@@ -148,8 +157,18 @@ describe("ranks that disagree stop with one reason:", function()
   end)
 end)
 
-device.describe(
-  "on GPUs, ranks that disagree stop with one reason:",
-  function() over_parameters(stops_on "cuda") end,
-  4
-)
+device.describe("on GPUs, ranks that disagree stop with one reason:", function()
+  local assert_stops = stops_on "cuda"
+  over_parameters(assert_stops)
+
+  it("a rank that breaks a habit, which the other has not waited for", function()
+    local source = [[for step = 1, 3 do z.dist.barrier()
+          local awaited = require("zlua.native").check_counts().awaited
+          local all = z.dist.all_gather(z.ones(step == 3 and rank == 1 and 5 or 2))
+          assert(step == 1 or require("zlua.native").check_counts().awaited == awaited)
+          all:totable()
+        end
+        print "on"]]
+    assert_stops(2, source, "ranks disagree: rank 0 wants [^,]*%[2%]", "rank 1 to [^,]*%[5%]")
+  end)
+end, 4)

@@ -49,13 +49,20 @@ local function train(options)
     or z.init({ device = "meta" }, function() return make(options) end)
   local grid = z.dist.Group { tp = options.tp }
   z.dist.distribute(model, z.models.layout(model), grid.tp)
-  z.shard(
-    model,
-    { stage = options.stage, chunk_size = "4KiB", precision = options.precision or "fp32" }
-  )
+  z.shard(model, {
+    stage = options.stage,
+    chunk_size = "4KiB",
+    blocks = options.blocks,
+    precision = options.precision or "fp32",
+    replicas = options.replicas,
+    ordered = options.ordered,
+  })
   z.seed(2)
   -- The keys' bias has no gradient but rounding error, which the usual eps would turn into steps.
-  local optimizer = z.optim.AdamW(model, { lr = 3e-3, eps = 1e-4, clip = options.clip or 1 })
+  local optimizer = z.optim[options.optimizer or "AdamW"](
+    model,
+    { lr = 3e-3, eps = 1e-4, clip = options.clip or 1 }
+  )
   local function open(batch, epochs)
     return z.data.Loader(
       "spec/fixtures/gpt2/tokens.bin",
@@ -65,14 +72,27 @@ local function train(options)
 
   local data, result =
     open(options.batch or 4), { initial = weights_of(model), losses = {}, norms = {} }
-  for step = 1, options.steps or 10 do
+  local job = { model = model, optimizer = optimizer }
+  local done = options.load and z.checkpoint.load(options.load, job).step or 0
+  for step = done + 1, options.steps or 10 do
+    local sent, checked = z.dist.stats().bytes_sent, native.check_counts()
     local micro_batches, labelled = data:micro_batches(step, grid.dp)
-    result.losses[step] = agreed(z.accumulate(micro_batches, function(micro_batch)
+    result.losses[step - done] = agreed(z.accumulate(micro_batches, function(micro_batch)
       local ids, labels = micro_batch:read()
       return model:loss(ids, labels, { reduction = "sum" }) / labelled
     end, { group = grid.dp, wave = options.wave }))
     local norm, skipped = optimizer:step()
-    result.norms[step] = agreed(skipped and -1 or norm)
+    result.norms[step - done] = agreed(skipped and -1 or norm)
+    result.sent, result.checked = z.dist.stats().bytes_sent - sent, native.check_counts()
+    for key, before in pairs(checked) do
+      result.checked[key] = result.checked[key] - before
+    end
+  end
+  if options.save then
+    local sent = z.dist.stats().bytes_sent
+    job.state = { step = options.steps }
+    z.checkpoint.save(options.save, job)
+    result.sent_by_save = agreed(z.dist.stats().bytes_sent - sent)
   end
   if options.evaluate then result.evaluation = agreed(z.trainer.evaluate(model, open(16, 1))) end
   if options.export then z.models.export(model, options.export) end

@@ -1,4 +1,4 @@
--- Runs job.lua's trainings, with one launch for all those on the same number of ranks.
+-- Runs job.lua's trainings, with one launch for all that are waiting on the same number of ranks.
 local command = require "spec.support.command"
 local native = require "zlua.native"
 
@@ -6,7 +6,7 @@ local native = require "zlua.native"
 return function(env)
   local launches = {}
   return function(ranks, options)
-    launches[ranks] = launches[ranks] or { runs = {} }
+    if not launches[ranks] or launches[ranks].job then launches[ranks] = { runs = {} } end
     local launch = launches[ranks]
     local index = #launch.runs + 1
     launch.runs[index] = options

@@ -71,7 +71,7 @@ describe("a slow rank", function()
       assert.equal(0, result.status)
       local line = "^zlua: rank %d has waited 1 s to all_reduce %%(sum%%) a number at %%S*job.lua:3, "
         .. "for rank %d, which is alive and busy; it was last seen at %%S*job.lua:1\n$"
-      assert.matches(line:format(slow == 0 and 1 or 0, slow), result.stderr)
+      assert.matches(line:format((slow + 2) % 3, slow), result.stderr)
     end)
   end
 

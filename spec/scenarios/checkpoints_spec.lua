@@ -77,7 +77,7 @@ describe("a checkpoint", function()
   end)
 
   it("that is truncated or has a byte flipped is skipped, once and by name", function()
-    local saved, name = scratch.folder(), "part-00002-of-00002.safetensors"
+    local saved, name = scratch.folder(), "part-00002-of-00002.bin"
     runs.train(saved, usual .. "--save-every 2", { ranks = 2, stop_after = 4 })
     local function truncate(path) scratch.write(path, scratch.read(path):sub(1, -2)) end
     for _, damage in ipairs { truncate, runs.flip } do
@@ -157,7 +157,7 @@ describe("after a disk fills on one rank", function()
 
   for full, file in pairs {
     spills = "the spill file in %s",
-    checkpoints = "%s/saved/.partial/part-00002-of-00002.safetensors",
+    checkpoints = "%s/saved/.partial/part-00002-of-00002.bin",
   } do
     it("with " .. full .. ", all stop with the cause, and the last checkpoint loads", function()
       local folder = scratch.folder()

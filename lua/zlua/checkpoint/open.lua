@@ -4,7 +4,8 @@ local files = require "zlua.io.files"
 local job = require "zlua.checkpoint.job"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
-local safetensors = require "zlua.io.safetensors"
+local saved_tensors = require("zlua.checkpoint.parts").list
+local saving = require "zlua.checkpoint.saving"
 local shard = require "zlua.shard"
 local store = require "zlua.checkpoint.store"
 local tables = require "zlua.tables"
@@ -14,7 +15,7 @@ local values = require "zlua.checkpoint.values"
 ---@field path string
 ---@field state any what the user saved
 ---@field package manifest table
----@field package stored table<string, zlua.StoredTensor>
+---@field package stored table<string, zlua.SavedValues>
 local Checkpoint = {}
 Checkpoint.__index = Checkpoint
 
@@ -121,14 +122,13 @@ local function check_optimizers(self, parts)
 end
 
 local function find(self, name)
-  return (files.need(self.stored[name], ("%s has no tensor %s"):format(self.path, name)))
+  return files.need(self.stored[name], ("%s has no tensor %s"):format(self.path, name))()
 end
 
 -- The stored tensor as a meta one, cut as the target is. Decoded values encode to the codes and
 -- scales that they came from.
 local function tile_for(self, name, target)
-  local stored = find(self, name)
-  local whole = safetensors.read(stored, target:shape(), "the model", {})
+  local whole = find(self, name)
   local encoding = native.encoding(target)
   if not (encoding or target:spec():is_shard()) then return whole end
   local tile = native.parameter(whole)
@@ -189,25 +189,21 @@ end
 ---@return zlua.Checkpoint?
 return function(folder)
   check.path(folder, "z.checkpoint.load", "the folder")
+  saving.finish_pending()
   local found = store.find(folder)
   if not found then return nil end
   for _, reason in ipairs(native.process_group():rank() == 0 and found.skipped or {}) do
     native.notify("skipping the damaged " .. reason)
   end
   local manifest = files.read_json(found.path .. "/" .. store.manifest_name, store.manifest_limit)
-  if manifest.version ~= store.version then
+  if manifest.version ~= store.version and manifest.version ~= 1 then
     local format = "%s has format version %s, and this zlua reads up to %d; use a newer one"
     files.refuse(format, found.path, tostring(manifest.version), store.version)
   end
-  local self = setmetatable({ path = found.path, manifest = manifest, stored = {} }, Checkpoint)
-  for _, part in ipairs(found.parts) do
-    for _, stored in ipairs(safetensors.list(found.path .. "/" .. part)) do
-      self.stored[stored.name] = stored
-    end
-  end
+  local stored = saved_tensors(found.path, found.parts, manifest)
+  local self = setmetatable({ path = found.path, manifest = manifest, stored = stored }, Checkpoint)
   self.state = values.decode(manifest.state, function(stand_in)
-    local stored = find(self, stand_in.name)
-    local tensor = safetensors.read(stored, stored.shape, "", {})
+    local tensor = find(self, stand_in.name)
     native.materialize(tensor)
     return tensor:to(stand_in.dtype)
   end)

@@ -5,7 +5,7 @@
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 
-local store = { version = 1, manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
+local store = { version = 2, manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
 
 local sums_name = "checksums.txt" -- as xxhsum writes it; no later version may change this file
 
@@ -25,54 +25,30 @@ local function list_numbers(folder)
 end
 
 -- What cannot be removed now is tried again at the next save.
-local function remove_leftovers(folder)
+local function remove_leftovers(folder, remove)
   for _, name in ipairs(native.list_folder(folder) or {}) do
     local kind, path = name:match("^%.(%a+)%-?%x*$"), folder .. "/" .. name
     -- A link goes at the first try, and what it leads to is not ours.
     if (kind == "partial" or kind == "removing") and not os.remove(path) then
       for _, file in ipairs(native.list_folder(path) or {}) do
-        os.remove(path .. "/" .. file)
+        remove(path .. "/" .. file)
       end
-      os.remove(path)
+      remove(path)
     end
   end
 end
 
----@param rank integer
----@param ranks integer
----@return string
-function store.part_name(rank, ranks)
-  return ("part-%05d-of-%05d.safetensors"):format(rank + 1, ranks)
-end
-
-local function seal(path)
+---Waits until a file is on the disk.
+---@param path string
+---@return string checksum
+function store.seal(path)
   files.need(native.sync_path(path))
-  return files.need(native.checksum(path))
+  return (files.need(native.checksum(path)))
 end
 
--- Each rank seals its own part, if it wrote one. Returns the lines of checksums.txt.
-local function seal_parts(staging)
-  local world = native.process_group()
-  local own = ("%s/%s"):format(staging, store.part_name(world:rank(), world:size()))
-  local halves = { -1, -1 }
-  files.on_every_rank(function()
-    local digits = files.exists(own) and seal(own)
-    if digits then halves = { tonumber(digits:sub(1, 8), 16), tonumber(digits:sub(9), 16) } end
-  end)
-  local all, lines = native.gather_numbers(world, halves, "list a checkpoint's checksums"), {}
-  for rank = 0, world:size() - 1 do
-    local high, low = all[2 * rank + 1], all[2 * rank + 2]
-    if high >= 0 then
-      lines[#lines + 1] = ("%08x%08x  %s\n"):format(high, low, store.part_name(rank, world:size()))
-    end
-  end
-  return lines
-end
-
-local function commit(folder, staging, manifest, lines)
-  files.write_text(staging .. "/" .. store.manifest_name, manifest)
+local function commit(folder, staging, lines)
   lines[#lines + 1] = ("%s  %s\n"):format(
-    seal(staging .. "/" .. store.manifest_name),
+    store.seal(staging .. "/" .. store.manifest_name),
     store.manifest_name
   )
   files.write_text(staging .. "/" .. sums_name, table.concat(lines))
@@ -87,7 +63,7 @@ local function commit(folder, staging, manifest, lines)
 end
 
 -- One that is known to be damaged does not count among those kept.
-local function prune(folder, keep)
+local function prune(folder, keep, remove)
   local kept = 0
   for _, number in ipairs(list_numbers(folder)) do
     local path = path_of(folder, number)
@@ -98,39 +74,61 @@ local function prune(folder, keep)
       kept = kept + 1
     end
   end
-  remove_leftovers(folder)
+  remove_leftovers(folder, remove)
 end
 
----Collective. `write` puts each rank's part in the folder that it is given, and returns the manifest.
----@param folder string
----@param keep integer how many checkpoints to leave
----@param write fun(staging: string): string
----@return string path
-function store.add(folder, keep, write)
-  local lock
-  local ok, result = pcall(function()
-    local staging = folder
-      .. files.on_first_rank(function()
-        files.make_folder(folder)
-        lock = files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
-        remove_leftovers(folder)
-        local name = files.fresh("/.partial")
-        files.need(native.make_folder(folder .. name))
-        return name
-      end)
-    files.on_every_rank(function()
-      if files.exists(staging) then return end
-      local format = "rank %d cannot see %s; checkpoints need a folder that all hosts share"
-      files.refuse(format, native.process_group():rank(), folder)
+---A checkpoint that has no name yet. Rank 0 has the lock.
+---@alias zlua.StagedCheckpoint { folder: string, path: string, lock: zlua.FileLock? }
+
+---@param staged zlua.StagedCheckpoint
+function store.abandon(staged)
+  if not staged.lock then return end
+  remove_leftovers(staged.folder, os.remove)
+  staged.lock:release()
+  staged.lock = nil
+end
+
+local function make_staging(staged)
+  local folder = staged.folder
+  staged.path = folder
+    .. files.on_first_rank(function()
+      files.make_folder(folder)
+      staged.lock =
+        files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
+      remove_leftovers(folder, os.remove)
+      local name = files.fresh("/.partial")
+      files.need(native.make_folder(folder .. name))
+      return name
     end)
-    local manifest = write(staging)
-    local path = files.on_first_rank(commit, folder, staging, manifest, seal_parts(staging))
-    files.on_first_rank(prune, folder, keep)
-    return path
+  files.on_every_rank(function()
+    if files.exists(staged.path) then return end
+    local format = "rank %d cannot see %s; checkpoints need a folder that all hosts share"
+    files.refuse(format, native.process_group():rank(), folder)
   end)
-  if lock and not ok then remove_leftovers(folder) end
-  if lock then lock:release() end
-  return ok and result or error(result, 0)
+end
+
+---Collective. Makes a hidden folder for the ranks to write in.
+---@param folder string
+---@return zlua.StagedCheckpoint
+function store.stage(folder)
+  local staged = { folder = folder }
+  local ok, failure = pcall(make_staging, staged)
+  if ok then return staged end
+  store.abandon(staged)
+  error(failure, 0)
+end
+
+---Collective. Makes it the newest checkpoint, and then removes the oldest.
+---@param staged zlua.StagedCheckpoint
+---@param lines string[] of checksums.txt, for all but the manifest
+---@param keep integer how many checkpoints to leave
+---@param hurries boolean whether their files are left to be removed in the background
+---@return string path
+function store.commit(staged, lines, keep, hurries)
+  local path = files.on_first_rank(commit, staged.folder, staged.path, lines)
+  files.on_first_rank(prune, staged.folder, keep, hurries and native.remove_later or os.remove)
+  if staged.lock then staged.lock:release() end
+  return path
 end
 
 -- The ranks share out the files. Returns the names of them all.
@@ -153,7 +151,7 @@ end
 
 ---@class zlua.StoredCheckpoint
 ---@field path string
----@field parts string[] the names of its safetensors files
+---@field parts string[] the names of its files, apart from the manifest
 ---@field skipped string[] why each newer one was passed over
 
 ---Collective. The newest intact checkpoint, or nil if there is none at all.

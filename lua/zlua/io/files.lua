@@ -41,23 +41,7 @@ function files.make_way(place, bytes, most)
   if not fits then files.refuse("%s: %s", place, problem) end
 end
 
--- The text of the first rank that has one.
-local function share_text(text)
-  local world = native.process_group()
-  local purpose = "share a result or a failure"
-  local bytes = { (text or ""):byte(1, 4096) }
-  for rank, length in ipairs(native.gather_numbers(world, { #bytes }, purpose)) do
-    if length > 0 then
-      local own = {}
-      for i = 1, length do
-        own[i] = bytes[i] or 0
-      end
-      local all = native.gather_numbers(world, own, purpose)
-      return string.char(unpack(all, (rank - 1) * length + 1, rank * length))
-    end
-  end
-  return ""
-end
+local function share_text(text) return native.share_text(text or "", "share a result or a failure") end
 
 ---Collective. Raises on every rank the message of the first that has one.
 ---@param message string?
@@ -76,7 +60,7 @@ end
 ---Collective. Runs `fn(...)` on rank 0, and fails on every rank if it does.
 ---@param fn fun(...): string?
 ---@param ... any
----@return string text what it returned, up to 4096 bytes
+---@return string text what it returned
 function files.on_first_rank(fn, ...)
   local ok, result = true, nil
   if native.process_group():rank() == 0 then

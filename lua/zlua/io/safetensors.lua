@@ -55,7 +55,6 @@ end
 ---@field name string
 ---@field tensor zlua.Tensor which may be gathered as it is read
 ---@field is_remade boolean? it is a meta matrix, whose rows are made as they are written
----@field writer integer? the rank that writes the file, 0 by default
 ---@field dtype string? in the file; the tensor's by default
 ---@field transposed boolean? the file holds its transpose
 ---@field adjust (fun(rows: zlua.Tensor, first: integer): zlua.Tensor)? changes rows on their way
@@ -118,7 +117,7 @@ end
 
 local function save(items)
   local entries, numbers = arrange(items)
-  local rank, archives, failure = native.process_group():rank(), {}, nil
+  local writes, archives, failure = native.process_group():rank() == 0, {}, nil
   local function attempt(result, message)
     failure = failure or not result and message or nil
     return result
@@ -126,7 +125,6 @@ local function save(items)
   -- A rank that does not write, or has failed to, still reads, so that all stay in step.
   for _, item in ipairs(items) do
     local path, number = item.path, numbers[item]
-    local writes = (item.writer or 0) == rank
     if number == 1 and writes and not failure and not native.is_dry() then
       archives[path] = attempt(native.create_safetensors(path, entries[path]))
     end
@@ -145,7 +143,7 @@ local function save(items)
   files.share_failure(failure)
 end
 
----Collective. A failure to write is raised on every rank. A dry run touches no file.
+---Collective. Rank 0 writes. A failure to write is raised on every rank. A dry run touches no file.
 ---@param items zlua.SavedTensor[]
 function safetensors.save(items) execution.no_grad(save, items) end
 

@@ -53,6 +53,7 @@ local counters = {
   "bytes_read",
   "bytes_written",
   "bytes_sent",
+  "bytes_sent_far",
   "flops",
   "launches",
 }

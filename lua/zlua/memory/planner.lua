@@ -146,6 +146,8 @@ local function decide(job, needs_search, detailed)
     bytes_read = stats.bytes_read,
     bytes_written = stats.bytes_written,
     bytes_sent = stats.bytes_sent,
+    bytes_sent_far = stats.bytes_sent_far,
+    hosts = search.hosts(job),
     seconds = detailed and stats.seconds or nil,
     host_seconds = detailed and stats.host_seconds or nil,
     launches = detailed and stats.launches or nil,
@@ -213,7 +215,7 @@ local Plan = { __tostring = report.plan, __index = { json = report.plan_json } }
 ---@class zlua.PlanOptions
 ---@field ram integer|string|nil this rank's budget; by default the one in force
 ---@field gpu integer|string|nil likewise for its GPU
----@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer?, wave: integer?, update: string? }? what is not to be chosen
+---@field layout { chunk_size: integer|string|nil, blocks: integer?, recompute: integer?, wave: integer?, replicas: integer?, update: string? }? what is not to be chosen
 ---@field waves boolean? whether the set-up gives `layout.wave` to `z.accumulate`, so that one may be chosen
 ---@field ranks integer? to plan for another job than this one
 ---@field machine string|zlua.MachineModel|nil to plan for another one: a built-in one's name, or a file

@@ -52,6 +52,31 @@ local function measure_halves(rates, side)
   rates.half_flops, rates.misaligned_flops = product_rate(side), product_rate(side - 1)
 end
 
+-- How many ranks each host has, if all have the same number and they are consecutive.
+local function ranks_per_host()
+  local here = native.machine()
+  local is_regular = dist.rank() % here.ranks_on_host == native.place_on_host()
+  local own = is_regular and here.ranks_on_host or 0
+  local least = dist.all_reduce(own, { op = "min" })
+  return least == dist.all_reduce(own, { op = "max" }) and least > 0 and least or dist.size()
+end
+
+local function measure_links(rates, square)
+  local function gathering(size, stride)
+    local options = { group = native.process_group(size, stride) }
+    local piece = ops.narrow(square, 1, 1, math.ceil(#square / size))
+    return rate(
+      4 * piece:numel() * (size - 1),
+      4,
+      function() return dist.all_gather(piece, options) end
+    )
+  end
+  local near = ranks_per_host()
+  if near > 1 then rates.network = gathering(near, 1) end
+  if near == dist.size() then return end
+  rates.ranks_per_host, rates.far_network = near, gathering(dist.size() / near, near)
+end
+
 local function measure(bytes, with_disk)
   local side = math.max(16, math.floor(math.sqrt(bytes / 4 / 4)))
   local square = ops.full({ side, side }, 0.5)
@@ -81,14 +106,7 @@ local function measure(bytes, with_disk)
   end
   -- Ranks that are only imagined are taken to be on this host.
   rates.network = rates.memory / 4
-  if dist.size() > 1 then
-    local piece = ops.narrow(square, 1, 1, math.ceil(side / dist.size()))
-    rates.network = rate(
-      4 * piece:numel() * (dist.size() - 1),
-      4,
-      function() return dist.all_gather(piece) end
-    )
-  end
+  if dist.size() > 1 then measure_links(rates, square) end
   native.discard(square)
   return rates
 end

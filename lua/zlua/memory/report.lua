@@ -30,6 +30,8 @@ local size = native.size_text
 ---@field bytes_read integer
 ---@field bytes_written integer
 ---@field bytes_sent integer
+---@field bytes_sent_far integer those of them that go to other hosts
+---@field hosts integer
 ---@field least_budget integer? this and the rest only if `detailed`
 ---@field seconds number?
 ---@field host_seconds number? that the program's thread needs, apart from waits and the CPU's kernels
@@ -102,7 +104,11 @@ function report.plan(plan)
   local function line(label, format, ...) rows[#rows + 1] = { label, format:format(...) } end
   local layout, rates = plan.layout, plan.rates
   if plan.machine then line("machine", "%s; all that follows is an estimate", plan.machine) end
-  line("ranks", "%d; what follows is for each", plan.ranks)
+  local hosts = plan.hosts > 1 and (" on %d hosts"):format(plan.hosts) or ""
+  line("ranks", "%d%s; what follows is for each", plan.ranks, hosts)
+  if plan.hosts > 1 or layout.replicas > 1 then
+    line("replicas", "%d, of %d ranks each", layout.replicas, plan.ranks / layout.replicas)
+  end
   line("budget", "%s, with the policy %s", size(plan.budget), plan.policy)
   if plan.gpu then
     line(
@@ -144,6 +150,13 @@ function report.plan(plan)
     size(plan.bytes_written),
     size(plan.bytes_sent)
   )
+  if rates and plan.hosts > 1 then
+    local near, far = plan.bytes_sent - plan.bytes_sent_far, plan.bytes_sent_far
+    local format, far_rate =
+      "%s, which takes %.3g s at %.3g GB/s", rates.far_network or rates.network
+    line("  within a host", format, size(near), near / rates.network, rates.network / 1e9)
+    line("  between hosts", format, size(far), far / far_rate, far_rate / 1e9)
+  end
   if rates then
     local format = "%.3g s (an estimate), with %.3g s waiting for the disk"
     line("step time", format, plan.seconds, plan.stall_seconds)
@@ -176,6 +189,8 @@ function report.plan_json(plan)
       ranks = plan.ranks,
       recomputed = plan.layout.recompute,
       wave = plan.layout.wave,
+      replicas = plan.layout.replicas,
+      hosts = plan.hosts,
       update = plan.gpu and (plan.layout.update or "gpu") or "cpu",
       step_seconds = plan.seconds,
       host_seconds = plan.host_seconds,
@@ -185,6 +200,7 @@ function report.plan_json(plan)
       read_bytes = plan.bytes_read,
       written_bytes = plan.bytes_written,
       sent_bytes = plan.bytes_sent,
+      sent_between_hosts_bytes = plan.bytes_sent_far,
       peak_gpu_bytes = gpu.peak,
       gpu_reserve_bytes = plan.gpu_reserve or 0,
       peak_ram_bytes = plan.peak,

@@ -102,6 +102,21 @@ local function wave_widths(job)
   return widths
 end
 
+---@param job table the planner's
+---@return integer
+function search.hosts(job) return math.ceil(job.ranks / (job.rates.ranks_per_host or job.ranks)) end
+
+-- From the most, with which gathers stay within a host. Each replica has whole hosts.
+local function replica_counts(job)
+  local counts, hosts = {}, search.hosts(job)
+  local is_slower = (job.rates.far_network or math.huge) < job.rates.network
+  for count = is_slower and hosts or 1, 2, -1 do
+    local is_even = hosts % count == 0 and job.first.sharers % count == 0
+    if is_even and count <= (counts[#counts] or math.huge) / 2 then counts[#counts + 1] = count end
+  end
+  return counts
+end
+
 local function name_of(layout)
   local values = {}
   for i, key in ipairs(trials.settings) do
@@ -110,7 +125,8 @@ local function name_of(layout)
   return table.concat(values, " ")
 end
 
--- Returns a function that tries changes to `state.best`, and says whether they were kept.
+-- Returns a function that tries changes to `state.best`, and says whether they were kept. It
+-- also returns their trial, if they were tried and fit.
 local function new_trier(job, state, deadline)
   local tried = { [name_of(job.first.layout)] = true }
   return function(changes, margin, is_vital)
@@ -122,9 +138,9 @@ local function new_trier(job, state, deadline)
     if tried[name_of(layout)] or is_late then return false end
     tried[name_of(layout)] = true
     local trial = run_within(job, layout)
-    if not is_better(job, trial, state.best, margin) then return false end
+    if not is_better(job, trial, state.best, margin) then return false, trial end
     state.best = trial
-    return true
+    return true, trial
   end
 end
 
@@ -141,6 +157,13 @@ local function improve(job, state, consider)
   if widths[1] and is_tight() then consider({ wave = widths[1], recompute = parts }, nil, true) end
   for i = 2, #widths do
     if not consider({ wave = widths[i] }, margin) and current().wave > 1 then break end
+  end
+  for i, replicas in ipairs(replica_counts(job)) do
+    local is_kept, trial = consider({ replicas = replicas }, nil, i == 1)
+    -- Fewer can do better only by leaving more room.
+    local had_room = trial
+      and trial.stats.bytes_read + (trial.stats.gpu or trial.stats).bytes_read == 0
+    if is_kept or had_room then break end
   end
   if job.offloads then consider { update = "cpu" } end
   for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do

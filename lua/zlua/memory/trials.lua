@@ -1,6 +1,7 @@
 -- A trial: a dry run of a job with one layout.
 local check = require "zlua.check"
 local dry = require "zlua.memory.dry"
+local native = require "zlua.native"
 local wave = require "zlua.wave"
 
 local trials = {}
@@ -10,15 +11,16 @@ local trials = {}
 ---@field blocks integer?
 ---@field recompute integer how many of the model's parts to recompute
 ---@field wave integer for `z.accumulate`
+---@field replicas integer for `z.shard`
 ---@field update "gpu"|"cpu"|nil for `z.shard`
 
-trials.settings = { "chunk_size", "blocks", "recompute", "wave", "update" }
+trials.settings = { "chunk_size", "blocks", "recompute", "wave", "replicas", "update" }
 
 ---@param layout table
 ---@param changes table?
 ---@return zlua.Layout copy
 function trials.with(layout, changes)
-  local copy = { recompute = 0, wave = 1 }
+  local copy = { recompute = 0, wave = 1, replicas = 1 }
   for _, key in ipairs(trials.settings) do
     copy[key] = changes and changes[key] or layout[key] or copy[key]
   end
@@ -47,6 +49,7 @@ function trials.run(job, layout, capacity, steps, waits_for_host)
     local step, group, recomputable, the_rest = job.setup(trials.with(layout))
     local pool = group and group:pool():info()
     trial.recomputable, trial.chunks = recomputable or 0, group and #group:chunks() or 0
+    trial.sharers = group and native.chunk_group_ranks(group) or 1
     trial.chunk_size, trial.blocks = pool and pool.block_size, pool and pool.blocks
     return check.callable(step, "z.memory.plan", "what the set-up returns"),
       the_rest and check.callable(the_rest, "z.memory.plan", "the set-up's fourth result")

@@ -20,9 +20,13 @@ function Fused.keeps() return true end
 
 ---@param index integer
 ---@param moment string
----@return zlua.Tensor
+---@return zlua.Tensor[]
 function Fused:moment(index, moment)
-  return self.stepper:moment(index, self.numbers[moment], self.parameters[index])
+  local pieces = {}
+  for slab in ipairs(native.placement(self.parameters[index])) do
+    pieces[slab] = self.stepper:moment(index, self.numbers[moment], slab)
+  end
+  return pieces
 end
 
 ---@param index integer

@@ -235,11 +235,12 @@ end
 
 ---@param index integer
 ---@param moment string
----@return zlua.Tensor
+---@return zlua.Tensor[]
+---@return integer?
 function Open:moment(index, moment)
   local entry = self.entries[index]
   place(self, entry)
-  return native.join_pieces(entry.parameter, entry.state[moment], entry.owner)
+  return entry.state[moment], entry.owner or entry.pieces.keepers == 1 and 0 or nil
 end
 
 ---@param index integer

@@ -21,7 +21,7 @@ local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 ---@field add fun(self: zlua.Updater, parameter: zlua.Tensor, group: zlua.ParameterGroup, number: integer)
 ---@field update fun(self: zlua.Updater, rates: zlua.Rate[], gradient_scale: number)
 ---@field keeps fun(self: zlua.Updater, index: integer, moment: string): boolean
----@field moment fun(self: zlua.Updater, index: integer, moment: string): zlua.Tensor whole
+---@field moment fun(self: zlua.Updater, index: integer, moment: string): zlua.Tensor[], integer? this rank's pieces, and any keeper that has them all
 ---@field restore fun(self: zlua.Updater, index: integer, moment: string, values: zlua.Tensor)
 
 ---@class zlua.Optimizer

@@ -94,13 +94,19 @@ local function add_flags(parser, recipe)
   parser:integer("--eval-every", "Also evaluate every so many steps.", nil, 1)
   parser:integer("--stage", "The ZeRO stage.", 3, 0, 3)
   parser:integer("--tp", "Ranks that split each layer between them.", 1, 1)
+  parser:integer(
+    "--replicas",
+    "Groups of ranks that each hold all the weights. (default: planned)",
+    nil,
+    1
+  )
   parser:size("--chunk-size", "The bytes in a chunk. (default: searched for)")
   parser:integer("--threads", "Threads on each rank. (default: its share of cores)", nil, 1, 1024)
   parser:option("--device", "Where to compute. (default: a GPU if any)"):choices { "cpu", "cuda" }
   parser
     :option("--precision", "(default: bf16 on a GPU, else fp32)")
     :choices { "fp32", "bf16", "fp16" }
-  parser:flag("--unordered", "Let NCCL sum the gradients, which ties their bits to the ranks.")
+  parser:flag("--unordered", "Sum the gradients as is fastest, which ties their bits to the ranks.")
   parser:flag("--recompute", "Recompute each block's activations, to save memory.")
   parser:integer(
     "--wave",
@@ -152,6 +158,7 @@ local function add_flags(parser, recipe)
     nil,
     1
   )
+  parser:flag("--save-async", "Go on training while a checkpoint is written.")
   parser:flag("--resume", "Go on from the newest checkpoint in --out, if there is one.")
   parser:number("--timeout", "Seconds to wait for a slow rank; 0 is for ever.", 1800)
 end
@@ -186,6 +193,9 @@ local function check_together(args)
   if args.merge_base and not args.merge then files.refuse("--merge-base needs --merge") end
   if (args.merge or args.save_every or args.resume) and not args.out then
     files.refuse("--merge, --save-every and --resume need --out")
+  end
+  if args.save_async and not args.save_every then
+    files.refuse("--save-async needs --save-every")
   end
   if args.out == "" then files.refuse("--out needs a folder's name") end
 end

@@ -96,7 +96,7 @@ local function keep_base_in_ram(args, model)
   for _, parameter in model:named_parameters() do
     is_quantized = is_quantized or native.encoding(parameter) ~= nil
   end
-  local ranks = args.stage == 3 and (args.ranks or z.dist.size()) or args.tp
+  local ranks = args.stage == 3 and (args.ranks or z.dist.size()) / (args.replicas or 1) or args.tp
   local budget = args.memory or z.memory.stats().budget
   if is_quantized and shard.bytes(model, args.precision or "fp32") / ranks <= 0.75 * budget then
     z.memory.configure { policy = policies.keeping_weights }
@@ -204,6 +204,7 @@ local function shard_model(model, args, layout, tiling)
     ordered = not args.unordered,
     chunk_size = layout.chunk_size,
     blocks = layout.blocks,
+    replicas = layout.replicas,
     update = layout.update,
   })
 end
@@ -243,6 +244,12 @@ function building.lay_out(recipe, opened, layout, checkpoint, say)
   local job, args =
     tables.merged(opened, { wave = layout.wave, is_planning = not say }), opened.args
   local ranks = z.dist.Group { tp = args.tp }
+  local sharers = ranks.dp:size()
+  if sharers % (args.replicas or 1) ~= 0 then
+    local format = "--replicas is %d, which does not divide the %s%s"
+    local which = args.tp > 1 and " that have the same part of each layer" or ""
+    files.refuse(format, args.replicas, wording.count(sharers, "rank"), which)
+  end
   local needs_copy = recipe.keeps_start and recipe.keeps_start(args) and not start.is_base(args)
   job.at_start = start.runner(job, needs_copy and frozen_copy(args, layout, ranks.tp) or nil)
   function job.agreed(fn) return agreed(ranks.tp, fn) end

@@ -39,6 +39,7 @@ local z = require "zlua"
 ---@field report zlua.Report
 ---@field own_flags string[]
 ---@field saved integer? the step of the newest checkpoint
+---@field pending { step: integer, saving: zlua.Saving }? a newer one, which is still being written
 ---@field bad_steps integer how many of the last were not finite
 
 local caller = "z.trainer.run"
@@ -127,6 +128,7 @@ local function make_plan(recipe, opened, checkpoint, recomputable)
     layout = {
       chunk_size = args.chunk_size,
       wave = args.wave,
+      replicas = args.replicas,
       recompute = args.recompute and recomputable,
     },
     waves = true,
@@ -151,6 +153,9 @@ local function introduce(run, plan, checkpoint)
   -- A smaller model spends too little of its time in products to gain much.
   if machine.multiplies_bfloat16 and not (machine.gpu or args.precision) and size > 1e7 then
     report:say("this processor multiplies bf16 much faster than fp32; try --precision bf16")
+  end
+  if plan.layout.replicas > 1 then
+    report:say("the ranks hold %d replicas of the weights", plan.layout.replicas)
   end
   if plan.disk_space > 0 then
     report:say("spilling up to %s a rank; --plan has the details", z.memory.format(plan.disk_space))

@@ -14,12 +14,14 @@ local bases = {
 
 ---@param job zlua.TrainingJob
 ---@param state table
-function saving.save(job, state)
+---@param waits boolean?
+---@return string|zlua.Saving
+function saving.save(job, state, waits)
   state.baselines = job.kept_baselines
-  local folder = job.args.out .. "/checkpoints"
-  z.checkpoint.save(
-    folder,
-    { model = job.model, optimizer = job.optimizer, data = job.data, state = state }
+  return z.checkpoint.save(
+    job.args.out .. "/checkpoints",
+    { model = job.model, optimizer = job.optimizer, data = job.data, state = state },
+    { wait = waits }
   )
 end
 
@@ -70,13 +72,30 @@ function saving.report_changes(run, checkpoint)
   compare(run.own_flags, before.own or {}, now.own)
 end
 
+local function settle_pending(run, waits)
+  local pending = run.pending
+  if not pending then return end
+  run.pending = nil -- for good, if it has failed
+  if waits and pending.saving:wait() or pending.saving:ready() then
+    run.saved = pending.step
+  else
+    run.pending = pending
+  end
+end
+
 -- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
-local function save_step(run, step, unreported)
+local function save_step(run, step, unreported, waits)
+  settle_pending(run, true)
+  if run.saved == step then return end
   local state = settings_of(run)
   state.step, state.unreported, state.diverged = step, unreported, run.bad_steps > 0 or nil
   run.report:sync()
-  saving.save(run.job, state)
-  run.saved = step
+  local result = saving.save(run.job, state, waits)
+  if waits then
+    run.saved = step
+  else
+    run.pending = { step = step, saving = result }
+  end
 end
 
 local function how_to_go_on(run)
@@ -92,7 +111,7 @@ function saving.rescue(run, failure, step, unreported)
   if not run.job.args.out or step == 0 or run.bad_steps > 1 then error(failure, 0) end
   if run.saved ~= step then
     if not files.is_shared(failure) then error(failure, 0) end
-    local ok, problem = pcall(save_step, run, step, unreported)
+    local ok, problem = pcall(save_step, run, step, unreported, true)
     if not ok then
       files.refuse("%s; nor could step %d be saved: %s", tostring(failure), step, tostring(problem))
     end
@@ -124,10 +143,15 @@ function saving.after_step(run, step, unreported, is_interrupted)
   local args, is_last = run.job.args, step == run.job.steps
   local is_due = (args.save_every or args.resume) and is_last
     or args.save_every and step % args.save_every == 0
-  -- One bad step may be a bad batch. After more, an older checkpoint is the better one.
-  if not args.out or run.bad_steps > 1 and run.saved then return nil end
-  if not (is_due or is_interrupted or is_last and run.bad_steps > 0) then return nil end
-  local ok, problem = pcall(save_step, run, step, unreported)
+  local ends = is_last or is_interrupted
+  local ok, problem = pcall(function()
+    settle_pending(run, ends or run.bad_steps > 1)
+    -- One bad step may be a bad batch. After more, an older checkpoint is the better one.
+    if not args.out or run.bad_steps > 1 and run.saved then return end
+    if is_due or is_interrupted or is_last and run.bad_steps > 0 then
+      save_step(run, step, unreported, ends or not args.save_async)
+    end
+  end)
   if not ok and not (is_last and files.is_shared(problem)) then error(problem, 0) end
   return not ok and problem or nil
 end

@@ -2,6 +2,7 @@
 //
 // Every call is a set of messages, each labelled with the call that its receiver must be in.
 // A non-blocking communicator does what it was asked as late as it may: when it is polled again.
+#include <cuda_bf16.h>
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -45,6 +46,7 @@ struct Message {
   std::string label;
   Range range;
   bool staged = false; // it is kept in `copy` for a sum
+  bool is_bfloat16 = false;
   std::string copy = {};
   size_t moved = 0;
   bool done = false;
@@ -156,17 +158,23 @@ bool move(ncclComm &comm, std::vector<Message> &messages, bool sending, bool &mo
   return finished;
 }
 
+// As in NCCL's rings, every partial sum is rounded to the type.
+template <typename Real>
+void add(const Message &message, bool is_first) {
+  Real *sum = reinterpret_cast<Real *>(message.range.begin);
+  for (size_t i = 0; i < message.copy.size() / sizeof(Real); i++) {
+    Real value;
+    memcpy(static_cast<void *>(&value), &message.copy[i * sizeof value], sizeof value);
+    sum[i] = is_first ? value : Real(static_cast<float>(sum[i]) + static_cast<float>(value));
+  }
+}
+
 // The staged messages of one sum are neighbours, in the order in which they are added.
 void store_sums(const Operation &operation) {
   int part = 0;
   for (const Message &message : operation.receives) {
     if (!message.staged) continue;
-    float *sum = reinterpret_cast<float *>(message.range.begin);
-    for (size_t i = 0; i < message.copy.size() / sizeof(float); i++) {
-      float value;
-      memcpy(&value, &message.copy[i * sizeof value], sizeof value);
-      sum[i] = part == 0 ? value : sum[i] + value;
-    }
+    (message.is_bfloat16 ? add<__nv_bfloat16> : add<float>)(message, part == 0);
     part = (part + 1) % operation.comm->size;
   }
 }
@@ -253,10 +261,12 @@ struct Call {
 
   // Like a ring, which does not add in the order of the ranks.
   void sum(void *buffer, int last, ncclDataType_t type, ncclRedOp_t op) const {
-    if (type != ncclFloat32 || op != ncclSum) fault("only NCCL's float32 sums are emulated");
+    if ((type != ncclFloat32 && type != ncclBfloat16) || op != ncclSum)
+      fault("only NCCL's float32 and bfloat16 sums are emulated");
     const int size = group.comm->size;
     for (int i = 1; i <= size; i++) {
-      group.receives.push_back({(last + i) % size, label, piece(buffer, 0, true), true});
+      group.receives.push_back(
+          {(last + i) % size, label, piece(buffer, 0, true), true, type == ncclBfloat16});
     }
   }
 
