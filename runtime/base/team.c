@@ -124,7 +124,7 @@ static void seat_members(zl_team *team, int size) {
 }
 
 static void prepare_members(zl_team *team, int size) {
-  if (team->seated == size && team->started >= size) return;
+  if (team->seated == size) return; // a thread that was refused is not asked for at every job
   for (; team->started < size; team->started++) {
     member *next = &team->members[team->started];
     next->team = team;

@@ -12,6 +12,8 @@ static const double tickets_per_second = 1e8, seconds_between_measures = 0.005;
 
 // What a transfer or a collective takes however small it is.
 static const double disk_latency = 1e-4, network_latency = 3e-5;
+// Each hop of a ring, within a host and between two, as NCCL's own model of itself has them.
+static const double near_hop_latency = 3.4e-6, far_hop_latency = 14e-6;
 
 static zl_status allocate(zl_allocator *allocator, int64_t bytes, int64_t limit, void **address) {
   (void)bytes, (void)limit;
@@ -71,29 +73,26 @@ static zl_status launch_kernel(zl_backend *backend, const zl_launch *launch) {
   return ZL_OK;
 }
 
-// Of the pieces that a rank sends, how many leave its host. NCCL's gathers and sums go round rings
-// that enter each host once, through each of its cards in turn. All else goes straight to each
-// peer.
-static double far_pieces(const zl_dry *dry, zl_ranks ranks, zl_collective_kind kind) {
-  const int64_t near = zl_min(ranks.size, zl_divide_up(dry->rates.ranks_per_host, ranks.stride));
-  const bool is_ring = dry->has_device && kind != ZL_ALL_TO_ALL && kind != ZL_ALL_TO_OTHERS;
-  if (near == ranks.size) return 0;
-  return is_ring ? (double)(ranks.size - 1) / (double)near : (double)(ranks.size - near);
-}
-
-// On a CPU a collective takes its time from the cores that compute.
+// NCCL's gathers and sums go round rings, which enter each host once, through each of its cards in
+// turn. All else goes straight to each peer. On a CPU a collective takes its time from the cores.
 static zl_status submit_collective(zl_transport *transport, zl_ranks ranks,
                                    const zl_collective *collective) {
   zl_dry *dry = DRY_OF(transport, transport);
-  const double peers = (double)zl_max(ranks.size - 1, 1);
-  const double bytes =
-      (double)collective->bytes * (collective->kind == ZL_BROADCAST ? 1 : ranks.size - 1);
-  const double far_bytes = bytes * far_pieces(dry, ranks, collective->kind) / peers;
+  const zl_collective_kind kind = collective->kind;
+  const bool is_ring = dry->has_device && kind != ZL_ALL_TO_ALL && kind != ZL_ALL_TO_OTHERS;
+  const double peers = ranks.size - 1;
+  const double near =
+      (double)zl_min(ranks.size, zl_divide_up(dry->rates.ranks_per_host, ranks.stride));
+  const double far_peers = is_ring && near < ranks.size ? peers / near : ranks.size - near;
+  const double bytes = (double)collective->bytes * (kind == ZL_BROADCAST ? 1 : peers);
+  const double far_bytes = bytes * far_peers / fmax(peers, 1);
+  const double hops = (peers - far_peers) * near_hop_latency + far_peers * far_hop_latency;
   dry->network_bytes += bytes;
   dry->far_network_bytes += far_bytes;
   spend(dry, dry->has_device ? &dry->collectives : NULL,
-        network_latency + fmax((bytes - far_bytes) / dry->rates.network_bytes,
-                               far_bytes / dry->rates.far_network_bytes));
+        fmax(network_latency, is_ring ? hops : 0) +
+            fmax((bytes - far_bytes) / dry->rates.network_bytes,
+                 far_bytes / dry->rates.far_network_bytes));
   return ZL_OK;
 }
 

@@ -30,6 +30,12 @@ void zl_multiply_with(zl_scope *scope, zl_tensor *out, zl_tensor *a, zl_tensor *
                       zl_settings settings) {
   if (!zl_ok(scope)) return;
   settings.scaled = settings.scale != 1;
+  // Whether b is packed, and whether bfloat16 is widened, may differ between ranks. Either changes
+  // the order in which a product uses two parameters, so the bias is used first.
+  const zl_runtime *runtime = scope->runtime;
+  if (bias && bias->storage->source && runtime->backend == runtime->host &&
+      (runtime->turn.is_shared || b->dtype == ZL_BFLOAT16))
+    bias = zl_copy_as(scope, bias, b->dtype);
   zl_tensor *views[] = {as_stack(scope, out), as_stack(scope, zl_as(scope, a, b->dtype)),
                         as_stack(scope, b), bias ? zl_as(scope, bias, b->dtype) : NULL};
   zl_tensor *panels = zl_panels_for(scope, views[0], views[1], views[2]);

@@ -17,7 +17,7 @@ struct zl_panels {
 };
 
 void zl_runtime_take_turn(zl_runtime *runtime, bool is_first, bool is_last) {
-  runtime->turn = (zl_turn){runtime->turn.stretch + is_first, !is_last};
+  runtime->turn = (zl_turn){runtime->turn.stretch + is_first, !is_last, !(is_first && is_last)};
   while (is_first && runtime->panels) {
     zl_panels *old = runtime->panels;
     runtime->panels = old->next;
@@ -56,7 +56,8 @@ zl_tensor *zl_panels_for(zl_scope *scope, const zl_tensor *out, const zl_tensor 
   zl_runtime *runtime = scope->runtime;
   if (!zl_ok(scope) || !(runtime->turn.more_follow || runtime->panels) ||
       runtime->backend != runtime->host || !b->storage->source || b->shape.size[0] != 1 ||
-      zl_tensor_count(b) == 0 || zl_spans_slabs(b) || a->shape.size[1] < LEAST_ROWS)
+      zl_tensor_count(b) == 0 || zl_spans_slabs(b) || a->shape.size[1] < LEAST_ROWS ||
+      a->storage->source || out->storage->source)
     return NULL;
   const bool is_paired = b->dtype == ZL_BFLOAT16 && runtime->backend->multiplies_bfloat16;
   const zl_dtype dtype = is_paired ? ZL_BFLOAT16 : ZL_FLOAT32;

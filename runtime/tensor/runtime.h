@@ -27,6 +27,7 @@ typedef struct zl_pass {
 typedef struct zl_turn {
   int64_t stretch; // counts them all
   bool more_follow;
+  bool is_shared; // whether the stretch has other turns
 } zl_turn;
 
 typedef struct zl_panels zl_panels;

@@ -48,6 +48,9 @@ describe("a save in the background", function()
     it("keeps the values that it began with, " .. name, function()
       local budget = room * MiB / (room > 12 and z.dist.size() or 1)
       z.memory.configure { ram = budget, reserve = 0 }
+      if z.machine().gpu and room < 256 then
+        z.memory.configure { gpu = z.memory.stats().gpu.reserve + 12 * MiB }
+      end
       local folder, job, step = new_folder(), build()
       step()
       job.state = { z.full({ 3 }, 7) }

@@ -34,6 +34,17 @@ describe("train.lua --resume", function()
     expected, halfway = runs.unbroken(usual), stopped(usual)
   end)
 
+  it("goes on from a checkpoint that was written in the background", function()
+    local flags = usual .. "--save-every 1 --save-async --replicas 2"
+    local cwd = stopped(flags, { ranks = 2 })
+    local checkpoints = cwd .. "/run/checkpoints"
+    assert.equal(".lock checkpoint-000002 checkpoint-000003", runs.names_in(checkpoints))
+    runs.flip(checkpoints .. "/checkpoint-000003/manifest.json") -- the stop waited for this one
+    assert.matches("resuming after step 2", runs.start(cwd, usual .. "--resume"):wait().stdout)
+    assert.same(expected, runs.outcome(cwd))
+    assert_refused(cwd, usual .. "--save-async", "--save-async needs --save-every")
+  end)
+
   it("starts afresh, and does no more when it is requeued after the end", function()
     local cwd = scratch.folder()
     runs.train(cwd, usual .. "--resume")

@@ -243,3 +243,25 @@ describe("a wave", function()
     assert.fails(function() run(model, 2, 0) end, "wave")
   end)
 end)
+
+describe("a wave whose micro-batches differ in size", function()
+  for _, precision in ipairs { "fp32", "bf16" } do
+    it(
+      "uses parameters alike on ranks that pack them and ranks that do not: " .. precision,
+      function()
+        native.configure { slab_elements = 12 }
+        finally(function() native.configure { slab_elements = false } end)
+        local function total(wave)
+          local model, inputs = stack(4), {}
+          z.shard(model, { precision = precision, chunk_size = 48, blocks = 2 })
+          for j = 1, 2 * ranks do
+            inputs[j] = z.full({ (j - 1) % ranks == 0 and 64 or 8, 6 }, j / 10)
+          end
+          local function loss(x) return model(x):to("float32"):mean() end
+          return z.accumulate(inputs, loss, { wave = wave })
+        end
+        assert.equal(total(1), total(2))
+      end
+    )
+  end
+end)

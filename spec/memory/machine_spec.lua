@@ -73,6 +73,41 @@ describe("a plan for an H200", function()
   end)
 end)
 
+describe("a plan for several hosts", function()
+  local function cluster(far_network, flags)
+    local machine = machines.resolve(fixture)
+    machine.rates.ranks_per_host, machine.rates.far_network = 4, far_network
+    local file = scratch.folder { ["cluster.json"] = native.json_encode(machine) }
+      .. "/cluster.json"
+    local common =
+      "--model gpt2 --ranks 16 --batch 32 --micro-batch 1 --seq 64 --wave 1 --chunk-size 8MiB"
+    return ("--machine %s %s --precision fp32 %s"):format(file, common, flags or "")
+  end
+  local weights = 4 * 124439808
+
+  it(
+    "has a replica on each host if the link between them is slow, and says what crosses it",
+    function()
+      local result = plan(cluster(1e8))
+      assert.same({ 4, 4 }, { result.hosts, result.replicas })
+      -- Three quarters of two gradients, and three of the four shares in a quarter of the weights.
+      assert.close(2 * 3 / 4 + 3 / 16, result.sent_between_hosts_bytes / weights, 1e-3)
+      local shown = train("--plan " .. cluster(1e8, "--unordered")).stdout
+      assert.matches("\nreplicas +4, of 4 ranks each\n", shown)
+      assert.matches("\n  between hosts +178 MiB, which takes 1.87 s at 0.1 GB/s\n", shown)
+    end
+  )
+
+  it("has one if the link is as fast, or if it is told to", function()
+    assert.equal(1, plan(cluster(1e13)).replicas)
+    assert.equal(1, plan(cluster(1e8, "--replicas 1")).replicas)
+    assert.matches(
+      "does not divide the 16 ranks",
+      train("--plan " .. cluster(1e8, "--replicas 3")).stderr
+    )
+  end)
+end)
+
 describe("a dry GPU", function()
   local rates = machines.resolve(fixture).rates
 
@@ -105,8 +140,8 @@ describe("a dry GPU", function()
     assert.close(1, seconds(8191) / seconds(8192), 0.03)
   end)
 
-  it("sends to other hosts at their own rate", function()
-    for ranks, expected in pairs { [2] = 2 ^ 28 / 1e10, [4] = 2 * 2 ^ 28 / 1e9 } do
+  it("sends to other hosts at their own rate, with their two cards sharing what enters", function()
+    for ranks, expected in pairs { [2] = 2 ^ 28 / 1e10, [4] = 3 / 2 * 2 ^ 28 / 1e9 } do
       local stats = run(ranks, function()
         local x = z.zeros(2 ^ 26)
         return function() z.dist.all_gather(x):narrow(1, 1, 1):sum():item() end

@@ -32,6 +32,17 @@ end
 local function count(text, pattern) return select(2, text:gsub(pattern, "")) end
 
 describe("train.lua", function()
+  it("suggests bf16 once, for a large model on a processor that is faster in it", function()
+    local pretend = [[local z = require "zlua"; local machine = z.machine
+      function z.machine() local here = machine(); here.multiplies_bfloat16 = true; return here end]]
+    local function hints(...)
+      local words = { "-e", pretend, "train.lua", "--steps", "0", "--device", "cpu", ... }
+      return count(command.zlua(words).stdout, "try %-%-precision bf16")
+    end
+    assert.same({ 1, 0 }, { hints("--model", "gpt2"), hints("--model", "tiny") })
+    assert.equal(0, hints("--model", "gpt2", "--precision", "fp32"))
+  end)
+
   for _, case in ipairs {
     { nil, "" },
     { 2, "--stage 1" },

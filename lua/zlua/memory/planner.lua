@@ -17,6 +17,7 @@ local MiB = 2 ^ 20
 local spill_margin = 1.05
 local small_job, steps_of_small_job = 512 * MiB, 8
 local timed_steps = dry.steps_to_settle + 4
+local steady_seconds = 0.25 -- of the host, in a step that is timed well enough by one try
 
 ---Builds the job. It returns a function that takes one step, the chunk group, how many parts of
 ---the model could be recomputed, and a function for what else the job does, such as evaluating.
@@ -95,6 +96,10 @@ local function fit_gpu(job, first)
   job.gpu_capacity, job.offloads = capacity, first.stats.gpu.peak > capacity
   if not job.offloads then return first end
   job.least_budget = nil -- RAM has held nothing so far
+  -- A host that runs far ahead of the network fills any GPU, and only has to wait.
+  local within = job.ranks > 1 and probe(job, first.layout, 2)
+  job.offloads = not within or within.stats.gpu.evictions > 0
+  if not job.offloads then return within end
   return probe(job, first.layout, dry.steps_to_settle)
 end
 
@@ -119,7 +124,8 @@ local function decide(job, needs_search, detailed)
   if not ok then error(best, 0) end
   if detailed and job.gpu_budget then
     -- Only now is the host's real time let in, so that its noise cannot sway the choice.
-    best = trials.run(job, best.layout, search.capacity(job, best.layout), timed_steps, true)
+    local steps = best.stats.host_seconds > steady_seconds and dry.steps_to_settle or timed_steps
+    best = trials.run(job, best.layout, search.capacity(job, best.layout), steps, true)
   elseif detailed and not job.spills and best.stats.ram.peak < small_job then
     -- Much of a small job's peak is garbage, which takes several steps to build up.
     best = trials.run(job, best.layout, search.capacity(job, best.layout), steps_of_small_job)

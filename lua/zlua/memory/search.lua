@@ -144,26 +144,27 @@ local function new_trier(job, state, deadline)
   end
 end
 
--- A wave trades the weights' traffic for the activations', which recomputation cuts, so the two are
--- first changed together, however long that takes. After that, one setting changes at a time.
+-- Replicas come first, since they save the traffic that waves would, at no cost in activations. A
+-- wave trades the weights' traffic for the activations', which recomputation cuts, so the two are
+-- changed together, however long that takes. After that, one setting changes at a time.
 local function improve(job, state, consider)
   local first, widths = job.first, wave_widths(job)
   local parts = first.recomputable
   local function current() return (state.best or first).layout end
   local function is_tight() return not state.best or not avoids_disk(state.best) or job.offloads end
 
+  for i, replicas in ipairs(replica_counts(job)) do
+    local is_kept, trial = consider({ replicas = replicas }, nil, i == 1)
+    -- Fewer can do better only by leaving more room.
+    local had_room = trial
+      and trial.stats.evictions + (trial.stats.gpu or trial.stats).evictions == 0
+    if is_kept or had_room then break end
+  end
   local margin = (job.spills or job.offloads) and worthwhile or worth_memory
   if widths[1] then consider({ wave = widths[1], recompute = 0 }, margin, true) end
   if widths[1] and is_tight() then consider({ wave = widths[1], recompute = parts }, nil, true) end
   for i = 2, #widths do
     if not consider({ wave = widths[i] }, margin) and current().wave > 1 then break end
-  end
-  for i, replicas in ipairs(replica_counts(job)) do
-    local is_kept, trial = consider({ replicas = replicas }, nil, i == 1)
-    -- Fewer can do better only by leaving more room.
-    local had_room = trial
-      and trial.stats.bytes_read + (trial.stats.gpu or trial.stats).bytes_read == 0
-    if is_kept or had_room then break end
   end
   if job.offloads then consider { update = "cpu" } end
   for _, fraction in ipairs { 1, 1 / 2, 1 / 4, 3 / 4 } do

@@ -21,6 +21,7 @@ typedef struct pair_patch {
   const float *b;
   int64_t a_stride; // in bytes
   int64_t squares, vectors;
+  int64_t rows; // whose sums are wanted
 } pair_patch;
 
 // Of the next band of a, the next block of b, and what the patch will add to and write.
@@ -100,11 +101,11 @@ static void sum_patch(patch_sums *sums, const pair_patch *patch, lookaheads *ahe
 INLINE void begin_products(void) {}
 INLINE void end_products(void) {}
 
-INLINE void sum_patch_of(int vectors, patch_sums *sums, const pair_patch *patch,
+INLINE void sum_patch_of(int rows, int vectors, patch_sums *sums, const pair_patch *patch,
                          lookaheads *ahead) {
   floats held[PATCH_ROWS][PATCH_VECTORS];
 #pragma GCC unroll 24
-  for (int i = 0; i < PATCH_ROWS * vectors; i++) held[i / vectors][i % vectors] = splat(0);
+  for (int i = 0; i < rows * vectors; i++) held[i / vectors][i % vectors] = splat(0);
   const int64_t a_stride = patch->a_stride;
   const char *a = patch->a;
   const float *b = patch->b;
@@ -113,7 +114,7 @@ INLINE void sum_patch_of(int vectors, patch_sums *sums, const pair_patch *patch,
 #pragma GCC unroll 2
     for (int step = 0; step < LANES; step++, a += sizeof(float), b += PANEL) {
 #pragma GCC unroll 8
-      for (int64_t row = 0; row < PATCH_ROWS; row++) {
+      for (int64_t row = 0; row < rows; row++) {
         int32_t pair;
         memcpy(&pair, a + row * a_stride, sizeof pair);
         const __m512bh factor = (__m512bh)_mm512_set1_epi32(pair);
@@ -124,20 +125,22 @@ INLINE void sum_patch_of(int vectors, patch_sums *sums, const pair_patch *patch,
     }
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < PATCH_ROWS * vectors; i++)
+  for (int i = 0; i < rows * vectors; i++)
     sums->at[i / vectors][i % vectors] = held[i / vectors][i % vectors];
 }
 
 static __attribute__((noinline)) void sum_patch(patch_sums *sums, const pair_patch *patch,
                                                 lookaheads *ahead) {
-  if (patch->vectors == PATCH_VECTORS) {
-    sum_patch_of(PATCH_VECTORS, sums, patch, ahead);
+  if (patch->vectors == PATCH_VECTORS && patch->rows == 1) { // as in generation
+    sum_patch_of(1, PATCH_VECTORS, sums, patch, ahead);
+  } else if (patch->vectors == PATCH_VECTORS) {
+    sum_patch_of(PATCH_ROWS, PATCH_VECTORS, sums, patch, ahead);
   } else if (patch->vectors == 3) {
-    sum_patch_of(3, sums, patch, ahead);
+    sum_patch_of(PATCH_ROWS, 3, sums, patch, ahead);
   } else if (patch->vectors == 2) {
-    sum_patch_of(2, sums, patch, ahead);
+    sum_patch_of(PATCH_ROWS, 2, sums, patch, ahead);
   } else {
-    sum_patch_of(1, sums, patch, ahead);
+    sum_patch_of(PATCH_ROWS, 1, sums, patch, ahead);
   }
 }
 

@@ -78,6 +78,7 @@ static void multiply_patch_row(const pair_block *block, int64_t row, const char 
   const int64_t end = part->triangle == LOWER_A ? greatest(0, edge + PATCH_ROWS) : part->depth;
   pair_patch patch = {.a = a + first * sizeof(floats),
                       .a_stride = a_stride,
+                      .rows = part->rows - row,
                       .squares = divide_up(least(end, part->depth), SQUARE_DEPTH) - first};
   int64_t column = part->triangle == UPPER_OUT ? greatest(0, edge) / LANES * LANES : 0;
   for (int64_t columns = 0; column < part->columns; column += columns) {
