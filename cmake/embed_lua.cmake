@@ -1,4 +1,4 @@
-# embed_lua(OUTPUT ROOT FILES...) writes the table of runtime/bind/embedded.h to OUTPUT, naming each
+# embed_lua(OUTPUT ROOT FILES...) writes the table of runtime/embed/embedded.h to OUTPUT, naming each
 # module by its path under ROOT. The build reruns this file as a script when a module changes.
 if(NOT CMAKE_SCRIPT_MODE_FILE)
   function(embed_lua output root)
@@ -17,7 +17,7 @@ endif()
 
 file(READ ${list_file} files)
 string(STRIP "${files}" files)
-set(table "#include \"bind/embedded.h\"\n\nconst zl_embedded_module zl_embedded_modules[] = {\n")
+set(table "#include \"embed/embedded.h\"\n\nconst zl_embedded_module zl_embedded_modules[] = {\n")
 foreach(file ${files})
   file(RELATIVE_PATH path ${root} ${file})
   string(REGEX REPLACE "(/init)?\\.lua$" "" name "${path}")

@@ -1,4 +1,4 @@
-# What `cmake --install` and the .deb hold. docs/installing.md has the layout.
+# What `cmake --install` and the .deb hold.
 include(CMakePackageConfigHelpers)
 
 installed_path(libraries ${CMAKE_INSTALL_BINDIR} ${CMAKE_INSTALL_LIBDIR})

@@ -1,5 +1,5 @@
 ---@meta
--- What runtime/bind/host.c adds to zlua.native.
+-- What runtime/embed/host.c adds to zlua.native.
 
 ---@class zlua.native
 local native = {}

@@ -1,5 +1,5 @@
 ---@meta
--- What runtime/bind/http.c adds to zlua.native.
+-- What runtime/native/http.c adds to zlua.native.
 
 ---@class zlua.native
 local native = {}

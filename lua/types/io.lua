@@ -152,14 +152,15 @@ function native.gate_failure(gate) end
 ---@field rank integer this one's, among them
 ---@field replicas integer
 ---@field elements integer
+---@field is_gathered boolean as it is read, like a master or a part of a sharded parameter
 ---@field encoding string? if the slabs are its words
 ---@field tile { rank: integer, stride: integer, shape: integer[], dims: integer[], parts: integer[], sections: integer }?
 
 ---@class zlua.Snapshot
 ---@field add fun(self: zlua.Snapshot, vector: zlua.Tensor)
----@field start fun(self: zlua.Snapshot, path: string, run_ahead: boolean): true?, string?
+---@field start fun(self: zlua.Snapshot, run_ahead: boolean, path: string, receipt: string, ...: string|false): true?, string?
 ---@field is_done fun(self: zlua.Snapshot): boolean
----@field finish fun(self: zlua.Snapshot): string?, string?
+---@field finish fun(self: zlua.Snapshot): true?, string?
 ---@field abandon fun(self: zlua.Snapshot)
 
 ---@class zlua.Parts

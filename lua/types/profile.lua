@@ -1,5 +1,5 @@
 ---@meta
--- What runtime/bind/profile.c adds to zlua.native.
+-- What runtime/native/profile.c adds to zlua.native.
 
 ---@class zlua.native
 local native = {}
@@ -26,7 +26,7 @@ function native.profile_turn(began, micro_batch, stretch) end
 
 ---A record of the last profile, which lasts until the next begins. Nothing past the last.
 ---@param number integer
----@return string? lane as runtime/bind/profile.c names them
+---@return string? lane as runtime/native/profile.c names them
 ---@return string name an op, a buffer, a collective's purpose or micro-batches
 ---@return string? detail "product", what a stall waited for, or the tier that bytes enter, or if negative leave
 ---@return number begin as `z.seconds` counts

@@ -1,5 +1,5 @@
 ---@meta
--- What runtime/bind/tokenizer.c adds to zlua.native. Bad files and text give nil and a message.
+-- What runtime/native/tokenizer.c adds to zlua.native. Bad files and text give nil and a message.
 
 ---@class zlua.native
 local native = {}

@@ -1,20 +1,20 @@
 -- zlua's public names. Modules under `zlua.` are its own business, and may change.
-local autograd = require "zlua.autograd"
-local json = require "zlua.json"
+local autograd = require "zlua.tensor.autograd"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
 
 ---@class zlua
 local z = {
   version = native.version,
-  accumulate = require "zlua.accumulate",
+  accumulate = require "zlua.execution.accumulate",
   checkpoint = require "zlua.checkpoint",
   chunk = require "zlua.chunk",
-  convert = require("zlua.context").convert,
+  convert = require("zlua.nn.context").convert,
   data = require "zlua.data",
   dist = require "zlua.dist",
   Function = autograd.Function,
-  init = require("zlua.context").init,
-  iteration = require("zlua.iteration").run,
+  init = require("zlua.nn.context").init,
+  iteration = require("zlua.execution.iteration").run,
   json = { decode = json.decode, encode = json.encode, null = json.null },
   lora = require("zlua.models.adapters").add,
   machine = native.machine,
@@ -23,14 +23,14 @@ local z = {
   nn = require "zlua.nn",
   no_grad = autograd.no_grad,
   optim = require "zlua.optim",
-  policy = require "zlua.policy",
-  Profile = require "zlua.profile",
+  policy = require "zlua.memory.builtin_policies",
+  Profile = require "zlua.execution.profile",
   quantize = require "zlua.nn.quantize",
   recompute = autograd.recompute,
   seconds = native.seconds,
   seed = native.seed,
   set_device = native.set_device,
-  shard = require("zlua.shard").shard,
+  shard = require("zlua.chunk.shard").shard,
   trainer = require "zlua.trainer",
   without_adapters = require("zlua.models.adapters").without,
 }

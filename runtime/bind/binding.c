@@ -7,6 +7,13 @@
 #include "bind/context.h"
 #include "zlua.h"
 
+static void release_tensor(void *tensor) {
+  zl_tensor_drop_user(tensor);
+}
+
+const zl_type zl_tensor_type = {"zlua.Tensor", release_tensor};
+const zl_type zl_group_type = {"zlua.ProcessGroup", NULL};
+
 static const char binding_key[] = "zlua.binding";
 
 // The collector is told of none of a tensor's bytes, so we start it: after ZL_LEAST_GARBAGE of RAM,

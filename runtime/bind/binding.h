@@ -48,6 +48,7 @@ typedef struct zl_binding {
   uint64_t counted;        // the birth of the newest storage among them
 } zl_binding;
 
+// The types that the binding itself handles.
 extern const zl_type zl_tensor_type, zl_group_type;
 
 // Pushes the state's binding, opening the runtime for that host if this is the first time.
@@ -116,22 +117,3 @@ zl_callback *zl_new_callback(lua_State *L, int index);
 zl_callback *zl_try_callback(lua_State *L, int index);
 // One with a `hold`, which starts out held.
 zl_callback *zl_new_weak_callback(lua_State *L, int index);
-
-void zl_open_tensor(lua_State *L);
-void zl_open_ops(lua_State *L);
-void zl_open_context(lua_State *L);
-void zl_open_autograd(lua_State *L);
-void zl_open_runtime(lua_State *L);
-void zl_open_dist(lua_State *L);
-void zl_open_memory(lua_State *L);
-void zl_open_dry(lua_State *L);
-void zl_open_spec(lua_State *L);
-void zl_open_chunk(lua_State *L);
-void zl_open_parameter(lua_State *L);
-void zl_open_regex(lua_State *L);
-void zl_open_routing(lua_State *L);
-void zl_open_optimizer(lua_State *L);
-void zl_open_pieces(lua_State *L);
-void zl_open_profile(lua_State *L);
-void zl_open_io(lua_State *L);
-void zl_open_host(lua_State *L);

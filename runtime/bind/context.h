@@ -15,3 +15,5 @@ zl_context *zl_context_of(lua_State *L, zl_binding *binding);
 
 // The running coroutine's. It may raise.
 zl_carrier *zl_own_carrier(lua_State *L, zl_binding *binding);
+
+void zl_open_context(lua_State *L);

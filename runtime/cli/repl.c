@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bind/embedded.h"
 #include "cli/job.h"
 #include "cli/link.h"
 #include "cli/signals.h"
+#include "embed/embedded.h"
 
 #define WATCHER_KEY "zlua.repl.watcher"
 

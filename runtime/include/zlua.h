@@ -3,6 +3,10 @@
 // Each Lua state has a runtime of its own, for one thread at a time. No call raises a Lua error,
 // prints, exits, handles a signal, or starts or ends MPI. One that fails returns NULL or a value
 // other than 0, leaves the Lua stack as it was, and sets zl_last_error().
+//
+// Kernels take up to 1 MiB of the calling thread's stack, and zlua's own threads block all signals.
+// On a processor with AMX, zlua asks Linux for its tiles, after which a small sigaltstack is
+// refused.
 #ifndef ZLUA_H
 #define ZLUA_H
 
@@ -31,7 +35,7 @@ typedef struct zl_host {
   size_t size;              // sizeof(zl_host), by which later versions tell the fields that it has
   const void *communicator; // points to an MPI_Comm; NULL is one rank, and no call to MPI at all
   int64_t ram_budget;       // in bytes
-  int64_t gpu_budget;
+  int64_t gpu_budget;       // an error without a GPU
   const char *spill_dir;
   int threads;
   int owns_process; // the RAM budget bounds the whole process, and not only the tensors' bytes
@@ -54,6 +58,7 @@ ZL_API struct lua_State *zl_open(struct lua_State *L, const zl_host *host);
 
 // Collective. Waits until every rank has finished, and fails if one had more to do. Either way it
 // closes a state that zl_open made. The host's own keeps its runtime until lua_close.
+// NULL is harmless.
 ZL_API int zl_close(struct lua_State *L);
 
 // Why the calling thread's last failed call failed.
@@ -66,7 +71,8 @@ ZL_API int zl_run_string(struct lua_State *L, const char *source, const char *co
                          int count);
 
 // Calls a global function, such as "step" or "trainer.step". Tensors go in as by zl_push_tensor,
-// and come out as by zl_take_tensor. After a failure the results are zero.
+// and come out as by zl_take_tensor. A boolean result is 0 or 1, and any other type is an error.
+// The two lists may be one array. After a failure the results are zero.
 ZL_API int zl_call_function(struct lua_State *L, const char *name, const zl_value *arguments,
                             int argument_count, zl_value *results, int result_count);
 

@@ -6,7 +6,7 @@
 #include "tensor/initializer.h"
 
 // An open file outlives its checkpoint's removal, but a process may have only about a thousand.
-enum { PARTS_KEPT_OPEN = 256 };
+enum { PARTS_KEPT_OPEN = 64 };
 
 typedef struct part {
   char *path;

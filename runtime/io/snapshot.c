@@ -20,7 +20,8 @@ struct zl_snapshot {
   ZL_ARRAY(piece) pieces;
   int64_t bytes;
   bool has_started;
-  zl_file *file;
+  zl_file *file, *receipt;
+  char *companions[2];
   zl_stream *stream;
   zl_event done;
   _Atomic bool is_abandoned;
@@ -28,7 +29,7 @@ struct zl_snapshot {
   // These are the background's until `done`. Its stream must not fail, as buffers wait for it.
   zl_status failure;
   char message[ZL_MESSAGE_SIZE];
-  uint64_t checksum;
+  int64_t receipt_bytes;
   char relay[RELAY_BYTES + ZL_DISK_BLOCK]; // from the spill file, which takes only aligned blocks
 };
 
@@ -52,6 +53,8 @@ void zl_snapshot_release(zl_snapshot *snapshot) {
   for (int64_t i = 0; i < snapshot->pieces.count; i++)
     zl_buffer_release(snapshot->pieces.items[i].buffer);
   zl_file_release(snapshot->file);
+  zl_file_release(snapshot->receipt);
+  for (int i = 0; i < ZL_COUNT(snapshot->companions); i++) free(snapshot->companions[i]);
   free(snapshot->pieces.items);
   free(snapshot);
 }
@@ -99,10 +102,25 @@ static zl_status write_pieces(const batch *task) {
   return ZL_OK;
 }
 
+static zl_status list_in_receipt(zl_snapshot *self, const char *path) {
+  uint64_t checksum = 0;
+  ZL_TRY(zl_path_sync(path));
+  ZL_TRY(zl_path_checksum(path, 0, &checksum));
+  zl_text line;
+  const int length = snprintf(line.chars, sizeof line.chars, "%016llx  %.100s\n",
+                              (unsigned long long)checksum, basename(path));
+  ZL_TRY(zl_file_write(self->receipt, self->receipt_bytes, length, line.chars));
+  self->receipt_bytes += length;
+  return ZL_OK;
+}
+
 static zl_status seal(zl_snapshot *self) {
+  for (int i = 0; i < ZL_COUNT(self->companions); i++) {
+    if (self->companions[i]) ZL_TRY(list_in_receipt(self, self->companions[i]));
+  }
   ZL_TRY(zl_file_flush(self->file));
-  ZL_TRY(zl_path_sync(self->file->path));
-  return zl_path_checksum(self->file->path, 0, &self->checksum);
+  ZL_TRY(list_in_receipt(self, self->file->path));
+  return zl_file_flush(self->receipt);
 }
 
 // A batch of no pieces ends the file.
@@ -155,13 +173,21 @@ static zl_status lend_buffers(zl_snapshot *self, bool spilled_too, bool run_ahea
   return ZL_OK;
 }
 
-zl_status zl_snapshot_start(zl_snapshot *snapshot, const char *path, bool run_ahead) {
+static zl_status open_files(zl_snapshot *self, zl_snapshot_files files) {
+  for (int i = 0; i < ZL_COUNT(files.companions); i++) {
+    if (!files.companions[i]) continue;
+    self->companions[i] = zl_copy_string(files.companions[i]);
+    if (!self->companions[i]) return ZL_NO_MEMORY;
+  }
+  ZL_TRY(zl_file_create(files.path, &self->file));
+  ZL_TRY(zl_file_create(files.receipt, &self->receipt));
+  return zl_spill_background(self->runtime->disk, &self->stream);
+}
+
+zl_status zl_snapshot_start(zl_snapshot *snapshot, zl_snapshot_files files, bool run_ahead) {
   if (snapshot->has_started) return zl_fail(ZL_INVALID, "the snapshot has already started");
   snapshot->has_started = true;
-  if (!snapshot->runtime->backend->dry) {
-    ZL_TRY(zl_file_create(path, &snapshot->file));
-    ZL_TRY(zl_spill_background(snapshot->runtime->disk, &snapshot->stream));
-  }
+  if (!snapshot->runtime->backend->dry) ZL_TRY(open_files(snapshot, files));
   if (snapshot->pieces.count > 1)
     qsort(snapshot->pieces.items, snapshot->pieces.count, sizeof(piece), by_buffer);
   // What is in memory goes first, since it cannot make room there until it has been read.
@@ -174,12 +200,12 @@ bool zl_snapshot_is_done(const zl_snapshot *snapshot) {
   return zl_event_happened(snapshot->done);
 }
 
-zl_status zl_snapshot_finish(zl_snapshot *snapshot, uint64_t *checksum) {
+zl_status zl_snapshot_finish(zl_snapshot *snapshot) {
   ZL_TRY(zl_event_synchronize(snapshot->done));
   snapshot->done = (zl_event){0};
   zl_file_release(snapshot->file);
-  snapshot->file = NULL;
-  *checksum = snapshot->checksum;
+  zl_file_release(snapshot->receipt);
+  snapshot->file = snapshot->receipt = NULL;
   return snapshot->failure == ZL_OK ? ZL_OK : zl_fail(snapshot->failure, "%s", snapshot->message);
 }
 

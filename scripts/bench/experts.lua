@@ -1,6 +1,6 @@
 -- The suite of experts: a mixture beside a dense model with as many active parameters, beside
 -- transformers, and in a quarter of the memory that its state needs.
-local merged = require("zlua.tables").merged
+local merged = require("zlua.base.tables").merged
 
 local experts = {}
 

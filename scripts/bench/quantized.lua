@@ -2,7 +2,7 @@
 -- generating. They start from bfloat16 folders of random weights, which are kept between runs.
 local files = require "zlua.io.files"
 local gpu_jobs = require "scripts.bench.gpu_jobs"
-local merged = require("zlua.tables").merged
+local merged = require("zlua.base.tables").merged
 local native = require "zlua.native"
 local shell = require "scripts.bench.shell"
 

@@ -1,7 +1,7 @@
 -- The suites of what follows supervised tuning, on SmolLM2-135M-Instruct: DPO and GRPO beside trl,
 -- and generating a batch beside transformers.
 local files = require "zlua.io.files"
-local merged = require("zlua.tables").merged
+local merged = require("zlua.base.tables").merged
 local native = require "zlua.native"
 local z = require "zlua"
 

@@ -54,18 +54,16 @@ describe("a folder of checkpoints", function()
     local originals = { sync_path = native.sync_path, rename = native.rename }
     for name, original in pairs(originals) do
       native[name] = function(path, ...)
-        calls[#calls + 1] = name .. " " .. path:match("[^/]*$"):gsub("^(%.partial)%-%x+$", "%1")
+        calls[#calls + 1] = name .. " " .. path:match("[^/]*$"):gsub("^(%.partial)%-[%x-]+$", "%1")
         return original(path, ...)
       end
     end
     native.arm_fault("fsync", 0)
     local ok = pcall(save, folder, 2, { keep = 1 })
-    assert.equal(7, native.arm_fault()) -- the part's, which its writer makes, and these
+    assert.equal(7, native.arm_fault()) -- the part's, the layout's, the manifest's and these
     native.sync_path, native.rename = originals.sync_path, originals.rename
     assert.is_true(ok)
     assert.same({
-      "sync_path layout-00001.json",
-      "sync_path manifest.json",
       "sync_path checksums.txt",
       "sync_path .partial",
       "rename .partial",

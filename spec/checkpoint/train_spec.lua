@@ -45,6 +45,19 @@ describe("train.lua --resume", function()
     assert_refused(cwd, usual .. "--save-async", "--save-async needs --save-every")
   end)
 
+  it("saves its last step though a save in the background has failed", function()
+    local cwd = scratch.folder()
+    local spoil = [[local z = require "zlua"; local save = z.checkpoint.save
+      function z.checkpoint.save(folder, job, options)
+        if options.wait == false then require("zlua.native").arm_fault("fsync", 1) end
+        return save(folder, job, options)
+      end]]
+    local shown =
+      runs.train(cwd, usual .. "--save-every 5 --save-async", { env = { LUA_INIT = spoil } })
+    assert.matches("step 5 could not be saved: cannot write", shown)
+    assert.equal(".lock checkpoint-000001", runs.names_in(cwd .. "/run/checkpoints"))
+  end)
+
   it("starts afresh, and does no more when it is requeued after the end", function()
     local cwd = scratch.folder()
     runs.train(cwd, usual .. "--resume")

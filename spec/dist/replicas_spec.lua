@@ -1,6 +1,6 @@
 local plan = require "spec.dist.jobs"()
 local scratch = require "spec.support.scratch"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local toy = require "spec.support.toy"
 local z = require "zlua"
 

@@ -25,7 +25,7 @@ end
 local shrinking_zlua = ([[
 zlua() {
   case " $* " in
-    *" train.lua "*) set -- "$@" --steps 3 --seq 16 %s ;;
+    *" train.lua "* | *" dpo.lua "* | *" grpo.lua "*) set -- "$@" --steps 3 --seq 16 %s ;;
     *" generate.lua "*) set -- "$@" --tokens 4 ;;
   esac
   %s "$@"
@@ -68,9 +68,14 @@ function runners.console(block, folder)
   end
 end
 
--- The other pages' commands may need a cluster, a GPU or a large model; flags_spec.lua reads them.
+local guides = {}
+for _, name in ipairs { "fine-tuning", "large-models", "preferences", "extending", "clusters" } do
+  guides["docs/" .. name .. ".md"] = true
+end
+
+-- The other pages' commands may need a GPU or a large model; flags_spec.lua reads them.
 local function runs(page, block)
-  if block.language == "sh" then return page.path == "docs/tutorial.md" end
+  if block.language == "sh" then return guides[page.path] and not block.marks.fragment end
   return runners[block.language]
 end
 

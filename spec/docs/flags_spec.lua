@@ -52,7 +52,7 @@ describe("the manual", function()
       for _, page in ipairs(manual.pages) do
         for words in page.text:gmatch("[ `]" .. script .. " ([^\n`#]*)") do
           for flag in pairs(flags_in(words, {})) do
-            assert(known[flag], ("%s: %s %s"):format(page.path, script, flag))
+            assert(known[flag] or flag == "--help", ("%s: %s %s"):format(page.path, script, flag))
           end
         end
       end

@@ -34,7 +34,7 @@ describe("the manual", function()
 
   it("has each page in the README's table", function()
     for _, page in ipairs(manual.pages) do
-      local row = "\n| %[[^%]]+%]%(" .. page.path:gsub("%p", "%%%0") .. "%)"
+      local row = "\n|[^\n]+%]%(" .. page.path:gsub("%p", "%%%0") .. "%)"
       assert(page.path == "README.md" or manual.by_path["README.md"].prose:find(row), page.path)
     end
   end)

@@ -32,7 +32,7 @@ local function parse(path)
   return page
 end
 
-local paths = { "README.md" }
+local paths = { "README.md", "CHANGELOG.md", "CONTRIBUTING.md" }
 for name in lfs.dir(command.root .. "/docs") do
   if name:find("%.md$") then table.insert(paths, "docs/" .. name) end
 end

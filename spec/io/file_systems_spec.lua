@@ -65,7 +65,7 @@ describe("a limit on the size of files", function()
     local result =
       limited 'local z = require "zlua" z.checkpoint.save("a", { state = { z.ones(1e5) } })'
     assert.equal(1, result.status)
-    assert.matches("^zlua: cannot write a/%S+%.safetensors: File too large\n$", result.stderr)
+    assert.matches("^zlua: cannot write a/%S+%.bin: File too large\n$", result.stderr)
   end)
 
   it("that mpirun cannot start under is refused", function()

@@ -1,5 +1,5 @@
 local files = require "zlua.io.files"
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"

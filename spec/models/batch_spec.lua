@@ -7,7 +7,7 @@ local parts = require "zlua.models.language_model"
 local scratch = require "spec.support.scratch"
 local z = require "zlua"
 
-local generate, merged = z.models.generate, require("zlua.tables").merged
+local generate, merged = z.models.generate, require("zlua.base.tables").merged
 local penalized = files.read_json(fixtures.root .. "tuning/expected.json").penalized
 
 after_each(fixtures.release)
@@ -48,7 +48,9 @@ describe("a batch of prompts", function()
         lengths[#ids[i]], has_stop = true, has_stop or endings[i]
         has_limit = has_limit or not endings[i]
       end
-      assert.is_true(#require("zlua.tables").sorted_keys(lengths) > 1 and has_stop and has_limit)
+      assert.is_true(
+        #require("zlua.base.tables").sorted_keys(lengths) > 1 and has_stop and has_limit
+      )
     end)
   end
 

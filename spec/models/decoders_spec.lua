@@ -32,7 +32,7 @@ local null = z.json.null
 describe("the fixtures' losses depend on", function()
   local yarn = files.read_json(fixtures["qwen2-yarn"].folder .. "/config.json").rope_parameters
   local function other_yarn(changes)
-    return { rope_parameters = require("zlua.tables").merged(yarn, changes) }
+    return { rope_parameters = require("zlua.base.tables").merged(yarn, changes) }
   end
   for name, list in pairs {
     mistral = {

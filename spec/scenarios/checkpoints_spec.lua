@@ -51,7 +51,7 @@ describe("a checkpoint", function()
       require "zlua"
       local native, ffi, left = require "zlua.native", require "ffi", %d
       ffi.cdef "int raise(int);"
-      for name, owner in pairs { create_safetensors = native, sync_path = native, rename = native, remove = os } do
+      for name, owner in pairs { make_folder = native, list_folder = native, sync_path = native, rename = native, remove = os } do
         local original = owner[name]
         owner[name] = function(path, ...)
           left = left - (path:find("checkpoints") and 1 or 0)
@@ -103,25 +103,20 @@ describe("a tied weight", function()
   it("is saved once from 3 ranks, and is still tied after resume and export", function()
     local cwd = scratch.folder()
     runs.train(cwd, usual, { ranks = 3, stop_after = 3 })
-    local function vocabulary_matrices(folder)
+    local function vocabulary_matrices(entries)
       local names = {}
-      for path in pairs(runs.contents(folder)) do
-        for _, entry in
-          ipairs(
-            path:find("safetensors$") and select(2, native.open_safetensors(folder .. "/" .. path))
-              or {}
-          )
-        do
-          if entry.shape[1] == 67 and not entry.name:find("^optimizer") then
-            names[#names + 1] = entry.name
-          end
+      for _, entry in ipairs(entries) do
+        if entry.shape[1] == 67 and not entry.name:find("^optimizer") then
+          names[#names + 1] = entry.name
         end
       end
       return names
     end
-    assert.same({ "model.wte.weight" }, vocabulary_matrices(cwd .. "/run/checkpoints"))
+    local layout = scratch.read(cwd .. "/run/checkpoints/checkpoint-000001/layout-00001.json")
+    assert.same({ "model.wte.weight" }, vocabulary_matrices(native.json_decode(layout).tensors))
     runs.train(cwd, usual .. "--resume", { ranks = 3 })
-    assert.same({ "transformer.wte.weight" }, vocabulary_matrices(cwd .. "/run/model"))
+    local _, exported = native.open_safetensors(cwd .. "/run/model/model.safetensors")
+    assert.same({ "transformer.wte.weight" }, vocabulary_matrices(exported))
 
     local folder, model = scratch.folder(), toy.model()
     z.checkpoint.save(folder, { model = toy.model() })
@@ -165,7 +160,7 @@ describe("after a disk fills on one rank", function()
       assert.same({ 1, "" }, { result.status, result.stdout })
       assert.matches(
         "cannot write " .. file:format(folder) .. ": File too large",
-        (result.stderr:gsub("%.partial%-%x+", ".partial")),
+        (result.stderr:gsub("%.partial%-[%x-]+", ".partial")),
         1,
         true
       )

@@ -4,7 +4,7 @@
 local command = require "spec.support.command"
 local faults = require "spec.faults.job"
 local harness = require "spec.memory.harness"
-local merged = require("zlua.tables").merged
+local merged = require("zlua.base.tables").merged
 local native = require "zlua.native"
 local runs = require "spec.checkpoint.runs"
 local scratch = require "spec.support.scratch"

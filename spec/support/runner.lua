@@ -10,6 +10,7 @@ local runner = require "zlua.testing.runner"
 local function parse_options()
   local parser = runner.parser("scripts/test", "Builds zlua and runs its specs.")
   parser:option("--except", "Leave out these files and folders."):args("+")
+  parser:flag("--long", "Also run the long tests, which are tagged #long.")
   parser:flag("--late", "Make CPU streams run late, to expose missing waits.")
   parser:mutex(
     parser:flag("--sanitize", "Build with the address and undefined-behaviour sanitizers."),
@@ -35,6 +36,7 @@ local function environment(options)
 end
 
 local options = parse_options()
+options.left_out = not options.long and "long" or nil
 options.root, options.env, options.census =
   command.root, environment(options), "spec.support.census"
 os.exit(runner.run(options))

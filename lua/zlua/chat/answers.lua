@@ -7,7 +7,7 @@
 local files = require "zlua.io.files"
 local jinja = require "zlua.jinja"
 local tokens = require "zlua.chat.tokens"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local most_by_prefixes = 256
 

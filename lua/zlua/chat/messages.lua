@@ -1,7 +1,7 @@
 -- A user's messages, checked, and made into what transformers would give a template.
 local files = require "zlua.io.files"
 local jinja = require "zlua.jinja"
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local values = require "zlua.jinja.values"
 
 local messages = {}

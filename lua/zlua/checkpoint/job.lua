@@ -1,5 +1,5 @@
 -- The parts of a job that a checkpoint holds, by names that no layout changes.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local families = require "zlua.models.families"
 local is_module = require("zlua.nn.module").is_module
 local native = require "zlua.native"

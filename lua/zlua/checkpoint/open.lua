@@ -1,14 +1,14 @@
 -- Reading a checkpoint into a job of any layout. Each rank reads only its own shares.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local job = require "zlua.checkpoint.job"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local saved_tensors = require("zlua.checkpoint.parts").list
 local saving = require "zlua.checkpoint.saving"
-local shard = require "zlua.shard"
+local shard = require "zlua.chunk.shard"
 local store = require "zlua.checkpoint.store"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local values = require "zlua.checkpoint.values"
 
 ---@class zlua.Checkpoint

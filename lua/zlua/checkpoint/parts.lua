@@ -1,5 +1,6 @@
 -- A checkpoint's tensors. Each rank writes the pieces that it owns into its *part*, and the first
 -- rank of each group of keepers writes a *layout*, which says how to put those together again.
+local execution = require "zlua.execution"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local safetensors = require "zlua.io.safetensors"
@@ -17,17 +18,23 @@ function parts.name(rank, ranks) return ("part-%05d-of-%05d.bin"):format(rank + 
 ---@return string
 function parts.layout_name(rank) return ("layout-%05d.json"):format(rank + 1) end
 
+---The file that says that a rank's own files are on the disk.
+---@param rank integer
+---@return string
+function parts.receipt_name(rank) return ("receipt-%05d.txt"):format(rank + 1) end
+
 ---One rank's part and layout, while tensors are added to them.
 ---@class zlua.PartWriter
 ---@field snapshot zlua.Snapshot
 ---@field layout table[] empty unless this rank leads the keepers of some tensor
+---@field digest string of the tensors that it shares with other ranks, whose lists must agree
 ---@field package count integer
 local Writer = {}
 Writer.__index = Writer
 
 ---@return zlua.PartWriter
 function parts.writer()
-  return setmetatable({ snapshot = native.snapshot(), layout = {}, count = 0 }, Writer)
+  return setmetatable({ snapshot = native.snapshot(), layout = {}, digest = "", count = 0 }, Writer)
 end
 
 -- Where several groups of ranks have the same tile, the one that is nearest to rank 0 saves it.
@@ -47,6 +54,25 @@ local function given_to(owner, placement)
   return owned
 end
 
+local function own_pieces(tensor, placement)
+  local pieces = {}
+  if not placement.is_gathered or placement.tile or tensor:numel() == 0 then
+    for slab in ipairs(placement) do
+      pieces[slab] = native.own_values(tensor, slab)
+    end
+    return pieces
+  end
+  local first = 0 -- a whole copy might not fit in the budget
+  execution.no_grad(safetensors.each_piece, { tensor = tensor }, function(rows)
+    if not is_first_copy(placement) then return end
+    local count = rows:numel()
+    table.insert(pieces, native.own_values(rows, 1))
+    placement[#pieces], first =
+      { first = first, count = count, offset = 0, share = count }, first + count
+  end)
+  return pieces
+end
+
 ---Adds a tensor that has the shape and the spec of `like`.
 ---@param name string
 ---@param like zlua.Tensor
@@ -54,14 +80,13 @@ end
 ---@param owner integer? the keeper whose pieces are all of it, if it is not shared out
 function Writer:add(name, like, pieces, owner)
   local placement = native.placement(like)
-  if not pieces then
-    pieces = {}
-    for slab in ipairs(placement) do
-      pieces[slab] = native.own_values(like, slab)
-    end
-  end
+  pieces = pieces or own_pieces(like, placement)
   if owner then placement = given_to(owner, placement) end
   self.count = self.count + 1
+  if placement.keepers > 1 or placement.tile then
+    local shape = table.concat(like:shape(), " ")
+    self.digest = native.digest_text(("%s %d %s %s"):format(self.digest, self.count, name, shape))
+  end
   if not is_first_copy(placement) then return end
   for _, piece in ipairs((owner or placement.rank) == placement.rank and pieces or {}) do
     self.snapshot:add(piece)

@@ -1,7 +1,7 @@
 -- Writing a checkpoint. No tensor moves between the ranks.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local job = require "zlua.checkpoint.job"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"

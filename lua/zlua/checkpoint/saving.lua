@@ -1,7 +1,7 @@
 -- A checkpoint on its way to the disk. Each rank writes its part in the background, and the ranks
 -- then give the checkpoint its name together.
 local files = require "zlua.io.files"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 local parts = require "zlua.checkpoint.parts"
 local store = require "zlua.checkpoint.store"
@@ -19,13 +19,6 @@ Saving.__index = Saving
 
 local pending = nil -- there is one at a time
 
-local function own_path(self, name) return self.staged.path .. "/" .. name end
-
-local function own_part()
-  local world = native.process_group()
-  return parts.name(world:rank(), world:size())
-end
-
 local function guarded(self, fn, ...)
   local ok, failure = pcall(fn, self, ...)
   if ok then return end
@@ -35,41 +28,33 @@ local function guarded(self, fn, ...)
   error(failure, 0)
 end
 
-local function start(self, layout, manifest, waits)
-  local rank = native.process_group():rank()
-  files.on_every_rank(function()
-    if rank == 0 then files.write_text(own_path(self, store.manifest_name), manifest) end
-    if layout[1] then
-      local text = files.need(native.json_encode { tensors = layout })
-      files.write_text(own_path(self, parts.layout_name(rank)), text .. "\n")
-    end
-    local path = own_path(self, own_part())
-    files.need(iteration.run(saving.caller, self.snapshot.start, self.snapshot, path, not waits))
-  end)
+local function start_snapshot(self, ...)
+  files.need(iteration.run(saving.caller, self.snapshot.start, self.snapshot, ...))
 end
 
--- Returns the lines of checksums.txt. Their names follow from the ranks, so only numbers travel.
-local function seal(self)
-  local world, halves, lines = native.process_group(), { -1, -1, -1, -1 }, {}
-  files.on_every_rank(function()
-    local layout = own_path(self, parts.layout_name(world:rank()))
-    local sums = { files.need(self.snapshot:finish()), files.exists(layout) and store.seal(layout) }
-    for i, digits in ipairs { sums[1], sums[2] or nil } do
-      halves[2 * i - 1], halves[2 * i] = tonumber(digits:sub(1, 8), 16), tonumber(digits:sub(9), 16)
-    end
-  end)
-  local all = native.gather_numbers(world, halves, "list a checkpoint's checksums")
-  for rank = 0, world:size() - 1 do
-    for i, name in ipairs { parts.name(rank, world:size()), parts.layout_name(rank) } do
-      local high, low = all[4 * rank + 2 * i - 1], all[4 * rank + 2 * i]
-      if high >= 0 then lines[#lines + 1] = ("%08x%08x  %s\n"):format(high, low, name) end
-    end
+local function start(self, layout, manifest, waits)
+  local rank, ranks = native.process_group():rank(), native.process_group():size()
+  local folder = self.staged.path .. "/"
+  local function written(name, text)
+    files.write_text(folder .. name, text)
+    return folder .. name
   end
-  return lines
+  files.on_every_rank(function()
+    local listed = layout[1] and files.need(native.json_encode { tensors = layout }) .. "\n"
+    start_snapshot(
+      self,
+      not waits,
+      folder .. parts.name(rank, ranks),
+      folder .. parts.receipt_name(rank),
+      rank == 0 and written(store.manifest_name, manifest),
+      listed and written(parts.layout_name(rank), listed) or false
+    )
+  end)
 end
 
 local function complete(self, hurries)
-  self.path, pending = store.commit(self.staged, seal(self), self.keep, hurries), nil
+  files.on_every_rank(function() files.need(self.snapshot:finish()) end)
+  self.path, pending = store.commit(self.staged, self.keep, hurries), nil
 end
 
 local function is_open(self, caller)
@@ -114,8 +99,10 @@ end
 ---@return zlua.Saving
 function saving.start(folder, writer, manifest, keep, waits)
   local self = setmetatable({ snapshot = writer.snapshot, keep = keep }, Saving)
+  local purpose = ("save the sharded tensors whose list has the hash %.8s"):format(writer.digest)
+  native.gather_numbers(native.process_group(), {}, writer.digest == "" and "save" or purpose)
   if native.is_dry() then -- it touches no file, and shows a plan what saving needs
-    files.need(iteration.run(saving.caller, self.snapshot.start, self.snapshot, folder, false))
+    start_snapshot(self, false, folder, folder)
     self.path = folder
     return self
   end

@@ -4,6 +4,7 @@
 -- a file that is open somewhere cannot be removed.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
+local parts = require "zlua.checkpoint.parts"
 
 local store = { version = 2, manifest_name = "manifest.json", manifest_limit = 2 ^ 26 }
 
@@ -27,7 +28,7 @@ end
 -- What cannot be removed now is tried again at the next save.
 local function remove_leftovers(folder, remove)
   for _, name in ipairs(native.list_folder(folder) or {}) do
-    local kind, path = name:match("^%.(%a+)%-?%x*$"), folder .. "/" .. name
+    local kind, path = name:match("^%.(%a+)%f[%A][%x-]*$"), folder .. "/" .. name
     -- A link goes at the first try, and what it leads to is not ours.
     if (kind == "partial" or kind == "removing") and not os.remove(path) then
       for _, file in ipairs(native.list_folder(path) or {}) do
@@ -38,28 +39,49 @@ local function remove_leftovers(folder, remove)
   end
 end
 
----Waits until a file is on the disk.
----@param path string
----@return string checksum
-function store.seal(path)
-  files.need(native.sync_path(path))
-  return (files.need(native.checksum(path)))
+local function next_number(folder) return (list_numbers(folder)[1] or 0) + 1 end
+
+-- The lines of checksums.txt, with the manifest's last. It fails unless every rank has finished.
+local function collect_receipts(staging)
+  local texts, paths, ranks = {}, {}, 1
+  while #texts < ranks do
+    local path = staging .. "/" .. parts.receipt_name(#texts)
+    local text = files.read_text(path, 2 ^ 12)
+    ranks = tonumber(text:match("%-of%-(%d+)%.bin\n$")) or files.refuse("%s is not complete", path)
+    texts[#texts + 1], paths[#texts + 1] = text, path
+  end
+  for _, path in ipairs(paths) do
+    os.remove(path)
+  end
+  local manifest, rest = table.concat(texts):match("^(.-\n)(.*)")
+  return rest .. manifest
 end
 
-local function commit(folder, staging, lines)
-  lines[#lines + 1] = ("%s  %s\n"):format(
-    store.seal(staging .. "/" .. store.manifest_name),
-    store.manifest_name
-  )
-  files.write_text(staging .. "/" .. sums_name, table.concat(lines))
+local function commit(folder, staging)
+  files.write_text(staging .. "/" .. sums_name, collect_receipts(staging))
   files.need(native.sync_path(staging .. "/" .. sums_name))
   files.need(native.sync_path(staging))
-  local path = path_of(folder, (list_numbers(folder)[1] or 0) + 1)
+  local path = path_of(folder, next_number(folder))
   files.need(native.rename(staging, path))
   files.need(native.sync_path(folder))
   native.sync_path(folder .. "/..") -- the folder may be new; its parent need not be readable
   damaged[path] = nil
   return path
+end
+
+local function staging_prefix(folder) return (".partial-%08x"):format(next_number(folder)) end
+
+-- A job that died after its ranks had written a checkpoint in the background left it with no name.
+local function adopt_orphan(folder)
+  local prefix = staging_prefix(folder)
+  for _, name in ipairs(native.list_folder(folder) or {}) do
+    local lock = name:sub(1, #prefix) == prefix and files.try_lock(folder .. "/.lock", false)
+    if lock then
+      local is_adopted = pcall(commit, folder, folder .. "/" .. name)
+      lock:release()
+      if is_adopted then return end
+    end
+  end
 end
 
 -- One that is known to be damaged does not count among those kept.
@@ -96,7 +118,7 @@ local function make_staging(staged)
       staged.lock =
         files.lock(folder .. "/.lock", "another job is saving a checkpoint in " .. folder)
       remove_leftovers(folder, os.remove)
-      local name = files.fresh("/.partial")
+      local name = files.fresh("/" .. staging_prefix(folder))
       files.need(native.make_folder(folder .. name))
       return name
     end)
@@ -120,12 +142,11 @@ end
 
 ---Collective. Makes it the newest checkpoint, and then removes the oldest.
 ---@param staged zlua.StagedCheckpoint
----@param lines string[] of checksums.txt, for all but the manifest
 ---@param keep integer how many checkpoints to leave
 ---@param hurries boolean whether their files are left to be removed in the background
 ---@return string path
-function store.commit(staged, lines, keep, hurries)
-  local path = files.on_first_rank(commit, staged.folder, staged.path, lines)
+function store.commit(staged, keep, hurries)
+  local path = files.on_first_rank(commit, staged.folder, staged.path)
   files.on_first_rank(prune, staged.folder, keep, hurries and native.remove_later or os.remove)
   if staged.lock then staged.lock:release() end
   return path
@@ -162,14 +183,15 @@ function store.find(folder)
     local is_one = folder:find("checkpoint%-%d%d%d%d%d%d+/*$")
       or files.exists(folder .. "/" .. sums_name)
     if is_one then return "itself" end
+    if files.exists(folder) then adopt_orphan(folder) end
     local numbers = files.exists(folder) and list_numbers(folder) or {}
     return table.concat(numbers, " ", 1, math.min(#numbers, 300))
   end)
   local skipped = {}
   for number in listed:gmatch("%S+") do
-    local path, parts = number == "itself" and folder or path_of(folder, tonumber(number)), nil
-    local ok, problem = pcall(files.on_every_rank, function() parts = verify(path) end)
-    if ok then return { path = path, parts = parts, skipped = skipped } end
+    local path, names = number == "itself" and folder or path_of(folder, tonumber(number)), nil
+    local ok, problem = pcall(files.on_every_rank, function() names = verify(path) end)
+    if ok then return { path = path, parts = names, skipped = skipped } end
     if not files.is_refusal(problem) then error(problem, 0) end
     damaged[path] = true
     skipped[#skipped + 1] = ("%s: %s"):format(path, problem)

@@ -1,7 +1,7 @@
 -- The user's state as JSON. What JSON cannot hold becomes an object with one key that starts with $.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local values = {}
 

@@ -1,11 +1,11 @@
 -- The parts of ZeRO, which z.shard wires together and users may wire by hand.
-local check = require "zlua.check"
-local columns = require "zlua.columns"
+local check = require "zlua.base.check"
+local columns = require "zlua.base.columns"
 local experts = require "zlua.nn.experts"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
 local schedulers = require "zlua.chunk.schedulers"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local chunk = { Pool = native.pool, Group = native.chunk_group, schedulers = schedulers }
 

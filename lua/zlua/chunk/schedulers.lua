@@ -1,6 +1,6 @@
 -- Schedulers choose which gathered chunk to drop and which to gather ahead. Every rank runs its own
 -- copy and must get the same answers, so none may look at clocks, memory or the order of `pairs`.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 
 ---@class zlua.Scheduler
 ---@field add fun(id: integer) the chunk has become releasable

@@ -1,12 +1,12 @@
 -- `zlua doctor`: what zlua finds on this machine, and whether it works. `zlua --version` is the
 -- first half alone.
-local columns = require "zlua.columns"
+local columns = require "zlua.base.columns"
 local files = require "zlua.io.files"
 local machines = require "zlua.memory.machines"
 local native = require "zlua.native"
 local parquet = require "zlua.data.parquet"
 local process = require "zlua.io.process"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 local z = require "zlua"
 
 local usage = [[

@@ -1,6 +1,6 @@
 -- Chats as tokens: the ids that transformers' apply_chat_template gives, and which are answers.
 -- The code that runs templates is loaded only when it is needed.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local tokenizers = require "zlua.data.tokenizer"

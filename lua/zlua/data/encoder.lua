@@ -3,7 +3,7 @@
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local tokenizers = require "zlua.data.tokenizer"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local least_batch, most_batch = 2 ^ 14, 2 ^ 19 -- in bytes
 local bytes_per_job = 64 -- what keeping track of one counts as

@@ -1,14 +1,14 @@
 -- Batches of token sequences. A step's batch depends only on the seed and the step, so it is the
 -- same on any number of ranks, and the step is all the position that a loader has.
 local agree = require "zlua.data.agreement"
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local prompts = require "zlua.data.prompts"
 local read_batch = require("zlua.data.batch").read
 local rows = require "zlua.data.rows"
 local sets = require "zlua.data.sets"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local most_default_tokens = 4096 -- in a micro-batch
 local state_version = 2 -- 0.1.0 wrote none

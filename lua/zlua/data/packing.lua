@@ -3,7 +3,7 @@
 local cache = require "zlua.data.cache"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local most_at_once, bytes_for_each = 2 ^ 14, 256 -- examples, which bounds the memory
 local entry_words = 4

@@ -3,7 +3,7 @@
 --
 -- In the cache a sample is two runs as examples.lua has them, the chosen one first.
 local files = require "zlua.io.files"
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
 local open_rows = require "zlua.data.row_cache"
 local rows = require "zlua.data.rows"
@@ -135,7 +135,7 @@ end
 ---@return zlua.Samples
 function preferences.open(...)
   local cached = open_rows({ name = "preferences", layouts = layouts, start = start }, ...)
-  local counts, format = cached.counts, "%d pairs, %d tokens, %d labelled; %d cut, %d dropped"
+  local counts, format = cached.counts, "%s, %d tokens, %d labelled; %d cut, %d dropped"
   return {
     tokens = counts.tokens,
     samples = counts.samples,

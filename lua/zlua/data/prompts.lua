@@ -2,7 +2,7 @@
 --
 -- In the cache a sample is one run: its ids, which it counts, and then the row as JSON.
 local files = require "zlua.io.files"
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
 local open_rows = require "zlua.data.row_cache"
 local rows = require "zlua.data.rows"

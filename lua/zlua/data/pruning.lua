@@ -3,7 +3,7 @@
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local process = require "zlua.io.process"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local default_limit = "20GiB"
 local counted = { tokens = true, unfinished = true, index = true } -- a killed maker leaves the last two

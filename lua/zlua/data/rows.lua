@@ -1,9 +1,9 @@
 -- A row of any layout as one of four forms, so that the same examples give the same tokens.
 local files = require "zlua.io.files"
 local ignored = require("zlua.data.batch").ignored
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local rows = {}
 

@@ -8,8 +8,8 @@ local preferences = require "zlua.data.preferences"
 local prompts = require "zlua.data.prompts"
 local sources = require "zlua.data.sources"
 local stream = require "zlua.data.stream"
-local tables = require "zlua.tables"
-local wording = require "zlua.wording"
+local tables = require "zlua.base.tables"
+local wording = require "zlua.base.wording"
 
 local sets = {}
 

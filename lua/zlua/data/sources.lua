@@ -2,7 +2,7 @@
 local containers = require "zlua.data.containers"
 local files = require "zlua.io.files"
 local hub = require "zlua.io.hub"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local sources = {}
 

@@ -1,8 +1,8 @@
 -- A model's tokenizer: the files of a folder, parsed when they are first needed.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local templates_folder = "additional_chat_templates"
 local largest_settings = 2 ^ 22 -- Gemma 3's list of added tokens is past 1 MiB

@@ -2,7 +2,7 @@
 -- the reserves, before a plan rests on those or tensors have filled the GPU.
 local dist = require "zlua.dist"
 local execution = require "zlua.execution"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 
 -- An ordered sum is an all-to-all and an all-gather, which between them use every connection.

@@ -1,5 +1,5 @@
 -- Ranks, and collectives on numbers and tensors. Each returns a new value, which has no gradient.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
 
 local layouts = require "zlua.dist.layouts"

@@ -1,11 +1,11 @@
 -- Layouts: which modules are split over a tensor-parallel group, and how. A mode only gives specs to
 -- parameters. The ops see those and add the collectives, so a model needs no word about ranks.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local execution = require "zlua.execution"
 local layers = require "zlua.nn.layers"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local layouts = {}
 

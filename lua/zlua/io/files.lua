@@ -1,5 +1,5 @@
 -- Files and folders for the jobs, and how they refuse bad input.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
 
 local files = {}

@@ -76,8 +76,10 @@ local function arrange(items)
   return entries, numbers
 end
 
--- No piece lies across slabs, so each needs only one of them gathered.
-local function each_piece(item, visit)
+---Copies a tensor a few rows at a time. No piece lies across slabs, so each needs only one gathered.
+---@param item zlua.SavedTensor|{ tensor: zlua.Tensor }
+---@param visit fun(rows: zlua.Tensor, first: integer)
+function safetensors.each_piece(item, visit)
   local tensor = item.tensor:dim() == 0 and item.tensor:reshape(1) or item.tensor
   if tensor:numel() == 0 then return end
   local width = tensor:numel() / tensor:size(1)
@@ -129,7 +131,7 @@ local function save(items)
       archives[path] = attempt(native.create_safetensors(path, entries[path]))
     end
     local archive = archives[path]
-    each_piece(item, function(rows, first)
+    safetensors.each_piece(item, function(rows, first)
       if not writes or failure then return end
       if item.must_be_finite and not attempt(check_finite(item, rows)) then return end
       if native.is_dry() then

@@ -1,6 +1,6 @@
 -- Python's values. A string, a boolean and an integer are Lua's own. Anything else is a table whose
 -- metatable names its kind, and nothing is ever nil.
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local limits = require "zlua.jinja.limits"
 local strings = require "zlua.jinja.strings"
 

@@ -1,5 +1,5 @@
 -- Dry runs: the real runtime on a machine that holds no bytes and only keeps time.
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
 

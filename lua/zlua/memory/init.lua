@@ -1,7 +1,7 @@
 -- Budgets, policies, statistics and traces.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
 local report = require "zlua.memory.report"

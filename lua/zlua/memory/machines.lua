@@ -1,10 +1,10 @@
 -- Machines as data, so that a job can be planned for one that is not here.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local dry = require "zlua.memory.dry"
 local files = require "zlua.io.files"
 local measure_rates = require "zlua.memory.rates"
 local native = require "zlua.native"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local machines = {}
 

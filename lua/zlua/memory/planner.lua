@@ -1,6 +1,6 @@
 -- The planner tries layouts in dry runs of the job itself, and keeps the one that ends soonest.
-local builtin = require "zlua.policy"
-local check = require "zlua.check"
+local builtin = require "zlua.memory.builtin_policies"
+local check = require "zlua.base.check"
 local connect = require "zlua.dist.connect"
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"

@@ -1,7 +1,7 @@
 -- Turning what a user gives as a policy into the one in force.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
-local builtin = require "zlua.policy"
+local builtin = require "zlua.memory.builtin_policies"
 local native = require "zlua.native"
 local scores = require "zlua.memory.scores"
 

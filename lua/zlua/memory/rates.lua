@@ -2,7 +2,7 @@
 local dist = require "zlua.dist"
 local dry = require "zlua.memory.dry"
 local execution = require "zlua.execution"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 
 local ops = native.ops

@@ -1,6 +1,6 @@
 -- Statistics, plans and simulations as text.
-local check = require "zlua.check"
-local columns = require "zlua.columns"
+local check = require "zlua.base.check"
+local columns = require "zlua.base.columns"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 

@@ -1,7 +1,7 @@
 -- Replays a trace through the real manager and policies, in a dry run.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local dry = require "zlua.memory.dry"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 local policies = require "zlua.memory.policies"
 local report = require "zlua.memory.report"

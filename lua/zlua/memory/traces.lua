@@ -1,5 +1,5 @@
 -- Trace files: JSON Lines, with a header and then a line for each use.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 

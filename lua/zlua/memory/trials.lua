@@ -1,8 +1,8 @@
 -- A trial: a dry run of a job with one layout.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local dry = require "zlua.memory.dry"
 local native = require "zlua.native"
-local wave = require "zlua.wave"
+local wave = require "zlua.execution.wave"
 
 local trials = {}
 

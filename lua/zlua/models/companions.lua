@@ -3,7 +3,7 @@
 local config_text = require "zlua.models.config_text"
 local kept = require "zlua.models.kept"
 local origins = require "zlua.models.origin"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local tokenizers = require "zlua.data.tokenizer"
 
 local companions = {}

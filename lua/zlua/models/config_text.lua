@@ -2,7 +2,7 @@
 -- lose nulls, empty lists, large integers, and the difference between 1 and 1.0.
 local files = require "zlua.io.files"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local config_text = {}
 

@@ -1,12 +1,12 @@
 -- Making a family of the decoder from its description: its config.json, its tensors' names, and
 -- how it is split over ranks.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local Decoder = require "zlua.models.decoder"
 local files = require "zlua.io.files"
 local read_traits = require "zlua.models.traits"
 local rope = require "zlua.models.rope"
 local settings = require "zlua.models.settings"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 ---@class zlua.Description
 ---@field model_type string as in config.json

@@ -1,20 +1,20 @@
 -- Writing a model as a Hugging Face folder.
 local adapters = require "zlua.models.adapters"
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local companions = require "zlua.models.companions"
 local config_file = require "zlua.models.config_file"
 local config_text = require "zlua.models.config_text"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
 local is_module = require("zlua.nn.module").is_module
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local publish = require "zlua.io.publish"
 local safetensors = require "zlua.io.safetensors"
 local sources = require "zlua.models.source"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local vocabulary = require "zlua.models.vocabulary"
 local weights = require "zlua.models.weights"
 

@@ -1,5 +1,5 @@
 -- The kinds of model that can be loaded and exported.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local from_description = require "zlua.models.decoder_format"
 local is_module = require("zlua.nn.module").is_module
 

@@ -1,7 +1,7 @@
 -- What the built-in models share: a stack of blocks between token ids and a head.
 local adapted_cross_entropy = require("zlua.tensor.loss").adapted_cross_entropy
-local autograd = require "zlua.autograd"
-local check = require "zlua.check"
+local autograd = require "zlua.tensor.autograd"
+local check = require "zlua.base.check"
 local is_packed = require("zlua.data.batch").is_packed
 local lora = require "zlua.nn.lora"
 local mixture = require "zlua.models.mixture"

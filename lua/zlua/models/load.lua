@@ -1,7 +1,7 @@
 -- Making a model from a preset or a Hugging Face folder. It is always built as meta, so that no
 -- weight is drawn only to be replaced, and no more of a file is read than a rank keeps.
 local bitsandbytes = require "zlua.models.bitsandbytes"
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local config_file = require "zlua.models.config_file"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"

@@ -1,7 +1,7 @@
 -- Rotary position embeddings: their settings in a config.json, and the tables that those give.
 local files = require "zlua.io.files"
 local settings = require "zlua.models.settings"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local z = require "zlua.tensor"
 
 local rope = {}

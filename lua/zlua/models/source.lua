@@ -3,7 +3,7 @@
 local files = require "zlua.io.files"
 local hub = require "zlua.io.hub"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local sources = {}
 

@@ -1,8 +1,8 @@
 -- How one block of a decoder differs from Llama's, as a family's description gives it.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local Module = require("zlua.nn.module").Module
 local settings = require "zlua.models.settings"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 ---@class zlua.ExpertTraits
 ---@field count integer

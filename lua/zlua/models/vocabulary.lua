@@ -1,6 +1,6 @@
 -- A built-in model's embedding and head, which have a row for each token, and may be tied.
-local check = require "zlua.check"
-local context = require "zlua.context"
+local check = require "zlua.base.check"
+local context = require "zlua.nn.context"
 local families = require "zlua.models.families"
 local loaded = require "zlua.io.loaded"
 local lora = require "zlua.nn.lora"

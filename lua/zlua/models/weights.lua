@@ -2,7 +2,7 @@
 -- fills its shards.
 local bitsandbytes = require "zlua.models.bitsandbytes"
 local config_file = require "zlua.models.config_file"
-local context = require "zlua.context"
+local context = require "zlua.nn.context"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"

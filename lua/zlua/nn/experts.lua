@@ -1,12 +1,12 @@
 -- A layer whose rows each go through a few of its modules. The ranks agree on which modules any of
 -- them needs, and all call those in order, with no rows if need be.
-local autograd = require "zlua.autograd"
-local check = require "zlua.check"
+local autograd = require "zlua.tensor.autograd"
+local check = require "zlua.base.check"
 local execution = require "zlua.execution"
 local Module = require("zlua.nn.module").Module
 local native = require "zlua.native"
 local parts = require "zlua.nn.parts"
-local wave = require "zlua.wave"
+local wave = require "zlua.execution.wave"
 local z = require "zlua.tensor"
 
 local caller = "nn.Experts"

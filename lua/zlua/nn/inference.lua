@@ -1,8 +1,8 @@
 -- Running a model for its results alone.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local execution = require "zlua.execution"
 local is_module = require("zlua.nn.module").is_module
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 
 local inference = {}
 

@@ -4,7 +4,7 @@ local native = require "zlua.native"
 ---@class zlua.nn
 local nn = {
   Module = require("zlua.nn.module").Module,
-  Parameter = require("zlua.context").Parameter,
+  Parameter = require("zlua.nn.context").Parameter,
   Buffer = native.buffer,
   Experts = require("zlua.nn.experts").Experts,
 }

@@ -1,7 +1,7 @@
 -- The common layers, with PyTorch's shapes and initial values.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
-local Parameter = require("zlua.context").Parameter
+local Parameter = require("zlua.nn.context").Parameter
 local tensor = require "zlua.tensor"
 local Module = require("zlua.nn.module").Module
 local is_module = require("zlua.nn.module").is_module

@@ -1,11 +1,11 @@
 -- Low-rank adapters: a frozen layer computes with W + scale B A, and only A and B train. Beside
 -- them, a module may train copies of its parameters.
-local context = require "zlua.context"
+local context = require "zlua.nn.context"
 local execution = require "zlua.execution"
 local layers = require "zlua.nn.layers"
 local loaded = require "zlua.io.loaded"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local z = require "zlua.tensor"
 
 local lora = {}

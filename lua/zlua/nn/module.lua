@@ -1,13 +1,13 @@
 -- The base class of layers and models: calling them, and their hooks.
-local check = require "zlua.check"
-local columns = require "zlua.columns"
+local check = require "zlua.base.check"
+local columns = require "zlua.base.columns"
 local execution = require "zlua.execution"
-local hooks = require "zlua.hooks"
-local iteration = require "zlua.iteration"
+local hooks = require "zlua.execution.hooks"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
-local pack = require("zlua.tables").pack
+local pack = require("zlua.base.tables").pack
 local parts = require "zlua.nn.parts"
-local wave = require "zlua.wave"
+local wave = require "zlua.execution.wave"
 
 local classes, find, is_module = parts.classes, parts.find, parts.is_module
 

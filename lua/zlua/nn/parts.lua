@@ -1,5 +1,5 @@
 -- Finding what a module holds: its parameters, its buffers and the modules inside it.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
 
 local classes = setmetatable({}, { __mode = "k" })

@@ -1,5 +1,5 @@
 -- z.quantize: storing the frozen weights of linear layers in fewer bits.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local layers = require "zlua.nn.layers"
 local loaded = require "zlua.io.loaded"

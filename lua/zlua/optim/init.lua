@@ -1,12 +1,12 @@
 -- z.optim: the optimizers, and the options of each.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local fused = require "zlua.optim.fused"
 local is_module = require("zlua.nn.module").is_module
 local muon = require "zlua.optim.muon"
 local native = require "zlua.native"
 local new_optimizer = require "zlua.optim.optimizer"
 local open = require "zlua.optim.open"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local optim = { schedule = require "zlua.optim.schedule" }
 

@@ -2,10 +2,10 @@
 --
 -- A rule for elements runs on each rank's own pieces. One for whole parameters runs on the keeper
 -- that a parameter was dealt to, its owner, which also keeps all its state.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local execution = require "zlua.execution"
 local native = require "zlua.native"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 ---@class zlua.UpdateSettings
 ---@field lr number

@@ -1,11 +1,11 @@
 -- The frame of every optimizer: its groups, the parts of a step, and seeing that no parameter is
 -- left out. Its updater has the rule and the state.
-local check = require "zlua.check"
-local iteration = require "zlua.iteration"
+local check = require "zlua.base.check"
+local iteration = require "zlua.execution.iteration"
 local modules = require "zlua.nn.module"
 local most_skips = require "zlua.optim.most_skips"
 local native = require "zlua.native"
-local shard = require "zlua.shard"
+local shard = require "zlua.chunk.shard"
 
 local trained = setmetatable({}, { __mode = "k" }) -- by any optimizer
 

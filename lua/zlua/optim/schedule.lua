@@ -1,5 +1,5 @@
 -- Learning-rate schedules: functions from a step, counted from 1, to its rate.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 
 local schedule = {}
 

@@ -1,7 +1,7 @@
 -- The report's charts, as SVG. Each gives its pieces to `put`, which formats like string.format.
 local native = require "zlua.native"
 local records = require "zlua.pictures.records"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local timeline = require "zlua.pictures.timeline"
 
 local charts = {}

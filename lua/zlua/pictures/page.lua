@@ -3,7 +3,7 @@ local charts = require "zlua.pictures.charts"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local records = require "zlua.pictures.records"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local escape, duration, number, size =
   charts.escape, charts.duration, charts.number, native.size_text

@@ -1,7 +1,7 @@
 -- What Tab does: globals, fields after a dot, and methods after a colon.
-local columns = require "zlua.columns"
+local columns = require "zlua.base.columns"
 local members = require "zlua.repl.members"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local function listing(names)
   local widest = 0

@@ -1,5 +1,5 @@
 -- help(x), from the LuaCATS comments in zlua's sources and in the user's own files.
-local columns = require "zlua.columns"
+local columns = require "zlua.base.columns"
 local members = require "zlua.repl.members"
 local modules = require "zlua.nn.module"
 local native = require "zlua.native"
@@ -107,7 +107,7 @@ end
 
 -- Tensor functions that are written in Lua are wrapped, to name themselves in errors.
 local function unwrap(fn)
-  if debug.getinfo(fn, "S").source ~= "=zlua/tensor.lua" then return fn end
+  if debug.getinfo(fn, "S").source ~= "=zlua/tensor/init.lua" then return fn end
   for i = 1, debug.getinfo(fn, "u").nups do
     local name, value = debug.getupvalue(fn, i)
     if name == "fn" then return value end

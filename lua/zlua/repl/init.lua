@@ -5,7 +5,7 @@ local interrupt = require "zlua.repl.interrupt"
 local native = require "zlua.native"
 local output = require "zlua.repl.output"
 local show = require "zlua.repl.show"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 ---What runtime/cli/repl.c does for the prompt.
 ---@class zlua.ReplHost

@@ -4,8 +4,8 @@
 -- Ranks see Ctrl-C at different moments, and one may be waiting for another in a collective. So each
 -- offers how far it has come, and goes on; all then stop after the first call that takes them beyond
 -- the greatest offer.
-local autograd = require "zlua.autograd"
-local iteration = require "zlua.iteration"
+local autograd = require "zlua.tensor.autograd"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 
 local notice_seconds = 1

@@ -1,6 +1,6 @@
 -- A value as the prompt prints it. No address appears, so that equal values read the same on all ranks.
 local members = require "zlua.repl.members"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 
 local deepest, most_entries = 4, 100
 

@@ -1,10 +1,10 @@
 -- Argument handling that the composed ops share.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
 
 local arguments = {}
 
--- zlua/tensor.lua replaces this, like any op's name, with that of the function the user called.
+-- zlua/tensor/init.lua replaces this, like any op's name, with that of the function the user called.
 local any_caller = "tensor"
 
 ---@param format string

@@ -9,7 +9,7 @@
 local gradients = require "zlua.testing.gradients"
 local luassert = require "luassert"
 local shape_of = require("zlua.tensor.arguments").shape_text
-local show = require("zlua.wording").exact
+local show = require("zlua.base.wording").exact
 
 local function is_tensor(value) return type(value) == "userdata" and value.totable ~= nil end
 

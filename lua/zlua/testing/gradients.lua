@@ -1,5 +1,5 @@
 -- Compares the gradients that backward gives with finite differences.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local native = require "zlua.native"
 local z = require "zlua"
 

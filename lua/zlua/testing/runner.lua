@@ -9,7 +9,7 @@ local pl_dir = require "pl.dir"
 local pl_path = require "pl.path"
 local process = require "zlua.io.process"
 local system = require "system"
-local wording = require "zlua.wording"
+local wording = require "zlua.base.wording"
 
 local runner = {}
 
@@ -31,6 +31,7 @@ local function remove(folder) os.execute(process.quote { "rm", "-rf", folder }) 
 ---@field root string? the folder to run in, if it is not the current one
 ---@field env table? variables for the jobs
 ---@field except string[]? files and folders to leave out
+---@field left_out string? a tag, whose tests are not run
 ---@field census string? a module with `take` and `growth`, to check each test for leaks
 
 ---A parser whose result is the options of `run`.
@@ -95,11 +96,12 @@ local function start(run, options)
   for name, value in pairs(options.env or {}) do
     env[name] = value
   end
-  local code = ('require "zlua" require "zlua.testing.worker"(%q, %q, %q, %s)'):format(
+  local code = ('require "zlua" require "zlua.testing.worker"(%q, %q, %q, %s, %s)'):format(
     run.folder,
     run.file,
     options.filter,
-    options.census and ("%q"):format(options.census)
+    options.census and ("%q"):format(options.census),
+    options.left_out and ("%q"):format(options.left_out)
   )
   run.job = job.start(
     run.ranks and { job.executable, "-n", run.ranks, "-e", code } or { job.executable, "-e", code },

@@ -102,7 +102,8 @@ end
 ---@param file string
 ---@param filter string text that a test's name must contain
 ---@param census_name string? a module that counts live objects, to check each test for leaks
-return function(journals, file, filter, census_name)
+---@param left_out string? a tag, whose tests are not run
+return function(journals, file, filter, census_name, left_out)
   folder = journals
   local census = census_name and require(census_name)
   package.loaded["busted.outputHandlers.journal"] = function()
@@ -112,5 +113,6 @@ return function(journals, file, filter, census_name)
   package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, beside, beside)
   _G.arg = { "--output=journal", "--pattern=.", file:find("^%-") and "./" .. file or file }
   if filter ~= "" then table.insert(arg, 1, "--filter=" .. filter:gsub("%p", "%%%0")) end
+  if left_out then table.insert(arg, 1, "--exclude-tags=" .. left_out) end
   require("busted.runner") { standalone = false }
 end

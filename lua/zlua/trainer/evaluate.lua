@@ -1,7 +1,7 @@
 -- Going through validation data.
-local accumulate = require "zlua.accumulate"
-local check = require "zlua.check"
-local data_group = require("zlua.shard").data_group
+local accumulate = require "zlua.execution.accumulate"
+local check = require "zlua.base.check"
+local data_group = require("zlua.chunk.shard").data_group
 local inference = require "zlua.nn.inference"
 local is_module = require("zlua.nn.module").is_module
 local native = require "zlua.native"

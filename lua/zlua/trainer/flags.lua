@@ -1,5 +1,5 @@
 -- lua-argparse for a job of several ranks, with options that check their numbers.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local native = require "zlua.native"

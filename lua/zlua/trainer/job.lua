@@ -1,5 +1,5 @@
 -- Building a training job from its flags: the model, the data, the optimizer and their plan.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local compare_data = require "zlua.data.agreement"
 local files = require "zlua.io.files"
 local loaded = require "zlua.io.loaded"
@@ -9,10 +9,10 @@ local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local output = require "zlua.trainer.output"
 local policies = require "zlua.memory.policies"
-local shard = require "zlua.shard"
+local shard = require "zlua.chunk.shard"
 local start = require "zlua.trainer.start"
-local tables = require "zlua.tables"
-local wording = require "zlua.wording"
+local tables = require "zlua.base.tables"
+local wording = require "zlua.base.wording"
 local z = require "zlua"
 
 local building = {}

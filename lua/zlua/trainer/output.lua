@@ -1,5 +1,5 @@
 -- A run's output folder, which it has to itself, and the metrics.jsonl in it.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 

@@ -1,9 +1,9 @@
 -- What a run tells its user: progress on standard output, and its output folder. Only rank 0 writes.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local dist = require "zlua.dist"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
-local Profile = require "zlua.profile"
+local Profile = require "zlua.execution.profile"
 local output = require "zlua.trainer.output"
 local perfetto = require "zlua.pictures.perfetto"
 local pictures = require "zlua.pictures"

@@ -1,6 +1,6 @@
 -- z.trainer.run: a whole job, from its flags to its export.
 local building = require "zlua.trainer.job"
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local mixture = require "zlua.models.mixture"
 local most_skips = require "zlua.optim.most_skips"

@@ -1,5 +1,5 @@
 -- A little text from a model of bytes, to show what it has learnt.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local generate = require "zlua.models.generate"
 local native = require "zlua.native"
 local printer = require "zlua.trainer.printer"

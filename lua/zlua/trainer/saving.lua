@@ -72,20 +72,21 @@ function saving.report_changes(run, checkpoint)
   compare(run.own_flags, before.own or {}, now.own)
 end
 
-local function settle_pending(run, waits)
+-- A run that `ends` waits, and goes on past a failure to the newer checkpoint that it will save.
+local function settle_pending(run, waits, ends)
   local pending = run.pending
   if not pending then return end
-  run.pending = nil -- for good, if it has failed
-  if waits and pending.saving:wait() or pending.saving:ready() then
-    run.saved = pending.step
-  else
-    run.pending = pending
-  end
+  local ok, result = pcall(pending.saving[(waits or ends) and "wait" or "ready"], pending.saving)
+  run.pending = ok and not result and pending or nil
+  if ok and result then run.saved = pending.step end
+  if ok then return end
+  if not (ends and files.is_shared(result)) then error(result, 0) end
+  run.report:say("step %d could not be saved: %s", pending.step, tostring(result))
 end
 
 -- A step is saved before it is evaluated, so its metrics wait in the checkpoint for their last one.
 local function save_step(run, step, unreported, waits)
-  settle_pending(run, true)
+  settle_pending(run, true, waits)
   if run.saved == step then return end
   local state = settings_of(run)
   state.step, state.unreported, state.diverged = step, unreported, run.bad_steps > 0 or nil
@@ -145,7 +146,7 @@ function saving.after_step(run, step, unreported, is_interrupted)
     or args.save_every and step % args.save_every == 0
   local ends = is_last or is_interrupted
   local ok, problem = pcall(function()
-    settle_pending(run, ends or run.bad_steps > 1)
+    settle_pending(run, run.bad_steps > 1, ends)
     -- One bad step may be a bad batch. After more, an older checkpoint is the better one.
     if not args.out or run.bad_steps > 1 and run.saved then return end
     if is_due or is_interrupted or is_last and run.bad_steps > 0 then

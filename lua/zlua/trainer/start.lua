@@ -3,7 +3,7 @@
 -- Under new adapters it is the base, and costs nothing. Otherwise a recipe either names the numbers
 -- that it needs of each sample, its *baselines*, which are worked out before the first step, or asks
 -- for a frozen copy.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local inference = require "zlua.nn.inference"
 local native = require "zlua.native"
 local z = require "zlua"

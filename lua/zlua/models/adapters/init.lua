@@ -1,5 +1,5 @@
 -- z.lora, z.without_adapters and z.models.export_adapter.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local experts = require "zlua.models.adapters.experts"
 local families = require "zlua.models.families"
 local files = require "zlua.io.files"
@@ -11,7 +11,7 @@ local origins = require "zlua.models.origin"
 local patterns = require "zlua.models.adapters.patterns"
 local read = require "zlua.models.adapters.read"
 local sites = require "zlua.models.adapters.sites"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local vocabulary = require "zlua.models.vocabulary"
 local write = require "zlua.models.adapters.write"
 

@@ -1,9 +1,9 @@
 -- Reading adapters in PEFT's format. The tensors say which layers have one, whatever chose them.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local config_file = require "zlua.models.config_file"
 local experts = require "zlua.models.adapters.experts"
 local files = require "zlua.io.files"
-local json = require "zlua.json"
+local json = require "zlua.io.json"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local patterns = require "zlua.models.adapters.patterns"
@@ -11,7 +11,7 @@ local safetensors = require "zlua.io.safetensors"
 local settings = require "zlua.models.settings"
 local sites = require "zlua.models.adapters.sites"
 local sources = require "zlua.models.source"
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local vocabulary = require "zlua.models.vocabulary"
 
 local read = {

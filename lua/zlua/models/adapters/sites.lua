@@ -7,7 +7,7 @@ local Mixture = require("zlua.models.mixture").Mixture
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local own_parameters = require("zlua.nn.module").own_parameters
-local tables = require "zlua.tables"
+local tables = require "zlua.base.tables"
 local vocabulary = require "zlua.models.vocabulary"
 
 local sites = {}

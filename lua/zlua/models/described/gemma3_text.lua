@@ -1,7 +1,7 @@
 -- Gemma 3's text model: Gemma 2 with norms on each head in place of the cap on scores, fewer global
 -- blocks, and a RoPE of their own for the others.
 local gemma2 = require "zlua.models.described.gemma2"
-local merged = require("zlua.tables").merged
+local merged = require("zlua.base.tables").merged
 
 local settings =
   merged(gemma2.settings, { sliding_window_pattern = "count", rope_local_base_freq = "positive" })

@@ -1,9 +1,9 @@
 -- z.models.generate: a batch of texts that grow a token at a time.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local choose = require "zlua.models.generate.sampling"
 local dist = require "zlua.dist"
 local inference = require "zlua.nn.inference"
-local iteration = require "zlua.iteration"
+local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
 local new_cache = require "zlua.models.generate.cache"
 local parts = require "zlua.models.language_model"

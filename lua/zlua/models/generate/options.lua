@@ -1,11 +1,11 @@
 -- z.models.generate's options, and those that a generation_config.json gives.
-local check = require "zlua.check"
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local native = require "zlua.native"
 local origins = require "zlua.models.origin"
 local settings = require "zlua.models.settings"
-local shard = require "zlua.shard"
-local tables = require "zlua.tables"
+local shard = require "zlua.chunk.shard"
+local tables = require "zlua.base.tables"
 
 local caller = "z.models.generate"
 
