@@ -79,22 +79,21 @@ static int update(lua_State *L) {
   return 0;
 }
 
-static int finish(lua_State *L) {
+static int run(lua_State *L, void (*part)(zl_scope *, zl_optimizer *)) {
   zl_enter(L);
   zl_optimizer *optimizer = self_of(L);
   zl_scope scope = zl_begin(L);
-  zl_optimizer_finish(&scope, optimizer);
+  part(&scope, optimizer);
   zl_finish(L, &scope);
   return 0;
 }
 
+static int finish(lua_State *L) {
+  return run(L, zl_optimizer_finish);
+}
+
 static int zero_grad(lua_State *L) {
-  zl_enter(L);
-  zl_optimizer *optimizer = self_of(L);
-  zl_scope scope = zl_begin(L);
-  zl_optimizer_zero_grad(&scope, optimizer);
-  zl_finish(L, &scope);
-  return 0;
+  return run(L, zl_optimizer_zero_grad);
 }
 
 static int64_t index_argument(lua_State *L) {

@@ -75,7 +75,7 @@ end
 -- The suite's works, with only the chosen set-ups.
 local function works_of(suite)
   local options = { model = args.model, steps = args.steps or suite.steps, untimed = args.untimed }
-  options.budgets = split(args.budgets)
+  options.budgets, options.lacks_bfloat16 = split(args.budgets), not z.machine().multiplies_bfloat16
   local works, has_peer = {}, false
   for _, work in ipairs(suite.works(options)) do
     local all = work.setups

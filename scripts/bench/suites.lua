@@ -89,9 +89,10 @@ local function one_process()
 end
 
 -- Those that are compared run next to each other.
-local function in_both_precisions()
+local function in_both_precisions(options)
   local setups = one_process()
   table.insert(setups, 4, table.remove(setups))
+  if options.lacks_bfloat16 then return setups end -- PyTorch would take minutes for a step
   for _, own in ipairs {
     zlua("zlua in bf16"),
     tuned("torch.compile in bf16, tuned", { mode = "compile", optional = true }),
@@ -107,12 +108,12 @@ local function work(model, batch, seq, timed, setups)
 end
 
 local function step(options)
-  return { work(options.model, 4, 256, options.steps, in_both_precisions()) }
+  return { work(options.model, 4, 256, options.steps, in_both_precisions(options)) }
 end
 
 local function llama(options)
   local model = options.model == "tiny" and "tiny-llama" or "smollm2-135m"
-  return { work(model, 4, 256, options.steps, in_both_precisions()) }
+  return { work(model, 4, 256, options.steps, in_both_precisions(options)) }
 end
 
 local function long(options)
@@ -277,10 +278,10 @@ end
 return {
   { name = "step", rounds = 2, steps = 5, works = step },
   { name = "llama", rounds = 2, steps = 5, works = llama },
-  { name = "long", rounds = 2, steps = 2, works = long },
+  { name = "long", rounds = 2, steps = 5, works = long },
   { name = "ranks", rounds = 2, steps = 5, works = ranks },
   { name = "tiny", rounds = 2, steps = 2, works = tiny },
-  { name = "budget", rounds = 1, steps = 2, works = budget, disk = true },
+  { name = "budget", rounds = 2, steps = 5, works = budget, disk = true },
   { name = "startup", rounds = 1, steps = 1, works = startup },
   { name = "scaling", rounds = 3, steps = 1, works = scaling },
   { name = "packing", rounds = 2, steps = 1, works = packing },

@@ -30,6 +30,10 @@ local function public_names()
   local function class_of(object) return getmetatable(object).__index end
   local folder, context = scratch.folder(), nil
   local saving = z.checkpoint.save(folder, {}, { wait = false })
+  local stdout = io.stdout
+  io.stdout = io.tmpfile() -- luacheck: ignore 122
+  local report = z.trainer.Report { steps = 0 } -- which introduces itself
+  io.stdout = stdout -- luacheck: ignore 122
   local data = z.data.Loader("scripts/sample.txt", { seq = 1 })
   z.Function {
     forward = function(ctx, x)
@@ -54,7 +58,7 @@ local function public_names()
     ctx = class_of(context),
     saving = class_of(saving),
     checkpoint = class_of(z.checkpoint.open(folder)),
-    report = class_of(z.trainer.Report { steps = 0 }),
+    report = class_of(report),
     plan = class_of(z.memory.plan(function()
       return function() end
     end)),

@@ -7,6 +7,7 @@ local json = require "zlua.io.json"
 local native = require "zlua.native"
 local open_rows = require "zlua.data.row_cache"
 local rows = require "zlua.data.rows"
+local wording = require "zlua.base.wording"
 
 local word_bytes = 4
 
@@ -141,7 +142,7 @@ function preferences.open(...)
     samples = counts.samples,
     widest = counts.longest - 1,
     description = format:format(
-      counts.rows,
+      wording.count(counts.rows, "pair"),
       counts.tokens,
       counts.labelled,
       counts.cut,
