@@ -144,7 +144,7 @@ function native.arm_fault(gate, nth) end
 function native.gate_failure(gate) end
 
 ---Which ranks keep a tensor, or this rank's tile of it, and where each slab lies among their shares.
----@class zlua.Placement
+---@class zlua.Keeping
 ---@field [integer] { first: integer, count: integer, offset: integer, share: integer }
 ---@field lead integer the first keeper, as a rank of the job
 ---@field stride integer

@@ -300,7 +300,7 @@
 ---@field write_round fun(round: table<integer, zlua.Tensor>, keepers: integer, weights: zlua.Tensor?)
 ---@field new_state fun(parameter: zlua.Tensor, first: integer, count: integer, values: zlua.Tensor?): zlua.Tensor
 ---@field shaped_like fun(parameter: zlua.Tensor, vector: zlua.Tensor): zlua.Tensor
----@field placement fun(tensor: zlua.Tensor): zlua.Placement
+---@field placement fun(tensor: zlua.Tensor): zlua.Keeping
 ---@field own_values fun(tensor: zlua.Tensor, slab: integer): zlua.Tensor
 ---@field snapshot fun(): zlua.Snapshot
 ---@field remove_later fun(path: string)

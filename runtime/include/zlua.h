@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-#define ZL_VERSION "0.1.0"
+#define ZL_VERSION "0.2.0"
 #define ZL_API __attribute__((visibility("default")))
 
 struct lua_State;       // of LuaJIT's lua.h

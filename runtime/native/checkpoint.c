@@ -67,7 +67,7 @@ static void add_slab(lua_State *L, zl_range kept, int64_t offset, int64_t share)
   lua_rawseti(L, -2, (int)lua_objlen(L, -2) + 1);
 }
 
-// placement(tensor) returns a zlua.Placement.
+// placement(tensor) returns a zlua.Keeping.
 static int placement(lua_State *L) {
   const zl_runtime *runtime = zl_look(L)->runtime;
   const zl_tensor *tensor = zl_tensor_argument(L, 1, caller, "the tensor");
@@ -188,7 +188,7 @@ static zl_stripe stripe_fields(lua_State *L, int index, int ranks) {
       .offset = item(L, index, 3, 0, ZL_MAX_SIZE),
       .share = item(L, index, 4, 1, ZL_MAX_SIZE),
       .keepers = {(int)item(L, index, 5, 0, ranks), (int)item(L, index, 6, 1, ranks),
-                  (int)item(L, index, 7, 1, ranks)},
+                  (int)item(L, index, 7, 1, ranks), 0},
       .replicas = (int)item(L, index, 8, 1, ranks),
   };
   lua_rawgeti(L, index, 9);

@@ -77,8 +77,12 @@ static zl_tensor *input_gradient(zl_scope *scope, zl_kernel kernel, zl_tensor *d
       return zl_binary(scope, ZL_KERNEL_GELU_BACKWARD, dy, saved);
     case ZL_KERNEL_GELU_TANH:
       return zl_binary(scope, ZL_KERNEL_GELU_TANH_BACKWARD, dy, saved);
+    case ZL_KERNEL_SIGN:
+    case ZL_KERNEL_FLOOR:
+      return zl_filled(scope, ZL_FLOAT32, dy->shape, 0);
     default:
-      return zl_filled(scope, ZL_FLOAT32, dy->shape, 0); // a step function
+      zl_refuse(scope, "this op has no formula for its gradient");
+      return NULL;
   }
 }
 

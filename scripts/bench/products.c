@@ -79,8 +79,8 @@ static void attention_forward(const void *data, int64_t first, int64_t end) {
   const int64_t tiles = divide_up(job.queries, TILE_QUERIES);
   for (int64_t item = first; item < end; item++) {
     const int64_t head = item / tiles;
-    tile_span span =
-        first_span(&job, head / job.heads, head % job.heads, item % tiles * TILE_QUERIES, job.queries);
+    tile_span span = first_span(&job, head / job.heads, head % job.heads,
+                                item % tiles * TILE_QUERIES, job.queries);
     while (next_keys(&span)) {
       multiply_into_tile(&tile, &job, &span, job.k, job.q);
       add_to_queries(job.out, &job, &span, &tile, job.v);

@@ -315,6 +315,19 @@ describe("z.models.register", function()
     )
   end)
 
+  it("lets the option replace a family's own dropout, whatever it is called", function()
+    z.models.register {
+      model_type = "dropping",
+      architecture = "D",
+      settings = { own_rate = "dropout" },
+      block = function(config) return { dropout = config.own_rate } end,
+    }
+    local changes = { model_type = "dropping", architectures = "absent", own_rate = 0.5 }
+    local folder = with(fixtures.mistral, changes)
+    assert.equal(0.5, z.models.load(folder).config.own_rate)
+    assert.equal(0, z.models.load(folder, { dropout = 0 }).config.own_rate)
+  end)
+
   it("names what is wrong with a description", function()
     local number = 0
     local function load(fields)

@@ -32,6 +32,19 @@ end
 local function count(text, pattern) return select(2, text:gsub(pattern, "")) end
 
 describe("train.lua", function()
+  it("takes a rule from a file, and refuses what is none", function()
+    local cwd = scratch.folder {
+      ["plain.lua"] = [[return require("zlua").optim.define { name = "Plain",
+        update = function(weights, gradient, _, settings) weights:sub_(gradient * settings.lr) end }]],
+      ["table.lua"] = "return {}",
+    }
+    local flags = small .. "--steps 3 --lr 0.1 --weight-decay 0 --out run --optimizer "
+    local own, built_in = train(flags .. "plain.lua", { cwd = cwd }), train(flags .. "sgd")
+    assert.close(metrics_of(built_in)[3].loss, metrics_of(own)[3].loss)
+    assert.matches("must return a function", train("--optimizer table.lua", { cwd = cwd }).stderr)
+    assert.matches("no optimizer 'lion'; use adamw", train("--optimizer lion").stderr)
+  end)
+
   it("suggests bf16 once, for a large model on a processor that is faster in it", function()
     local pretend = [[local z = require "zlua"; local machine = z.machine
       function z.machine() local here = machine(); here.multiplies_bfloat16 = true; return here end]]

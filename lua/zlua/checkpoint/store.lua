@@ -47,7 +47,7 @@ local function collect_receipts(staging)
   while #texts < ranks do
     local path = staging .. "/" .. parts.receipt_name(#texts)
     local text = files.read_text(path, 2 ^ 12)
-    ranks = tonumber(text:match("%-of%-(%d+)%.bin\n$")) or files.refuse("%s is not complete", path)
+    ranks = files.need(text:match("%-of%-(%d+)%.bin\n$"), path .. " is not complete") + 0
     texts[#texts + 1], paths[#texts + 1] = text, path
   end
   for _, path in ipairs(paths) do

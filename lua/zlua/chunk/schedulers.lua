@@ -12,6 +12,7 @@ local schedulers = {}
 
 -- The releasable chunks, oldest first, linked so that adding and removing take constant time.
 local function queue()
+  ---@type table<any, any>, table<any, any>
   local after, before = { ends = "ends" }, { ends = "ends" }
   local function add(id)
     if after[id] then return end

@@ -243,6 +243,24 @@ function files.read_json(path, limit)
   return value --[[@as table]]
 end
 
+---What a user's Lua file returns.
+---@param path string
+---@param what string that it is, as "policy"
+---@param kind type that it must return
+---@return any
+function files.run_lua(path, what, kind)
+  local chunk, problem = loadfile(path, "t")
+  if not chunk then files.refuse("cannot load the %s %s: %s", what, path, problem) end
+  local ok, result = pcall(chunk --[[@as function]])
+  if not ok then
+    files.refuse("the %s %s failed as it was loaded: %s", what, path, tostring(result))
+  end
+  if type(result) ~= kind then
+    files.refuse("the %s %s must return a %s, not %s", what, path, kind, type(result))
+  end
+  return result
+end
+
 ---Writes what `next_text` returns, until that is nil.
 ---@param path string
 ---@param next_text fun(): string?

@@ -97,9 +97,11 @@ local function fit_gpu(job, first)
   if not job.offloads then return first end
   job.least_budget = nil -- RAM has held nothing so far
   -- A host that runs far ahead of the network fills any GPU, and only has to wait.
-  local within = job.ranks > 1 and probe(job, first.layout, 2)
-  job.offloads = not within or within.stats.gpu.evictions > 0
-  if not job.offloads then return within end
+  if job.ranks > 1 then
+    first = probe(job, first.layout, 2)
+    job.offloads = first.stats.gpu.evictions > 0
+    if not job.offloads then return first end
+  end
   return probe(job, first.layout, dry.steps_to_settle)
 end
 

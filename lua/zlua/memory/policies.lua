@@ -9,19 +9,6 @@ local policies = {}
 
 policies.names = { "belady", "auto", "offload", "resident", "static", "lru" }
 
-local function load_file(path)
-  local chunk, problem = loadfile(path, "t")
-  if not chunk then files.refuse("cannot load the policy %s: %s", path, problem) end
-  local ok, result = pcall(chunk --[[@as function]])
-  if not ok then
-    files.refuse("the policy %s failed as it was loaded: %s", path, tostring(result))
-  end
-  if type(result) ~= "table" then
-    files.refuse("the policy %s must return a table, not %s", path, type(result))
-  end
-  return result
-end
-
 local function checked(policy, name)
   check.options(policy, name, "name", "victim", "prefetch", "room", "home", "after_use")
   return policy, name
@@ -50,7 +37,7 @@ function policies.resolve(policy)
       table.concat(policies.names, ", ")
     )
   end
-  return checked(load_file(policy), policy)
+  return checked(files.run_lua(policy, "policy", "table"), policy)
 end
 
 local farthest = scores[builtin.belady.victim]

@@ -66,6 +66,7 @@ local kinds = {
   whole = settings.whole,
   positive = settings.positive,
   fraction = settings.fraction,
+  dropout = settings.fraction,
   boolean = settings.boolean,
   wholes = settings.list_of(settings.whole),
   layer_flags = settings.list_of(settings.one_of(0, 1)),
@@ -86,8 +87,16 @@ local function own_rule(key, kind)
   )
   local rule = { key, kinds[name], nullable = mark == "?" }
   rule.is_by_layer, rule.is_float =
-    name:find("^layer_") ~= nil, name == "positive" or name == "fraction"
+    name:find("^layer_") ~= nil, name == "positive" or kinds[name] == settings.fraction
   return rule
+end
+
+local function dropouts_of(description)
+  local keys, own = { "attention_dropout" }, description.settings or {}
+  for _, key in ipairs(tables.sorted_keys(own)) do
+    if own[key] == "dropout" or own[key] == "dropout?" then table.insert(keys, key) end
+  end
+  return keys
 end
 
 local function rules_of(description)
@@ -231,10 +240,7 @@ return function(description)
     model_type = model_type,
     Model = function(config) return Class(config, traits(config)) end,
     presets = description.presets or {},
-    dropouts = {
-      "attention_dropout",
-      (description.settings or {}).resid_pdrop and "resid_pdrop" or nil,
-    },
+    dropouts = dropouts_of(description),
     prefix = "model.",
     tied = { head = "lm_head.weight", embedding = "embed_tokens.weight" },
     lora_targets = description.lora_targets or { "q_proj", "v_proj" },

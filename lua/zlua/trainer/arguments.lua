@@ -75,9 +75,7 @@ local function add_flags(parser, recipe)
     nil,
     1
   )
-  parser
-    :option("--optimizer", "The rule of the updates.", "adamw")
-    :choices { "adamw", "sgd", "muon" }
+  parser:option("--optimizer", "adamw, sgd, muon, or a .lua file that returns a rule.", "adamw")
   parser:number("--lr", "The peak learning rate. (default: " .. rate .. ")")
   parser:option("--schedule", "How the rate changes.", "cosine"):choices { "cosine", "constant" }
   parser:integer("--warmup", "Steps over which the rate rises.", 0)

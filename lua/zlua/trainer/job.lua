@@ -37,7 +37,18 @@ local building = {}
 ---@field kept_baselines table<string, zlua.Tensor>?
 ---@field schedule fun(step: integer): number the learning rate
 
+local constructors = { adamw = z.optim.AdamW, sgd = z.optim.SGD, muon = z.optim.Muon }
+
+local function constructor_of(name)
+  if constructors[name] then return constructors[name] end
+  if not name:lower():find("%.lua$") then
+    files.refuse("there is no optimizer '%s'; use adamw, sgd, muon, or a .lua file", name)
+  end
+  return files.run_lua(name, "optimizer", "function")
+end
+
 local function configure(args)
+  constructor_of(args.optimizer) -- a wrong one is refused before any work
   local device = args.machine and "cpu" or args.device or z.machine().device -- a machine has its own
   local has_device, problem = pcall(z.set_device, device)
   if not has_device then files.refuse("%s", wording.without_place(problem)) end
@@ -176,8 +187,6 @@ function building.open(recipe, args)
   return job, checkpoint, model.recomputable, state
 end
 
-local constructors = { adamw = z.optim.AdamW, sgd = z.optim.SGD, muon = z.optim.Muon }
-
 local function make_optimizer(model, args)
   local outer = args.optimizer == "muon" and muon.outer_parameters(model) or {}
   local matrices, vectors, outer_matrices = {}, {}, {}
@@ -189,7 +198,7 @@ local function make_optimizer(model, args)
       table.insert(list, parameter)
     end
   end
-  return constructors[args.optimizer]({
+  return constructor_of(args.optimizer)({
     { params = matrices },
     { params = vectors, weight_decay = 0 },
     outer_matrices[1] and { params = outer_matrices, adamw = true },

@@ -74,8 +74,8 @@ static void attend_tiles(const void *data, int64_t first, int64_t end) {
   for (int64_t item = first; item < end; item++) {
     int64_t head = item / tiles;
     const bool is_alone = job->queries == 1 && job->launch->settings.dropout == 0;
-    (is_alone ? attend_alone : attend)(
-        job, first_span(job, head / job->heads, head % job->heads, item % tiles * TILE_QUERIES, job->queries));
+    (is_alone ? attend_alone : attend)(job, first_span(job, head / job->heads, head % job->heads,
+                                                       item % tiles * TILE_QUERIES, job->queries));
   }
   end_products();
 }

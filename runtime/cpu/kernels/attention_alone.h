@@ -58,12 +58,12 @@ INLINE void add_values(const attention *job, const tile_span *span, const float 
   float *out = query_rows(job->out, span).data + first;
   floats sums[SPAN_VECTORS];
   for (int64_t v = 0; v < SPAN_VECTORS; v++)
-    sums[v] = span->key > span->first_key ? load_within(float_reals(out), v, left) * correction : splat(0);
+    sums[v] = span->key > span->first_key ? load_within(float_reals(out), v, left) * correction
+                                          : splat(0);
   for (int64_t key = 0; key < span->keys; key++) {
 #pragma GCC unroll 4
     for (int64_t v = 0; v < SPAN_VECTORS; v++)
-      sums[v] = multiply_add(splat(terms[key]),
-                             load_within(row_of(values, key), v, left), sums[v]);
+      sums[v] = multiply_add(splat(terms[key]), load_within(row_of(values, key), v, left), sums[v]);
   }
   for (int64_t v = 0; v < SPAN_VECTORS && v * LANES < left; v++)
     store_left(out + v * LANES, sums[v], left - v * LANES);

@@ -115,7 +115,8 @@ static void make_share(const attention *job, backward_share share) {
 }
 
 // A group is one share for each run. With too few of those for the threads, it is cut finer: each
-// tile of queries and each tile of keys is a share, and both make the scores. The bits are the same.
+// tile of queries and each tile of keys is a share, and both make the scores. The bits are the
+// same.
 typedef struct backward_job {
   attention attention;
   bool is_fine;
@@ -126,7 +127,11 @@ static backward_share share_of(const backward_job *all, int64_t item) {
   const attention *job = &all->attention;
   const int64_t heads = job->heads / job->groups, number = item % all->shares;
   const int64_t batch = item / all->shares / job->groups, group = item / all->shares % job->groups;
-  backward_share share = {OF_BOTH, batch, group, {group * heads, heads}, .end_query = job->queries,
+  backward_share share = {OF_BOTH,
+                          batch,
+                          group,
+                          {group * heads, heads},
+                          .end_query = job->queries,
                           .end_key = job->keys};
   const int64_t query_tiles = divide_up(job->queries, TILE_QUERIES);
   if (!all->is_fine) {
@@ -164,7 +169,8 @@ static void run_attention_backward(const zl_launch *launch, zl_team *team) {
   const int64_t group_cost = 5 * heads * product_cost(job.keys, job.queries, job.width);
   const int64_t threads = useful_threads(team, (double)groups * (double)group_cost);
   const int64_t longest = divide_up(groups * runs, threads);
-  backward_job all = {job, (double)(longest * threads) > cost_of_cutting * (double)(groups * runs), runs};
+  backward_job all = {job, (double)(longest * threads) > cost_of_cutting * (double)(groups * runs),
+                      runs};
   if (all.is_fine)
     all.shares = heads * divide_up(job.queries, TILE_QUERIES) + divide_up(job.keys, TILE_KEYS);
   spread(make_shares, &all, groups * all.shares, group_cost / all.shares, team);

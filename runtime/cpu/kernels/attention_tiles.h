@@ -1,6 +1,6 @@
-// Attention works on a tile of scores at a time. A tile is [keys, queries], so that each query has a lane
-// and softmax never reduces across a vector. Results add up in the float32 outputs, so scratch
-// does not depend on the head size.
+// Attention works on a tile of scores at a time. A tile is [keys, queries], so that each query has
+// a lane and softmax never reduces across a vector. Results add up in the float32 outputs, so
+// scratch does not depend on the head size.
 #pragma once
 
 #include "cpu/kernels/draw.h"
@@ -78,7 +78,8 @@ static int64_t first_key(const attention *job, int64_t batch, int64_t query) {
 }
 
 // The first tile of a head's queries from `query` up to `end`. It has no keys yet.
-static tile_span first_span(const attention *job, int64_t batch, int64_t head, int64_t query, int64_t end) {
+static tile_span first_span(const attention *job, int64_t batch, int64_t head, int64_t query,
+                            int64_t end) {
   const int64_t key = first_key(job, batch, query), queries = least(TILE_QUERIES, end - query);
   const int64_t unseen = job->launch->settings.causal ? job->queries - query - queries : 0;
   return (tile_span){.batch = batch,
@@ -88,7 +89,7 @@ static tile_span first_span(const attention *job, int64_t batch, int64_t head, i
                      .queries = queries,
                      .key = key,
                      .first_key = key,
-.end_key = job->keys - unseen};
+                     .end_key = job->keys - unseen};
 }
 
 // Moves on to the next keys that any of the tile's queries sees.

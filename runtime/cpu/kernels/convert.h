@@ -89,7 +89,8 @@ static __attribute__((noinline)) narrow_lanes load_narrow_part(const void *from,
   return lanes;
 }
 
-static __attribute__((noinline)) void store_narrow_part(void *to, narrow_lanes lanes, int64_t count) {
+static __attribute__((noinline)) void store_narrow_part(void *to, narrow_lanes lanes,
+                                                        int64_t count) {
   memcpy(to, &lanes, (size_t)count * sizeof(uint16_t));
 }
 #endif
@@ -111,10 +112,11 @@ INLINE void store_bfloat16(void *to, floats values, int64_t left) {
   const words bits = (words)values, nearest = bits + 0x7fff + (bits >> 16 & 1);
 #if defined(__AVX512F__)
   const __mmask16 is_nan = _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
-  const words rounded =
-      (words)_mm512_mask_or_epi32((__m512i)nearest, is_nan, (__m512i)bits, _mm512_set1_epi32(1 << 22));
+  const words rounded = (words)_mm512_mask_or_epi32((__m512i)nearest, is_nan, (__m512i)bits,
+                                                    _mm512_set1_epi32(1 << 22));
 #else
-  const words rounded = (words)choose(values <= INFINITY, (floats)nearest, (floats)(bits | 1 << 22));
+  const words rounded =
+      (words)choose(values <= INFINITY, (floats)nearest, (floats)(bits | 1 << 22));
 #endif
   const narrow_lanes lanes = __builtin_convertvector(rounded >> 16, narrow_lanes);
   if (__builtin_expect(left >= LANES, 1)) {

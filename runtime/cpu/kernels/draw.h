@@ -56,7 +56,7 @@ static void drop_out(reals out, reals x, const zl_settings *settings, int64_t fi
   for (int64_t i = 0; i < count; i += LANES) {
     floats factor = load_left(factors + i, count - i);
     write_reals(out, i, choose(factor == 0, factor, factor * read_reals(x, i, count - i)),
-               count - i);
+                count - i);
   }
 }
 
@@ -84,8 +84,7 @@ static void draw_runs(const void *job, int64_t first, int64_t end) {
     } else if (launch->kernel == ZL_KERNEL_NORMAL) {
       draw_normal(floats_at(out, start), settings->draw, element, count);
     } else {
-      drop_out(reals_at(out, start), reals_at(&launch->views[1], start), settings, element,
-               count);
+      drop_out(reals_at(out, start), reals_at(&launch->views[1], start), settings, element, count);
     }
   }
 }

@@ -110,7 +110,8 @@ static void embed_backward_columns(const void *job, int64_t first, int64_t end) 
     int64_t row = ids[i] - launch->settings.first;
     if (row < 0 || row >= dtable->shape.size[0]) continue;
     const reals sum = reals_at(dtable, row * width + start);
-    compute_reals(ZL_KERNEL_ADD, sum, sum, reals_at(&launch->views[1], i * width + start), stop - start);
+    compute_reals(ZL_KERNEL_ADD, sum, sum, reals_at(&launch->views[1], i * width + start),
+                  stop - start);
   }
 }
 

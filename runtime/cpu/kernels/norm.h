@@ -58,8 +58,8 @@ static void run_layer_norm(const zl_launch *launch, zl_team *team) {
 // The views of LAYER_NORM_BACKWARD.
 enum { NORM_DX, NORM_DWEIGHT, NORM_DBIAS, NORM_DOUT, NORM_X, NORM_STATS, NORM_WEIGHT };
 
-INLINE void norm_backward_row(reals dx, reals dout, reals x, reals weight,
-                              norm_stats stats, int64_t width, const zl_settings *settings) {
+INLINE void norm_backward_row(reals dx, reals dout, reals x, reals weight, norm_stats stats,
+                              int64_t width, const zl_settings *settings) {
   double total = 0, total_along = 0; // of the normalized row's gradient, and its part along the row
   for (int64_t start = 0; start < width; start += SUM_BLOCK) {
     floats sum = {0}, along = {0};
@@ -92,8 +92,8 @@ static void norm_backward_rows(const void *job, int64_t first, int64_t end) {
   for (int64_t row = first; row < end; row++) {
     int64_t at = row * width;
     norm_backward_row(reals_at(&views[NORM_DX], at), reals_at(&views[NORM_DOUT], at),
- reals_at(&views[NORM_X], at), reals_at(&views[NORM_WEIGHT], 0), stats[row], width,
-                      &launch->settings);
+                      reals_at(&views[NORM_X], at), reals_at(&views[NORM_WEIGHT], 0), stats[row],
+                      width, &launch->settings);
   }
 }
 

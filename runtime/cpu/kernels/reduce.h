@@ -127,7 +127,8 @@ static void sum_parts(const void *job, int64_t first, int64_t end) {
   const long_sum *sum = job;
   int64_t size = divide_up(sum->count, SUM_PARTS);
   for (int64_t part = first; part < end; part++) {
-    sum->parts[part] = sum_row(reals_from(sum->x, part * size), least(size, sum->count - part * size));
+    sum->parts[part] =
+        sum_row(reals_from(sum->x, part * size), least(size, sum->count - part * size));
   }
 }
 

@@ -4,8 +4,8 @@
 #include "cpu/kernels/reals.h"
 #include "cpu/kernels/spread.h"
 
-INLINE void turn_row(reals out, reals x, const float *cosines, const float *sines,
-                     int64_t half, float direction) {
+INLINE void turn_row(reals out, reals x, const float *cosines, const float *sines, int64_t half,
+                     float direction) {
   for (int64_t i = 0; i < half; i += LANES) {
     int64_t left = half - i;
     floats cosine = load_left(cosines + i, left), sine = load_left(sines + i, left) * direction;

@@ -177,6 +177,7 @@ int arch_prctl(int code, unsigned long argument) {
 }
 
 // A trap on a thread that blocks the signal would end the process.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 int pthread_sigmask(int how, const sigset_t *set, sigset_t *before) {
   int (*real)(int, const sigset_t *, sigset_t *) = dlsym(RTLD_NEXT, "pthread_sigmask");
   if (!set) return real(how, set, before);

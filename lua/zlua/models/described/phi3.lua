@@ -8,7 +8,7 @@ return {
     sliding_window = "count?",
     partial_rotary_factor = "fraction",
     original_max_position_embeddings = "count",
-    resid_pdrop = "fraction",
+    resid_pdrop = "dropout",
   },
   defaults = {
     vocab_size = 32064,
