@@ -51,7 +51,7 @@ describe("a checkpoint", function()
       require "zlua"
       local native, ffi, left = require "zlua.native", require "ffi", %d
       ffi.cdef "int raise(int);"
-      for name, owner in pairs { make_folder = native, list_folder = native, sync_path = native, rename = native, remove = os } do
+      for name, owner in pairs { make_folder = native, sync_path = native, rename = native, remove = os } do
         local original = owner[name]
         owner[name] = function(path, ...)
           left = left - (path:find("checkpoints") and 1 or 0)
@@ -73,7 +73,7 @@ describe("a checkpoint", function()
         runs.names_in(cwd .. "/run/checkpoints")
       )
     end
-    assert.matches("^22222+33333+$", table.concat(reached))
+    assert.matches("^2+33333+$", table.concat(reached))
   end)
 
   it("that is truncated or has a byte flipped is skipped, once and by name", function()

@@ -43,28 +43,29 @@ local function next_number(folder) return (list_numbers(folder)[1] or 0) + 1 end
 
 -- The lines of checksums.txt, with the manifest's last. It fails unless every rank has finished.
 local function collect_receipts(staging)
-  local texts, paths, ranks = {}, {}, 1
+  local texts, ranks = {}, 1
   while #texts < ranks do
     local path = staging .. "/" .. parts.receipt_name(#texts)
     local text = files.read_text(path, 2 ^ 12)
     ranks = files.need(text:match("%-of%-(%d+)%.bin\n$"), path .. " is not complete") + 0
-    texts[#texts + 1], paths[#texts + 1] = text, path
-  end
-  for _, path in ipairs(paths) do
-    os.remove(path)
+    texts[#texts + 1] = text
   end
   local manifest, rest = table.concat(texts):match("^(.-\n)(.*)")
-  return rest .. manifest
+  return rest .. manifest, ranks
 end
 
 local function commit(folder, staging)
-  files.write_text(staging .. "/" .. sums_name, collect_receipts(staging))
+  local sums, ranks = collect_receipts(staging)
+  files.write_text(staging .. "/" .. sums_name, sums)
   files.need(native.sync_path(staging .. "/" .. sums_name))
   files.need(native.sync_path(staging))
   local path = path_of(folder, next_number(folder))
   files.need(native.rename(staging, path))
   files.need(native.sync_path(folder))
   native.sync_path(folder .. "/..") -- the folder may be new; its parent need not be readable
+  for rank = 0, ranks - 1 do
+    os.remove(path .. "/" .. parts.receipt_name(rank))
+  end
   damaged[path] = nil
   return path
 end
