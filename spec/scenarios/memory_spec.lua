@@ -201,8 +201,8 @@ describe("the peak resident size", function()
     assert.same({ sums[1], sums[1], sums[1] }, sums)
   end)
 
-  for ranks = 1, 2 do
-    it(("holds, or is refused with one that does, on %d ranks"):format(ranks), function()
+  for ranks, name in ipairs { "on one rank", "on two ranks #long" } do
+    it("holds, or is refused with one that does, " .. name, function()
       if harness.sanitized then return pending(harness.why_no_sizes) end
       local text = command.root .. "/scripts/sample.txt"
       local held_out = scratch.write(scratch.folder() .. "/a.txt", scratch.read(text):sub(1, 300))

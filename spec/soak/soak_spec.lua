@@ -2,7 +2,7 @@
 local harness = require "spec.memory.harness"
 local soak = require "spec.soak.soak"
 
-describe("random jobs", function()
+describe("random jobs #long", function()
   local counts = {}
 
   local function assert_reached(...)

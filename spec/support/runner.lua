@@ -8,7 +8,8 @@ local command = require "spec.support.command"
 local runner = require "zlua.testing.runner"
 
 local function parse_options()
-  local parser = runner.parser("scripts/test", "Builds zlua and runs its specs.")
+  -- Many specs mostly wait, so one more job keeps the cores busy.
+  local parser = runner.parser("scripts/test", "Builds zlua and runs its specs.", 1)
   parser:option("--except", "Leave out these files and folders."):args("+")
   parser:flag("--long", "Also run the long tests, which are tagged #long.")
   parser:flag("--late", "Make CPU streams run late, to expose missing waits.")

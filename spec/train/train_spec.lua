@@ -52,8 +52,16 @@ describe("train.lua", function()
       local words = { "-e", pretend, "train.lua", "--steps", "0", "--device", "cpu", ... }
       return count(command.zlua(words).stdout, "try %-%-precision bf16")
     end
-    assert.same({ 1, 0 }, { hints("--model", "gpt2"), hints("--model", "tiny") })
-    assert.equal(0, hints("--model", "gpt2", "--precision", "fp32"))
+    local large = require("spec.memory.harness").model {
+      model_type = "gpt2",
+      n_embd = 512,
+      n_layer = 4,
+      n_head = 4,
+      n_positions = 32,
+      vocab_size = 256,
+    }
+    assert.same({ 1, 0 }, { hints("--model", large), hints("--model", "tiny") })
+    assert.equal(0, hints("--model", large, "--precision", "fp32"))
   end)
 
   for _, case in ipairs {

@@ -37,14 +37,15 @@ local function remove(folder) os.execute(process.quote { "rm", "-rf", folder }) 
 ---A parser whose result is the options of `run`.
 ---@param name string
 ---@param description string
+---@param spare_jobs integer? that run by default besides one for each core
 ---@return any
-function runner.parser(name, description)
+function runner.parser(name, description, spare_jobs)
   local parser = flags.parser(name, description):usage(("Usage: %s [options] [paths]"):format(name))
   local cores = tonumber(output_of("env -u OMP_NUM_THREADS nproc"))
   parser:argument("paths", "Spec files, or folders of *_spec.lua. (default: spec)"):args("*")
   parser:integer("-n --ranks", "Run each file on this many ranks, whatever it says.", nil, 1, 1024)
   parser:option("-f --filter", "Run only the tests whose full name contains this text.", "")
-  parser:integer("-j --jobs", "How many files run at a time.", cores, 1)
+  parser:integer("-j --jobs", "How many files run at a time.", cores + (spare_jobs or 0), 1)
   parser:number("--seconds", "The time limit for one run of a file.", 600, 0.001)
   return parser
 end
