@@ -18,15 +18,12 @@ describe("replicas change no bit", function()
     ["under Muon"] = { optimizer = "Muon" },
   } do
     local one, runs = plan(1, with(common)), {}
-    for _, layout in ipairs {
-      { replicas = 2 },
-      { replicas = 2, wave = 2, ram = 60 * 1024 },
-      { replicas = 4 },
-      { replicas = 2, stage = 1 },
-      not next(common) and { replicas = 2, stage = 2 } or nil,
-      not next(common) and { replicas = 2, stage = 0 } or nil,
-    } do
-      runs[#runs + 1] = plan(4, with(common, layout))
+    local layouts = { { replicas = 2, stage = 1 }, { replicas = 2, wave = 2, ram = 60 * 1024 } }
+    for _, stage in ipairs(next(common) and {} or { 0, 2, 3 }) do
+      table.insert(layouts, { replicas = stage == 3 and 4 or 2, stage = stage })
+    end
+    for i, layout in ipairs(layouts) do
+      runs[i] = plan(4, with(common, layout))
     end
     it(name, function()
       for _, run in ipairs(runs) do

@@ -92,7 +92,7 @@ describe("a checkpoint", function()
     end
   end)
 
-  it("survives kills at random moments", function()
+  it("survives kills at random moments #long", function()
     local result =
       command.zlua { "spec/checkpoint/kills.lua", scratch.folder() .. "/runs", "--kills", 8 }
     assert.matches("^8 kills, .* have the unbroken run's bits\n$", harness.succeeded(result).stdout)

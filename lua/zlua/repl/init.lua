@@ -79,8 +79,11 @@ local function check_in_step(host, problem)
   if ok then return end
   local reason = wording.without_place(failure)
   local cause = problem and problem:match("[^\n]*")
-  if cause and not cause:find(reason:sub(1, 40), 1, true) then reason = cause .. "\n" .. reason end
-  if not cause then native.sleep(0.5) end -- the first to fail reports, and another may know why
+  if cause and not cause:find(reason:sub(1, 40), 1, true) then
+    reason = cause .. "\n" .. reason
+  else
+    native.sleep(0.5) -- the first to fail reports, and another may know why
+  end
   host.fail(reason)
 end
 
