@@ -133,6 +133,7 @@ describe("a save in the background", function()
   it("is completed by asking after it, and by the end of the job", function()
     local folder = scratch.folder()
     local source = [[local z = require "zlua"
+      require("zlua.native").configure { late = false } -- a late writer would wait to be waited for
       local function save(n) return z.checkpoint.save(%q, { state = { z.full({ 1 }, n) } }, { wait = false, keep = 1 }) end
       local saving = save(1)
       repeat until saving:ready()
