@@ -47,7 +47,7 @@ parser
 parser:option("--budgets", "The points of the budget suite's curve.", "256MiB,512MiB,1GiB,2GiB")
 parser:option("--venv", "An environment that has requirements.txt. (default: made in build/)")
 parser:option("--results", "The folder for raw results. (default: build/bench, or its only/)")
-parser:option("--picture", "Where to draw the curve. (default: docs/budget.svg for gpt2)")
+parser:option("--picture", "Where to draw the curve. (default: beside the raw results)")
 parser:flag("--redraw", "Measure nothing: make the tables and the picture from the raw results.")
 local args = parser:parse()
 z.set_device("cpu") -- for the machine's rates
@@ -139,11 +139,9 @@ local function run_suites(jobs, has_peer)
   shell.run { "rm", "-rf", paths.scratch }
 end
 
-local function draw(curve, passed)
+local function draw(curve)
   if #summary.rows(curve) == 0 then return end
-  -- Only the real thing replaces the README's picture.
-  local is_real = passed and curve.model == "gpt2" and #curve.left_out == 0
-  local svg = args.picture or (is_real and root .. "/docs" or folder) .. "/budget.svg"
+  local svg = args.picture or folder .. "/budget.svg"
   files.write_text(svg, picture(curve))
   say("Drew %s", svg)
 end
@@ -168,7 +166,7 @@ for i, job in ipairs(jobs) do
   local markdown, passed = summary.markdown(results)
   all[i], by_suite[job.suite.name], sections[i] = results, results, markdown
   all_passed = all_passed and passed
-  if job.suite.name == "budget" then draw(results.works[1], passed) end
+  if job.suite.name == "budget" then draw(results.works[1]) end
 end
 print("### The machine\n\n" .. summary.machine(all))
 print("A time is the median over all rounds, and its ratio is to the first row on as many ranks.\n")
