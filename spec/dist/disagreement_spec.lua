@@ -162,7 +162,8 @@ device.describe("on GPUs, ranks that disagree stop with one reason:", function()
   over_parameters(assert_stops)
 
   it("a rank that breaks a habit, which the other has not waited for", function()
-    local source = [[require("zlua.native").configure { late = false } -- nothing waits for the check
+    local source =
+      [[require("zlua.native").configure { late = false } -- nothing waits for the check
         for step = 1, 3 do z.dist.barrier()
           local awaited = require("zlua.native").check_counts().awaited
           local all = z.dist.all_gather(z.ones(step == 3 and rank == 1 and 5 or 2))
