@@ -7,10 +7,10 @@ local prelude = 'local z = require "zlua"; local rank = z.dist.rank(); z.set_dev
   .. "local x = z.ones(1, 4)\n"
 
 -- The source's first line is line 2. Each expected text must be shown exactly once.
-local function stops_on(name)
+local function stops_on(name, first)
   return function(ranks, source, ...)
     local options = { ranks = ranks, seconds = 30, env = name == "cuda" and device.env() or nil }
-    local result = command.lua(prelude:format(name) .. source, options)
+    local result = command.lua((first or "") .. prelude:format(name) .. source, options)
     assert.same({ 1, "" }, { result.status, result.stdout }, result.stderr)
     for _, pattern in ipairs { ... } do
       local _, count = result.stderr:gsub(pattern, "")
@@ -162,15 +162,20 @@ device.describe("on GPUs, ranks that disagree stop with one reason:", function()
   over_parameters(assert_stops)
 
   it("a rank that breaks a habit, which the other has not waited for", function()
-    local source =
-      [[require("zlua.native").configure { late = false } -- nothing waits for the check
-        for step = 1, 3 do z.dist.barrier()
+    local source = [[for step = 1, 3 do z.dist.barrier()
           local awaited = require("zlua.native").check_counts().awaited
           local all = z.dist.all_gather(z.ones(step == 3 and rank == 1 and 5 or 2))
           assert(step == 1 or require("zlua.native").check_counts().awaited == awaited)
           all:totable()
         end
         print "on"]]
-    assert_stops(2, source, "ranks disagree: rank 0 wants [^,]*%[2%]", "rank 1 to [^,]*%[5%]")
+    -- A late check would never run, since nothing waits for it.
+    local promptly = 'require "zlua" require("zlua.native").configure { late = false } '
+    stops_on("cuda", promptly)(
+      2,
+      source,
+      "ranks disagree: rank 0 wants [^,]*%[2%]",
+      "rank 1 to [^,]*%[5%]"
+    )
   end)
 end, 4)
