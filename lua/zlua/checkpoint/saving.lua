@@ -1,5 +1,6 @@
 -- A checkpoint on its way to the disk. Each rank writes its part in the background, and the ranks
 -- then give the checkpoint its name together.
+local check = require "zlua.base.check"
 local files = require "zlua.io.files"
 local iteration = require "zlua.execution.iteration"
 local native = require "zlua.native"
@@ -58,7 +59,7 @@ local function complete(self, hurries)
 end
 
 local function is_open(self, caller)
-  if getmetatable(self) ~= Saving then error(caller .. " needs its save: use a colon", 3) end
+  check.that(getmetatable(self) == Saving, self, caller, "self", "a save")
   if self.failure then error(self.failure, 0) end
   return not self.path
 end
