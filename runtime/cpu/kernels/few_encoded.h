@@ -5,10 +5,7 @@
 #include "cpu/kernels/encoding.h"
 #include "cpu/kernels/few_rows.h"
 
-enum {
-  STRETCH = ZL_NF4_BLOCK, // of the inner dim, whose words are transposed together
-  MOST_GROUPS = 2,        // of LANES columns; a lone row's sums would otherwise wait for each other
-};
+enum { STRETCH = ZL_NF4_BLOCK }; // of the inner dim, whose words are transposed together
 
 // Whether no stretch lies across blocks.
 static bool has_whole_stretches(const product *whole) {
@@ -30,14 +27,15 @@ INLINE void load_stretch(zl_dtype encoding, stretch *to, const uint32_t *block,
 #pragma GCC unroll 16
   for (int lane = 0; lane < LANES; lane++) scale[lane] = zl_block_scale(block + lane * apart);
   to->scale = scale;
-  for (int at = 0; at < count; at += LANES) {
-    floats square[LANES];
+  for (int at = 0; at + LANES <= count; at += LANES)
+    load_columns(to->words + at, codes + at, ZL_FLOAT32, apart);
+  if (count >= LANES) return;
+  floats square[LANES];
 #pragma GCC unroll 16
-    for (int lane = 0; lane < LANES; lane++)
-      square[lane] = load_left((const float *)codes + lane * apart + at, count - at);
-    transpose_square(square);
-    memcpy(to->words + at, square, least(LANES, count) * sizeof *square);
-  }
+  for (int lane = 0; lane < LANES; lane++)
+    square[lane] = load_part((const float *)codes + lane * apart, count);
+  transpose_square(square);
+  memcpy(to->words, square, count * sizeof *square);
 }
 
 INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, const product *whole,

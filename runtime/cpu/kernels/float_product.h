@@ -278,10 +278,8 @@ static void multiply(product whole, packing *scratch) {
   const bool is_linear = whole.triangle == DENSE && whole.a.column_stride == 1 &&
                          whole.b.column_stride != 1 && !whole.b.is_packed;
   if (is_linear && whole.rows <= FEW_ROWS) {
-    const bool is_encoded = zl_dtype_is_encoding(whole.b.dtype);
-    if (is_encoded) column = multiply_few_encoded(&whole, depth);
-    for (; !is_encoded && column + LANES <= whole.columns; column += LANES)
-      multiply_few(&whole, column, depth);
+    column = zl_dtype_is_encoding(whole.b.dtype) ? multiply_few_encoded(&whole, depth)
+                                                 : multiply_few(&whole, depth);
   } else if (is_linear && whole.rows <= SOME_ROWS &&
              whole.depth * (whole.rows + LANES) <= ZL_COUNT(scratch->panels)) {
     column = multiply_some(&whole, depth, scratch->panels);

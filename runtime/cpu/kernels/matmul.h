@@ -117,9 +117,10 @@ static void run_matmul(const zl_launch *launch, zl_team *team) {
   const int64_t threads =
       useful_threads(team, (double)size[0] * (double)product_cost(size[1], size[2], depth));
   const float scale = (float)launch->settings.scale;
-  matmul_job job = {
-      launch, launch->settings.scaled ? &scale : NULL,
-      .tile = best_tile(size[0], whole, depth, threads, launch->settings.packed ? PANEL : LANES)};
+  // A row or two are multiplied by two vectors of columns at a time.
+  const int64_t width = launch->settings.packed ? PANEL : whole.rows <= 2 ? 2 * LANES : LANES;
+  matmul_job job = {launch, launch->settings.scaled ? &scale : NULL,
+                    .tile = best_tile(size[0], whole, depth, threads, width)};
   job.part = job.tile;
   if (threads > 1 && job.tile.rows >= BAND_ROWS * 2) {
     job.part.columns = block_width(job.tile.columns, depth);

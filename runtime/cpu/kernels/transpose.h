@@ -17,23 +17,58 @@ INLINE void transpose_square(floats square[LANES]) {
   }
 }
 
-INLINE void load_square_of(zl_dtype dtype, floats square[LANES], const char *from, int64_t stride) {
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++, from += stride * zl_dtype_size(dtype)) {
-    square[i] = load_widened(from, dtype, LANES);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Of words, in rows that are `stride` bytes apart. Shuffling across the halves of a vector is slow,
+// so each half is loaded where it belongs.
+INLINE void load_four_columns(floats columns[4], const char *from, int64_t stride) {
+  floats rows[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++, from += stride)
+    rows[i] = _mm256_loadu2_m128((const float *)(from + 4 * stride), (const float *)from);
+  const floats zipped[2][2] = {
+      {_mm256_unpacklo_ps(rows[0], rows[2]), _mm256_unpacklo_ps(rows[1], rows[3])},
+      {_mm256_unpackhi_ps(rows[0], rows[2]), _mm256_unpackhi_ps(rows[1], rows[3])}};
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++) {
+    const floats *pair = zipped[i / 2];
+    columns[i] =
+        i % 2 ? _mm256_unpackhi_ps(pair[0], pair[1]) : _mm256_unpacklo_ps(pair[0], pair[1]);
   }
 }
+#endif
 
 // The columns of a whole square, whose rows are a stride apart.
+INLINE void load_columns_of(zl_dtype dtype, floats square[LANES], const char *from,
+                            int64_t stride) {
+  stride *= zl_dtype_size(dtype);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (dtype == ZL_FLOAT32) {
+    load_four_columns(square, from, stride);
+    load_four_columns(square + 4, from + 4 * sizeof(float), stride);
+    return;
+  }
+  if (dtype == ZL_BFLOAT16) {
+    floats pairs[4];
+    load_four_columns(pairs, from, stride);
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES; i++)
+      square[i] = (floats)(i % 2 ? (words)pairs[i / 2] & 0xffff0000 : (words)pairs[i / 2] << 16);
+    return;
+  }
+#endif
+#pragma GCC unroll 16
+  for (int i = 0; i < LANES; i++, from += stride) square[i] = load_widened(from, dtype, LANES);
+  transpose_square(square);
+}
+
 INLINE void load_columns(floats square[LANES], const void *from, zl_dtype dtype, int64_t stride) {
   if (dtype == ZL_FLOAT32) {
-    load_square_of(ZL_FLOAT32, square, from, stride);
+    load_columns_of(ZL_FLOAT32, square, from, stride);
   } else if (dtype == ZL_BFLOAT16) {
-    load_square_of(ZL_BFLOAT16, square, from, stride);
+    load_columns_of(ZL_BFLOAT16, square, from, stride);
   } else {
-    load_square_of(ZL_FLOAT16, square, from, stride);
+    load_columns_of(ZL_FLOAT16, square, from, stride);
   }
-  transpose_square(square);
 }
 
 // Likewise at an edge, past which it gives zeros.
