@@ -5,8 +5,8 @@ local system = require "system"
 
 local flags = "--micro-batch 4 --schedule constant --steps "
 
-local function running(cwd, options)
-  local job = runs.start(cwd, flags .. "1000000", options)
+local function running(cwd, options, more)
+  local job = runs.start(cwd, flags .. "1000000" .. (more or ""), options)
   while not job:stdout():find("loss") and not job:finished() do
     system.sleep(0.01)
   end
@@ -22,10 +22,11 @@ describe("a live run of train.lua", function()
     { "USR1", "under zlua -n", { ranks = 2 } },
     { "INT", "under zlua -n", { ranks = 2 } },
     { "USR1", "under bare mpirun", { ranks = 2, mpirun = true } },
+    { "INT", "with a save under way", { ranks = 2 }, " --save-every 1 --save-async" },
   } do
     it(("finishes its step, saves and exits on %s, %s"):format(case[1], case[2]), function()
       local cwd = scratch.folder()
-      local job = running(cwd, case[3])
+      local job = running(cwd, case[3], case[4])
       job:signal(case[1])
       local result = job:wait()
       assert.equal(0, result.status, result.stderr)

@@ -57,6 +57,8 @@ describe("dpo.lua", function()
       "no balancing term",
       tuning.try(cwd, tuning.lines.dpo .. " --router-loss 1").stderr
     )
+    local help = succeeded(tuning.try(cwd, tuning.lines.dpo .. " --help")).stdout
+    assert.is_true(help:find "%-%-beta" and not (help:find "%-%-pack" or help:find "%-%-router"))
   end)
 end)
 

@@ -31,7 +31,7 @@ end
 local units = { preferences = "Pairs", prompts = "Prompts" }
 
 local function add_flags(parser, recipe)
-  local samples = units[recipe.rows] or "Sequences"
+  local samples, tunes = units[recipe.rows] or "Sequences", units[recipe.rows] ~= nil
   local rate = recipe.lr and ("%g, or ten times that for adapters"):format(recipe.lr)
     or "1e-3, or 1e-4 to fine-tune"
   parser:option(
@@ -51,7 +51,9 @@ local function add_flags(parser, recipe)
     :option("--token-dtype", "Of a .bin file with no header. (default: uint16)")
     :choices { "uint16", "uint32" }
   parser:option("--chat-template", "A Jinja file, in place of the model's template.")
-  parser:flag("--pack", "Let examples share samples, with attention kept within each.")
+  parser
+    :flag("--pack", "Let examples share samples, with attention kept within each.")
+    :hidden(tunes)
   parser:integer(
     "--show-data",
     "Print so many samples with their labels, and train nothing.",
@@ -82,7 +84,9 @@ local function add_flags(parser, recipe)
   parser:number("--weight-decay", "The decay of the weights, for matrices only.", 0.1)
   parser:number("--clip", "The largest gradient norm; 0 is off.", 1)
   parser:number("--dropout", "The probability of each dropout.", 0, 0, 1)
-  parser:number("--router-loss", "The weight of a mixture of experts' balancing loss.", 0)
+  parser
+    :number("--router-loss", "The weight of a mixture of experts' balancing loss.", 0)
+    :hidden(tunes)
   parser:integer("--seed", "For the weights, the order of samples, and dropout.", 0)
   parser:flag("--no-shuffle", "Take the samples in order.")
   parser
