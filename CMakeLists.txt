@@ -6,6 +6,7 @@ project(zlua VERSION ${version} LANGUAGES C
 
 option(ZLUA_SANITIZE "Stop at the first address or undefined-behaviour error" OFF)
 option(ZLUA_SANITIZE_THREADS "Stop at the first data race" OFF)
+option(ZLUA_MODEL_BFLOAT16 "For tests: run the bf16 kernels on a slow model of their instructions" OFF)
 option(ZLUA_WERROR "Treat compiler warnings as errors" OFF)
 # nvcc is slow, so by default only a machine that can run its output waits for it.
 if(EXISTS /proc/driver/nvidia OR EXISTS /usr/lib/wsl/lib/libcuda.so.1)
@@ -93,8 +94,8 @@ add_custom_target(spec_support) # what only the specs need
 if(EXISTS ${PROJECT_SOURCE_DIR}/spec/embed/CMakeLists.txt)
   add_subdirectory(spec/embed EXCLUDE_FROM_ALL)
 endif()
-if(TARGET zl_cpu_kernels_amx AND EXISTS ${PROJECT_SOURCE_DIR}/spec/support/amx/CMakeLists.txt)
-  add_subdirectory(spec/support/amx EXCLUDE_FROM_ALL)
+if(TARGET zl_cpu_kernels_amx AND EXISTS ${PROJECT_SOURCE_DIR}/spec/support/bfloat16/CMakeLists.txt)
+  add_subdirectory(spec/support/bfloat16 EXCLUDE_FROM_ALL)
 endif()
 if(cuda_missing)
   message(STATUS "The CUDA back end and its emulator are skipped: they need ${cuda_missing}")

@@ -18,6 +18,13 @@ static bool has_avx512(void) {
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
 
+#ifdef ZL_MODEL_BFLOAT16 // see spec/support/bfloat16/intrinsics.h
+#define has_avx512_bf16 has_avx2
+#define has_amx has_avx2
+#define BESIDE_PAIRS zl_cpu_kernels_avx2
+#else
+#define BESIDE_PAIRS zl_cpu_kernels_avx512
+
 static bool has_avx512_bf16(void) {
   return has_avx512() && __builtin_cpu_supports("avx512bf16");
 }
@@ -28,6 +35,7 @@ static bool has_amx(void) {
   return has_avx512_bf16() && arch_prctl(REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 #endif
+#endif
 
 static bool always(void) {
   return true;
@@ -36,8 +44,8 @@ static bool always(void) {
 // The best come first.
 static const zl_instruction_set sets[] = {
 #ifdef __x86_64__
-    {"amx", has_amx, &zl_cpu_kernels_avx512, &zl_cpu_kernels_amx},
-    {"avx512-bf16", has_avx512_bf16, &zl_cpu_kernels_avx512, &zl_cpu_kernels_avx512_bf16},
+    {"amx", has_amx, &BESIDE_PAIRS, &zl_cpu_kernels_amx},
+    {"avx512-bf16", has_avx512_bf16, &BESIDE_PAIRS, &zl_cpu_kernels_avx512_bf16},
     {"avx512", has_avx512, &zl_cpu_kernels_avx512, NULL},
     {"avx2", has_avx2, &zl_cpu_kernels_avx2, NULL},
 #endif

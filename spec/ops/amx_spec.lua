@@ -1,4 +1,5 @@
--- The kernels for AMX, on a software model of its instructions: see spec/support/amx/model.c.
+-- The kernels for AMX, on a software model of its instructions:
+-- see spec/support/bfloat16/amx_traps.c.
 local command = require "spec.support.command"
 local harness = require "spec.ops.harness"
 
@@ -7,9 +8,7 @@ local model = command.executable:match("^.*/") .. "amx_model.so"
 
 local function on_model(name, body)
   it(name, function()
-    if sets:find "amx" then
-      return pending("this processor has AMX, on which the other specs ran")
-    end
+    if sets:find "amx" then return pending("the other specs ran the kernels for AMX") end
     if not sets:find "bf16" then return pending("the kernels for AMX also need AVX-512 BF16") end
     body(function(arguments)
       local env = {

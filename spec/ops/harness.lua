@@ -173,7 +173,7 @@ local function sets_among(names)
   return present, absent
 end
 
--- The other instruction sets have the float32 kernels of avx512.
+-- The other instruction sets share the float32 kernels of one of these.
 function harness.float_sets() return sets_among { "portable", "avx2", "avx512" } end
 
 function harness.instruction_sets()
