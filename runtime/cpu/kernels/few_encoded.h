@@ -67,12 +67,8 @@ INLINE void multiply_few_encoded_of(zl_dtype encoding, int rows, int groups, con
           floats levels[4];
           four_levels(encoding, (words)loaded[group].words[word], half, levels);
 #pragma GCC unroll 4
-          for (int i = 0; i < 4; i++) {
-            const floats weights = levels[i] * loaded[group].scale;
-#pragma GCC unroll 8
-            for (int row = 0; row < rows; row++)
-              sums[group][row] = multiply_add(splat(a[row][inner + i]), weights, sums[group][row]);
-          }
+          for (int i = 0; i < 4; i++)
+            add_step(rows, sums[group], a, inner + i, levels[i] * loaded[group].scale);
         }
       }
       if (inner < least(start + per_block, whole->depth)) continue;

@@ -10,17 +10,11 @@ enum {
   MOST_GROUPS = 2, // of LANES columns; a lone row's sums would otherwise wait for each other
 };
 
-// sums += the first `steps` columns of a from `inner` on, times as many rows of b
-INLINE void add_steps(int rows, floats sums[FEW_ROWS], const float *const a[FEW_ROWS],
-                      int64_t inner, const floats *b, int64_t steps) {
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) {
-    if (i == steps) break;
+// sums += column `inner` of a, times that row of b
+INLINE void add_step(int rows, floats sums[FEW_ROWS], const float *const a[FEW_ROWS], int64_t inner,
+                     floats b) {
 #pragma GCC unroll 8
-    for (int row = 0; row < rows; row++) {
-      sums[row] = multiply_add(splat(a[row][inner + i]), b[i], sums[row]);
-    }
-  }
+  for (int row = 0; row < rows; row++) sums[row] = multiply_add(splat(a[row][inner]), b, sums[row]);
 }
 
 // Fetches LANES steps' worth of columns that follow each other in memory, as a weight's do. A few
@@ -89,7 +83,7 @@ INLINE void multiply_groups(zl_dtype dtype, int rows, int groups, const product 
       for (int i = 0; i < LANES; i++) {
 #pragma GCC unroll 4
         for (int group = 0; group < groups; group++)
-          add_steps(rows, sums[group], a, inner + i, squares[group] + i, 1);
+          add_step(rows, sums[group], a, inner + i, squares[group][i]);
       }
     }
 #pragma GCC unroll 4
@@ -98,7 +92,7 @@ INLINE void multiply_groups(zl_dtype dtype, int rows, int groups, const product 
         floats edge[LANES];
         load_edge_columns(edge, b.bytes + group * apart + inner * size, b.dtype, b.column_stride,
                           LANES, end - inner);
-        add_steps(rows, sums[group], a, inner, edge, end - inner);
+        for (int i = 0; i < end - inner; i++) add_step(rows, sums[group], a, inner + i, edge[i]);
       }
       store_sums(rows, sums[group], whole, column + (int64_t)group * LANES, start);
     }
